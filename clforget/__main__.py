@@ -1,0 +1,3 @@
+from clforget.cli import main
+
+main()

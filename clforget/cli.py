@@ -1,0 +1,154 @@
+"""The `clforget` command."""
+
+import ctypes
+import json
+import logging
+import platform
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from clforget import __version__, api
+from clforget.errors import UserError, within
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+app = typer.Typer(
+    help="Measure and mitigate what a pre-trained model forgets over a sequence of tasks.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+new = typer.Typer(help="Write a working starting point.", no_args_is_help=True)
+app.add_typer(new, name="new")
+
+Scenario = Annotated[str, typer.Argument(help="A scenario file, or the name of a bundled one.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as train.epochs=3."),
+]
+DataRoot = Annotated[
+    Path | None, typer.Option(help="A mirror in which hub ids are looked up first. Also $CLFORGET_DATA_ROOT.")
+]
+Plugins = Annotated[list[Path] | None, typer.Option("--plugin", help="A Python file with further strategies.")]
+
+
+@app.callback(invoke_without_command=True)
+def options(version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False) -> None:
+    if version:
+        print(f"clforget {__version__}")
+        raise typer.Exit
+
+
+@app.command()
+def run(
+    scenario: Scenario,
+    strategies: Annotated[
+        list[str] | None,
+        typer.Option("--strategy", "-s", help="Replaces the scenario's. Repeat it for several."),
+    ] = None,
+    seeds: Annotated[str, typer.Option(help="Each strategy runs once with each, such as 0,1,2.")] = "0",
+    out: Annotated[Path | None, typer.Option(help="For results and checkpoints; runs/NAME by default.")] = None,
+    assignments: Assignments = None,
+    data_root: DataRoot = None,
+    plugins: Plugins = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+) -> None:
+    """Train each strategy on the scenario's tasks, and compare what they retain."""
+    if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", seeds):
+        raise UserError(f"--seeds takes whole numbers with commas between them, such as 0,1,2, not {seeds!r}.")
+    _keep_freed_memory()
+    results = api.run(
+        scenario,
+        strategies=strategies,
+        seeds=map(int, seeds.split(",")),
+        out=out,
+        overrides=_overrides(assignments),
+        data_root=data_root,
+        plugins=plugins or (),
+        device=device,
+    )
+    from clforget.reporting.tables import results_tables
+
+    _show(*results_tables(results))
+    print(f"results.json and retention.png are in {results.folder}. To see the runs in MLflow: mlflow ui")
+
+
+@app.command()
+def check(
+    scenario: Scenario,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+    assignments: Assignments = None,
+    data_root: DataRoot = None,
+    plugins: Plugins = None,
+) -> None:
+    """Validate a scenario, and say what was read. Loads no model."""
+    report = api.check(scenario, overrides=_overrides(assignments), data_root=data_root, plugins=plugins or ())
+    if as_json:
+        print(json.dumps(report, indent=1))
+    else:
+        from clforget.reporting.tables import check_table
+
+        _show(check_table(report))
+
+
+@app.command("list")
+def list_all(plugins: Plugins = None) -> None:
+    """Show the strategies with their options, the bundled scenarios, and the metrics."""
+    from clforget.reporting.tables import catalog_tables
+
+    _show(*catalog_tables(api.catalog(plugins=plugins or ())))
+
+
+@new.command("scenario")
+def new_scenario(name: str) -> None:
+    """Write a scenario to ./NAME.yaml."""
+    path = api.new_scenario(name)
+    print(f"Wrote {path}. Try it with: clforget run {path}")
+
+
+def _overrides(assignments: list[str] | None) -> dict[str, Any]:
+    from clforget.scenario.file import parse_yaml
+
+    overrides = {}
+    for assignment in assignments or []:
+        key, equals, value = assignment.partition("=")
+        with within(f"--set {assignment}"):
+            if not equals:
+                raise UserError("write KEY=VALUE, such as train.epochs=3.")
+            overrides[key.strip()] = parse_yaml(value)
+    return overrides
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and each step would then fault its gradients in anew.
+
+    This lasts for the process, so the Python API leaves it to its caller.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for threshold in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(threshold, 2**30)
+
+
+def _show(*tables: Any) -> None:
+    console = Console()
+    if not console.is_terminal:  # a log file has no edge at which numbers need cutting
+        console.width = 160
+    for table in tables:
+        console.print(table)
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger("clforget").addHandler(handler)
+    logging.getLogger("clforget").propagate = False
+    try:
+        app()
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

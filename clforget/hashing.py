@@ -1,0 +1,28 @@
+"""Fingerprints of settings, rows and weights, from which checkpoint keys are made."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+
+def digest(*parts: Any) -> str:
+    return digest_each(parts)
+
+
+def digest_each(parts: Iterable[Any]) -> str:
+    """A short hash of tensors, bytes and anything that JSON can hold, read one at a time."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, torch.Tensor):
+            hasher.update(f"{part.dtype}{tuple(part.shape)}".encode())
+            content = part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+        elif isinstance(part, bytes):
+            content = memoryview(part)
+        else:
+            content = memoryview(json.dumps(part, sort_keys=True, default=repr).encode())
+        hasher.update(len(content).to_bytes(8))
+        hasher.update(content)
+    return hasher.hexdigest()[:24]

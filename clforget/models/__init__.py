@@ -1,0 +1,1 @@
+"""Pre-trained models, split into a backbone and heads."""

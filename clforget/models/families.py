@@ -1,0 +1,58 @@
+"""Where each transformers architecture's stock classifier ends its backbone and starts its head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Family:
+    #: The layers between the representation and the output layer: paths in the stock model, or activations.
+    body: tuple[str | type[nn.Module], ...] = ()
+    output: str = "classifier"
+
+
+@dataclass(frozen=True)
+class TextFamily(Family):
+    """The head reads the first token."""
+
+    #: Several texts can share a row, given restarted positions and a block mask.
+    packs: bool = True
+    #: Positions count on from the padding token's id, as in RoBERTa, and not from 0.
+    positions_follow_padding: bool = False
+
+
+@dataclass(frozen=True)
+class ImageFamily(Family):
+    #: From the last hidden state to what the head reads.
+    pool: Callable[[Tensor], Tensor] = lambda hidden: hidden[:, 0]
+    arguments: tuple[tuple[str, Any], ...] = ()
+
+
+def _class_token_and_mean_patch(hidden: Tensor) -> Tensor:
+    return torch.cat([hidden[:, 0], hidden[:, 1:].mean(1)], dim=1)
+
+
+_ROBERTA_BODY = ("classifier.dropout", "classifier.dense", nn.Tanh, "classifier.dropout")
+_ROBERTA = TextFamily(_ROBERTA_BODY, "classifier.out_proj", positions_follow_padding=True)
+_DEBERTA = TextFamily(("pooler.dropout", "pooler.dense", nn.GELU, "dropout"), packs=False)
+
+TEXT_FAMILIES = {
+    "bert": TextFamily(("bert.pooler.dense", nn.Tanh, "dropout")),
+    "distilbert": TextFamily(("pre_classifier", nn.ReLU, "dropout")),
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+    "camembert": _ROBERTA,
+    "mpnet": TextFamily(_ROBERTA_BODY, "classifier.out_proj", packs=False, positions_follow_padding=True),
+    "deberta": _DEBERTA,
+    "deberta-v2": _DEBERTA,
+}
+
+IMAGE_FAMILIES = {
+    "vit": ImageFamily(arguments=(("interpolate_pos_encoding", True),)),
+    "dinov2": ImageFamily(pool=_class_token_and_mean_patch),
+    "resnet": ImageFamily(output="classifier.1", pool=lambda hidden: hidden.mean((2, 3))),
+}

@@ -1,0 +1,47 @@
+"""Image models. Their inputs arrive as the tensors that the model's own processor makes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from clforget.models.families import IMAGE_FAMILIES
+from clforget.models.stock import StockModel, family_of, load_stock, loading
+
+
+class ImageModel(StockModel):
+    def __init__(self, stock: Any, missing: Sequence[str]) -> None:
+        self._family = family_of(stock.config, IMAGE_FAMILIES, "image")
+        super().__init__(stock, self._family, missing)
+
+    @classmethod
+    def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32") -> "ImageModel":
+        with loading(model_id):
+            config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
+            family_of(config, IMAGE_FAMILIES, "image")
+            auto_class = transformers.AutoModelForImageClassification
+            return cls(*load_stock(auto_class, model_id, config, revision, dtype))
+
+    def collate(self, inputs: Sequence[Tensor], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
+        return {"pixel_values": torch.stack(list(inputs))}
+
+    def represent(self, backbone: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        outputs = backbone(**inputs, **dict(self._family.arguments), return_dict=True)
+        return self._family.pool(outputs.last_hidden_state)
+
+
+def load_processor(model_id: str, revision: str | None, image_size: int | None) -> Any:
+    """The model's image processor, set to make squares of `image_size` if that is given."""
+    with loading(model_id):
+        processor = transformers.AutoImageProcessor.from_pretrained(model_id, revision=revision)
+    if image_size is None:
+        return processor
+    settings = processor.to_dict()
+    for key in ("size", "crop_size"):
+        if settings.get(key):
+            settings[key] = {edge: image_size for edge, pixels in dict(settings[key]).items() if pixels}
+    if "crop_pct" in settings:
+        settings["crop_pct"] = 1.0
+    return type(processor).from_dict(settings)

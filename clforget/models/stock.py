@@ -1,0 +1,108 @@
+"""What text and image models from transformers have in common: loading, and the stock head."""
+
+import copy
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import transformers
+from torch import nn
+
+from clforget.errors import UserError, first_line
+from clforget.hashing import digest
+from clforget.models.families import Family
+from clforget.models.head import Head
+from clforget.models.pretrained import Pretrained
+from clforget.seeding import Stream
+
+log = logging.getLogger(__name__)
+
+F = TypeVar("F", bound=Family)
+#: The name of a regression head's only output.
+VALUE = "value"
+
+
+@contextmanager
+def loading(model_id: str) -> Iterator[None]:
+    """Around `from_pretrained`: silence its report on the new head, and make a failure readable."""
+    verbosity, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        with Stream("loading").active():  # weights missing from the checkpoint are the same every time
+            yield
+    except UserError:
+        raise
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"model {model_id!r} could not be loaded. Check the id or folder, and the network.\n  {first_line(error)}"
+        ) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if bars:
+            transformers.logging.enable_progress_bar()
+
+
+def family_of(config: Any, families: Mapping[str, F], modality: str) -> F:
+    if config.model_type not in families:
+        raise UserError(
+            f"a {config.model_type!r} model cannot run {modality} tasks. "
+            f"These architectures can: {', '.join(families)}."
+        )
+    return families[config.model_type]
+
+
+class StockModel(Pretrained):
+    """An `AutoModelFor…Classification`, taken apart. `missing` names the weights its checkpoint lacked."""
+
+    def __init__(self, stock: Any, family: Family, missing: Sequence[str]) -> None:
+        config = stock.config
+        self.name = config.name_or_path or config.model_type
+        settings = {key: value for key, value in config.to_dict().items() if key not in _INCIDENTAL}
+        self.fingerprint = digest(settings, *stock.state_dict().values())
+        self._spread = getattr(config, "initializer_range", 0.02)
+
+        layers = [stock.get_submodule(part) if isinstance(part, str) else part() for part in family.body]
+        self._body = nn.Sequential(*layers).float()
+        self._untrained = [index for index, part in enumerate(family.body) if f"{part}.weight" in missing]
+        output = stock.get_submodule(family.output).float()
+        self._features = output.in_features
+        self.representation_size = next(m for m in [*layers, output] if isinstance(m, nn.Linear)).in_features
+        if f"{family.output}.weight" not in missing:
+            self.own_head = Head(self._body)
+            names = [config.id2label[index] for index in range(config.num_labels)]
+            self.own_head.grow([VALUE] if len(names) == 1 else names, output)
+
+        self.backbone = stock.base_model.eval()
+        if any(str(part).startswith(f"{stock.base_model_prefix}.pooler") for part in family.body):
+            stock.base_model.pooler = None
+        random = [name for name in self.backbone.state_dict() if f"{stock.base_model_prefix}.{name}" in missing]
+        if random:
+            log.warning("%s lacks %d weights, such as %s; they start random", self.name, len(random), random[0])
+
+    def new_head(self) -> Head:
+        body = copy.deepcopy(self._body)
+        for index in self._untrained:
+            self._initialise(body[index])
+        return Head(body)
+
+    def new_outputs(self, labels: Sequence[str]) -> nn.Module:
+        return self._initialise(nn.Linear(self._features, len(labels)))
+
+    def _initialise(self, layer: Any) -> nn.Module:
+        nn.init.normal_(layer.weight, std=self._spread)
+        nn.init.zeros_(layer.bias)
+        return layer
+
+
+_INCIDENTAL = ("_name_or_path", "transformers_version")
+
+
+def load_stock(auto_class: Any, model_id: str, config: Any, revision: str | None, dtype: str) -> tuple[Any, list[str]]:
+    """The stock classifier, in `dtype` whatever the checkpoint's own, and the weights that were missing."""
+    stock, report = auto_class.from_pretrained(
+        model_id, config=config, revision=revision, dtype=getattr(torch, dtype), output_loading_info=True
+    )
+    return stock, list(report["missing_keys"])

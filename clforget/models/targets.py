@@ -1,0 +1,51 @@
+"""Which of a backbone's layers an adapter goes on."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from torch import nn
+
+from clforget.errors import UserError, unknown
+
+#: What architectures call their query and value projections. The first DeBERTa fuses them with the key.
+QUERY_AND_VALUE = {
+    *("query", "value"),
+    *("q_lin", "v_lin"),
+    *("q_proj", "v_proj"),
+    *("query_proj", "value_proj"),
+    *("q", "v"),
+    "in_proj",
+}
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def find_targets(backbone: nn.Module, targets: str | Sequence[str] | None) -> dict[str, nn.Module]:
+    """Layers by path. See `Run.target_layers`."""
+    layers = _adaptable(backbone)
+    attention = {path: layer for path, layer in layers.items() if path.split(".")[-1] in QUERY_AND_VALUE}
+    if targets is None:
+        found = attention or layers
+    elif targets == "all":
+        # A transformer's only convolution is its patch embedding, which is no more a target than a word's.
+        found = {path: layer for path, layer in layers.items() if not attention or isinstance(layer, nn.Linear)}
+    else:
+        found = {}
+        for name in [targets] if isinstance(targets, str) else targets:
+            matches = {path: layer for path, layer in layers.items() if f".{path}".endswith(f".{name}")}
+            if not matches:
+                raise unknown("target layer", name, dict.fromkeys(path.split(".")[-1] for path in layers))
+            found |= matches
+    if not found:
+        raise UserError("there is no linear or convolutional layer to put an adapter on.")
+    return found
+
+
+def _adaptable(backbone: nn.Module) -> dict[str, nn.Module]:
+    uses = Counter(id(weight) for _, weight in backbone.named_parameters(remove_duplicate=False))
+    # nn.MultiheadAttention reads this layer's weight without calling it, so an adapter there would be idle.
+    uncalled = [layer.out_proj for layer in backbone.modules() if isinstance(layer, nn.MultiheadAttention)]
+    return {
+        path: layer
+        for path, layer in backbone.named_modules()
+        if isinstance(layer, (nn.Linear, *CONVOLUTIONS)) and uses[id(layer.weight)] == 1 and layer not in uncalled
+    }

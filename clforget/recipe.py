@@ -1,0 +1,85 @@
+"""A strategy text, such as `lora(rank=4)+ewc+train(epochs=3)`, resolved to classes and options."""
+
+import inspect
+import marshal
+import sys
+from collections.abc import Mapping
+from dataclasses import MISSING, asdict, dataclass, fields
+from typing import Any
+
+from clforget.calls import parse_calls
+from clforget.errors import UserError, unknown, within
+from clforget.hashing import digest
+from clforget.registry import RESERVED_NAME
+from clforget.strategy import Strategy
+from clforget.tasks.settings import TrainSettings
+from clforget.validation import checked_options
+
+
+@dataclass(frozen=True)
+class Recipe:
+    text: str
+    parts: list[tuple[type[Strategy], dict[str, Any]]]
+    train: dict[str, Any]
+
+    @classmethod
+    def parse(cls, text: str, known: Mapping[str, type[Strategy]]) -> "Recipe":
+        parts, train = [], {}
+        with within(f"strategy {text[:200]!r}"):
+            calls = parse_calls(text)
+            for name, options in calls:
+                if sum(call.name == name for call in calls) > 1:
+                    raise UserError(f"{name} is there twice. Write it once, with all its options.")
+                if name == RESERVED_NAME:
+                    train = checked_options(TrainSettings, options, "train setting")
+                elif name in known:
+                    parts.append((known[name], _checked(known[name], options)))
+                else:
+                    raise unknown("strategy", name, [*known, RESERVED_NAME])
+            recipe = cls(text, parts, train)
+            _check_combination(recipe.instantiate())
+        return recipe
+
+    def instantiate(self) -> list[Strategy]:
+        return [strategy(**options) for strategy, options in self.parts]
+
+    def options(self) -> dict[str, dict[str, Any]]:
+        """Every option of every part, defaults included."""
+        return {strategy.name: asdict(strategy) for strategy in self.instantiate()}  # type: ignore[call-overload]
+
+    def fingerprint(self) -> str:
+        """Changes with the parts' order, options and code, but not with the way the text is spelt."""
+        return digest(list(self.options().items()), [_code(strategy) for strategy, _ in self.parts])
+
+
+def _checked(strategy: type[Strategy], options: Mapping[str, Any]) -> dict[str, Any]:
+    checked = checked_options(strategy, options, f"{strategy.name} option")
+    for field in fields(strategy):  # type: ignore[arg-type]
+        if field.default is MISSING and field.default_factory is MISSING and field.name not in checked:
+            raise UserError(f"{field.name} has no default. Write {strategy.name}({field.name}=…).")
+    return checked
+
+
+def _check_combination(strategies: list[Strategy]) -> None:
+    selecting = [strategy.name for strategy in strategies if strategy.selects_weights]
+    if len(selecting) > 1:
+        raise UserError(f"{selecting[0]} and {selecting[1]} both decide which weights train. Keep one.")
+    for anchored in (strategy for strategy in strategies if strategy.anchored):
+        for other in strategies:
+            if other.resets_weights and other is not anchored:
+                raise UserError(
+                    f"{anchored.name} holds the weights near those that earlier tasks left, but "
+                    f"{other.name} resets them at every task. Keep one."
+                )
+
+
+def _code(strategy: type[Strategy]) -> list[str]:
+    return [_own_code(base) for base in strategy.__mro__ if base not in (Strategy, object)]
+
+
+def _own_code(cls: type) -> str:
+    try:
+        return inspect.getsource(sys.modules[cls.__module__])
+    except (OSError, TypeError, KeyError):  # defined at a prompt or in a notebook
+        members = [member for name, member in vars(cls).items() if not name.startswith("__")]
+        return "".join(marshal.dumps(m.__code__, 2).hex() for m in members if inspect.isfunction(m))

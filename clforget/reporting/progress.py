@@ -1,0 +1,38 @@
+"""Progress, on stderr."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+from clforget.training import loop
+
+
+class Reporter:
+    def __init__(self, *, quiet: bool) -> None:
+        self._console = Console(stderr=True, quiet=quiet, highlight=False)
+
+    @contextmanager
+    def training(self, title: str) -> Iterator[loop.Progress]:
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[loss]}"),
+        )
+        shown = self._console.is_terminal and not self._console.quiet
+        with Progress(*columns, console=self._console, transient=True, disable=not shown, refresh_per_second=4) as bars:
+            bar = bars.add_task(title, total=None, loss="")
+
+            def advance(done: int, planned: int, loss: float | None) -> None:
+                bars.update(bar, completed=done, total=planned, loss="" if loss is None else f"loss {loss:.3f}")
+
+            yield advance
+
+    def scored(self, title: str, scores: Mapping[str, float | None], *, found_done: bool) -> None:
+        listed = ", ".join(f"{name} {score:.3f}" for name, score in scores.items() if score is not None)
+        line = Text.assemble((title, "bold"), " (from its checkpoint)" if found_done else "", f": {listed}")
+        self._console.print(line, soft_wrap=True)

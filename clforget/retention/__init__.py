@@ -1,0 +1,1 @@
+"""Scoring tasks and probes, and summing up what was retained."""

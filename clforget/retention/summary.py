@@ -1,0 +1,38 @@
+"""Retention metrics, from each task's and probe's series of scores.
+
+`series[i]` is the score after `i` tasks, with higher meaning better, or None where there is none.
+"""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+Series = Sequence[float | None]
+
+
+def summarise(tasks: Sequence[Series], probes: Sequence[Series]) -> dict[str, float | None]:
+    """`tasks` are in the order in which they were trained."""
+    numbered = list(enumerate(tasks, 1))
+    earlier = numbered[:-1]
+    probe_changes = [change for series in probes if (change := _minus(series[-1], series[0])) is not None]
+    return {
+        "average": _mean(series[-1] for series in tasks),
+        "learning": _mean(series[j] for j, series in numbered),
+        "forgetting": _mean(_minus(_best(series[j:-1]), series[-1]) for j, series in earlier),
+        "backward_transfer": _mean(_minus(series[-1], series[j]) for j, series in earlier),
+        "forward_transfer": _mean(_minus(series[j - 1], series[0]) for j, series in numbered[1:]),
+        "robustness": _mean(probe_changes),
+        "worst_robustness": min(probe_changes, default=None),
+    }
+
+
+def _minus(a: float | None, b: float | None) -> float | None:
+    return None if a is None or b is None else a - b
+
+
+def _best(scores: Series) -> float | None:
+    return max((score for score in scores if score is not None), default=None)
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None

@@ -1,0 +1,1 @@
+"""Taking every strategy, seed and order through its tasks."""

@@ -1,0 +1,103 @@
+"""Compiling a prepared scenario into an Avalanche benchmark."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from clforget.hashing import digest
+from clforget.models.image import load_processor
+from clforget.scenario.avalanche_bridge import avalanche_dataset, scenario_of
+from clforget.scenario.images import Images
+from clforget.scenario.prepared import Prepared, TaskData
+from clforget.scenario.transforms import parse_transform
+from clforget.tasks.kind import TaskKind
+from clforget.tasks.labels import match_labels
+
+
+@dataclass(frozen=True)
+class Description:
+    """What an experience's data set cannot say for itself. Our experiences carry one as `description`."""
+
+    name: str
+    kind: TaskKind
+    metrics: tuple[str, ...]
+    #: The name of each class number, with the task's own labels first and in their order.
+    labels: Mapping[int, str] = field(default_factory=dict)
+    #: The scenario's `train`, overridden by the task's.
+    train: Mapping[str, Any] = field(default_factory=dict)
+    ids: Sequence[str] | None = None
+    #: Stands for the inputs, where they are slow to make and so to hash.
+    inputs_fingerprint: str | None = None
+
+
+def build_benchmarks(prepared: Prepared) -> dict[str, Any]:
+    """A `CLScenario` for each order.
+
+    Its streams are `train`, `test` and, where there are any, `validation`, `probe_train` and `probe_test`.
+    With a shared head every task label is 0 and class numbers run on from task to task. Otherwise a task's
+    label is its position, and its classes count from 0.
+    """
+    scenario, model = prepared.scenario, prepared.scenario.model
+    images = scenario.modality == "image"
+    processor = load_processor(scenario.model_source, model.revision, model.image_size) if images else None
+    inputs = {task.name: _inputs(task, processor) for task in [*prepared.tasks, *prepared.probes]}
+    by_name = {task.name: task for task in prepared.tasks}
+    shared = scenario.heads == "shared"
+
+    benchmarks = {}
+    for order, names in prepared.orders.items():
+        streams, descriptions = defaultdict(list), defaultdict(list)
+        shared_classes: list[str] = []
+        for position, task in enumerate([*map(by_name.__getitem__, names), *prepared.probes]):
+            probe = position >= len(names)
+            numbers = _class_numbers(task, shared_classes if shared and not probe else [])
+            for split, rows in task.splits.items():
+                stream = f"probe_{split}" if probe else split
+                targets = [numbers[label] for label in rows.targets] if numbers else rows.targets
+                split_inputs, fingerprint = inputs[task.name][split]
+                streams[stream].append(avalanche_dataset(split_inputs, targets, 0 if shared else position))
+                descriptions[stream].append(
+                    Description(
+                        task.name,
+                        task.config.task_kind,
+                        tuple(task.metrics),
+                        labels={number: label for label, number in numbers.items()},
+                        train={**scenario.train, **task.config.train},
+                        ids=rows.ids,
+                        inputs_fingerprint=fingerprint,
+                    )
+                )
+        benchmark = benchmarks[order] = scenario_of(streams)
+        for stream, described in descriptions.items():
+            for experience, description in zip(benchmark.streams[stream], described, strict=True):
+                experience.description = description
+        benchmark.description = scenario
+    return benchmarks
+
+
+def _inputs(task: TaskData, processor: Any) -> dict[str, tuple[Sequence[Any], str | None]]:
+    if processor is None:
+        return {split: (rows.texts(), None) for split, rows in task.splits.items()}
+    steps = parse_transform(task.transform)
+    return {
+        split: (
+            Images(rows, steps, processor),
+            digest(task.contents[split], steps, processor.to_json_string()),
+        )
+        for split, rows in task.splits.items()
+    }
+
+
+def _class_numbers(task: TaskData, known: list[str]) -> dict[str, int]:
+    """The number of each of the task's labels. New ones are added to `known`."""
+    if not task.labels:
+        return {}
+    scored = sorted({label for rows in task.splits.values() for label in rows.targets} - set(task.labels))
+    labels = [*task.labels, *scored]
+    matches = match_labels(labels, known)
+    for label in labels:
+        if label not in matches:
+            matches[label] = len(known)
+            known.append(label)
+    return {label: matches[label] for label in labels}

@@ -1,0 +1,143 @@
+"""Reading any Avalanche benchmark, ours or a stock one, as the tasks that the loop trains on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from clforget.errors import UserError
+from clforget.hashing import digest, digest_each
+from clforget.models.pretrained import Pretrained
+from clforget.scenario.benchmark import Description
+from clforget.seeding import Stream
+from clforget.tasks import KINDS
+from clforget.tasks.settings import TrainSettings
+from clforget.tasks.task import SHARED_HEAD, Task
+
+
+@dataclass(frozen=True)
+class TaskSequence:
+    tasks: list[Task]
+    probes: list[Task]
+
+
+class _Inputs(Sequence[Any]):
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        return self._dataset[index][0]
+
+
+def first_input(benchmark: Any) -> Any:
+    with Stream("reading").active():
+        return next(iter(benchmark.train_stream)).dataset[0][0]
+
+
+class BenchmarkReader:
+    """Encodes each experience once, however many strategies read it."""
+
+    def __init__(self, benchmark: Any, model: Pretrained, train: Mapping[str, Any], *, shared_head: bool) -> None:
+        """`train` overrides what the experiences say. `shared_head` puts them all on one, whatever their labels."""
+        self._model = model
+        self._train = train
+        self._encoded: dict[tuple[int, int], tuple[Sequence[Any], list[Any], Sequence[str], str]] = {}
+        streams = {name: list(stream) for name, stream in benchmark.streams.items()}
+        self._tasks = _grouped(streams, "") if hasattr(benchmark, "description") else _paired(streams)
+        self._probes = _grouped(streams, "probe_")
+        labels = [_task_label(splits["train"]) for splits in self._tasks]
+        if hasattr(benchmark, "description"):
+            shared_head = shared_head or benchmark.description.heads == "shared"
+        else:
+            shared_head = shared_head or len(set(labels)) == 1
+        self._heads = [SHARED_HEAD if shared_head else str(label) for label in labels]
+
+    def read(self, train: Mapping[str, Any]) -> TaskSequence:
+        """`train` is a strategy's own `train(…)`, which overrides everything."""
+        tasks = [
+            self._task(splits, _describe(splits, number), head, train)
+            for number, (splits, head) in enumerate(zip(self._tasks, self._heads, strict=True))
+        ]
+        probes = [
+            self._task(splits, splits["test"].description, None if "train" in splits else SHARED_HEAD, train)
+            for splits in self._probes
+        ]
+        return TaskSequence(tasks, probes)
+
+    def _task(self, splits: Mapping[str, Any], about: Description, head: str | None, train: Mapping[str, Any]) -> Task:
+        settings = TrainSettings(**{**about.train, **self._train, **train})
+        classes = _classes(splits.get("train") or splits["test"]) if about.kind.has_labels else set()
+        labels = tuple(label for number, label in about.labels.items() if number in classes)
+        task = Task(about.name, about.kind, head, labels, settings, about.metrics)
+        for split, experience in splits.items():
+            key = (id(experience), settings.max_length)
+            if key not in self._encoded:
+                own = getattr(experience, "description", about)
+                self._encoded[key] = self._encode(experience.dataset, own, split, settings.max_length)
+            inputs, targets, ids, task.fingerprints[split] = self._encoded[key]
+            setattr(task, split, task.examples(inputs, targets, ids))
+        return task
+
+    def _encode(
+        self, dataset: Any, about: Description, split: str, max_length: int
+    ) -> tuple[Sequence[Any], list[Any], Sequence[str], str]:
+        if hasattr(dataset, "train"):  # a stock data set has separate transforms for training and scoring
+            dataset = dataset.train() if split == "train" else dataset.eval()
+        inputs = self._model.encode(_Inputs(dataset), max_length)
+        targets = [about.labels[int(y)] if about.kind.has_labels else float(y) for y in _targets(dataset)]
+        with Stream("reading").active():  # random augmentation must hash the same each time
+            content = about.inputs_fingerprint or digest_each(map(torch.as_tensor, inputs))
+        ids = about.ids or [f"{split}:{index}" for index in range(len(targets))]
+        return inputs, targets, ids, digest(content, targets)
+
+
+def _grouped(streams: Mapping[str, list[Any]], prefix: str) -> list[dict[str, Any]]:
+    """Our experiences, by the task that they belong to."""
+    tasks: dict[str, dict[str, Any]] = {}
+    for split in ("test", "train", "validation"):
+        for experience in streams.get(prefix + split, []):
+            tasks.setdefault(experience.description.name, {})[split] = experience
+    return list(tasks.values())
+
+
+def _paired(streams: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    """A stock benchmark's experiences, by position."""
+    train, test = streams.get("train", []), streams.get("test", [])
+    if not train or len(train) != len(test):
+        raise UserError(
+            f"the benchmark has {len(train)} training and {len(test)} test experiences. "
+            "Retention needs a test experience for each training one."
+        )
+    splits = {"train": train, "test": test}
+    if len(streams.get("valid", [])) == len(train):
+        splits["validation"] = streams["valid"]
+    return [dict(zip(splits, experiences, strict=True)) for experiences in zip(*splits.values(), strict=True)]
+
+
+def _describe(splits: Mapping[str, Any], number: int) -> Description:
+    if hasattr(splits["train"], "description"):
+        return splits["train"].description
+    classes = sorted(set().union(*map(_classes, splits.values())))
+    labels = {class_number: str(class_number) for class_number in classes}
+    return Description(f"experience-{number}", KINDS["image-classification"], ("accuracy",), labels)
+
+
+def _targets(dataset: Any) -> Sequence[Any]:
+    return dataset.targets if hasattr(dataset, "targets") else [dataset[i][1] for i in range(len(dataset))]
+
+
+def _classes(experience: Any) -> set[int]:
+    return set(map(int, getattr(experience, "classes_in_this_experience", None) or _targets(experience.dataset)))
+
+
+def _task_label(experience: Any) -> int:
+    labels = set(getattr(experience, "task_labels", None) or getattr(experience.dataset, "targets_task_labels", [0]))
+    if len(labels) > 1:
+        raise UserError(f"an experience mixes the task labels {sorted(labels)}. Give each experience one.")
+    return int(labels.pop())

@@ -1,0 +1,168 @@
+"""Finding and reading a scenario file."""
+
+import copy
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+from pydantic import ValidationError
+
+from clforget.errors import UserError, unknown, within
+from clforget.scenario.config import Scenario, TaskConfig
+from clforget.scenario.decoding import read_text
+
+MOST_PROBLEMS_SHOWN = 5
+LARGEST_FILE = 2**20
+MOST_VALUES = 100_000
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text for pydantic to convert, so that the labels `no` and `007` stay what they are."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise UserError(f"line {key.start_mark.line + 1}: {key.value!r} is there twice. Keep one.")
+            seen.add(str(key.value))
+        return node
+
+
+def bundled() -> dict[str, Path]:
+    files = sorted(Path(str(resources.files("clforget_scenarios"))).glob("*.yaml"))
+    return {file.stem: file for file in files}
+
+
+def load_scenario(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Scenario:
+    """`source` is a path, a bundled name, or the keys themselves. `overrides` go by dotted path."""
+    file = None if isinstance(source, Mapping) else _locate(source)
+    with within(file or "scenario"):
+        written = source if file is None else parse_yaml(_text(file))
+        if not isinstance(written, Mapping):
+            raise UserError("a scenario is a mapping with the keys model and tasks.")
+        keys = {"name": file.stem if file else "scenario", **_unaliased(written)}
+        for path, value in (overrides or {}).items():
+            with within(f"cannot set {path}"):
+                _assign(keys, path.split("."), value)
+        try:
+            scenario = Scenario.model_validate(_with_defaults(keys))
+        except ValidationError as error:
+            raise UserError(_explain(error)) from None
+    scenario._file = file
+    return scenario
+
+
+def parse_yaml(text: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"line {line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError):
+        raise UserError("this is not valid YAML.") from None
+
+
+def _locate(source: str | Path) -> Path:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    if str(source) in bundled():
+        return bundled()[str(source)]
+    raise unknown("scenario", str(source), [*bundled(), *map(str, sorted(path.parent.glob("*.y*ml")))])
+
+
+def _text(file: Path) -> str:
+    if file.stat().st_size > LARGEST_FILE:
+        raise UserError("a scenario file holds at most 1 MiB. Is this a data file?")
+    return read_text(file)
+
+
+def _unaliased(written: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy in which no two places are one object, so that an override changes only the place it names."""
+    values = 0
+
+    def visit(value: Any, depth: int) -> Any:
+        nonlocal values
+        values += 1
+        if values > MOST_VALUES or depth > 20:
+            raise UserError(f"a scenario holds at most {MOST_VALUES:,} values, nested 20 deep, aliases included.")
+        if isinstance(value, Mapping):
+            return {key: visit(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [visit(item, depth + 1) for item in value]
+        return str(value) if isinstance(value, Path) else value
+
+    return visit(written, 0)
+
+
+def _assign(container: Any, path: list[str], value: Any) -> None:
+    key: Any = path[0]
+    if isinstance(container, list):
+        names = [str(item.get("name")) if isinstance(item, dict) else "" for item in container]
+        if key not in names and not (key.isdecimal() and int(key) < len(container)):
+            raise unknown("entry", key, filter(None, names))
+        key = names.index(key) if key in names else int(key)
+    elif not isinstance(container, dict):
+        raise UserError(f"{container!r} has no keys.")
+    if len(path) == 1:
+        container[key] = value
+        return
+    if isinstance(container, dict) and container.get(key) is None:
+        container[key] = {}
+    elif key == "model" and isinstance(container[key], str):
+        container[key] = {"id": container[key]}
+    _assign(container[key], path[1:], value)
+
+
+def _with_defaults(keys: dict[str, Any]) -> dict[str, Any]:
+    defaults = keys.get("defaults") or {}
+    if not isinstance(defaults, dict):
+        return keys
+    for key in defaults:
+        if key not in TaskConfig.model_fields:
+            raise UserError(f"defaults: {unknown('key', key, TaskConfig.model_fields)}")
+    # A probe is one measurement, so it is not cut along with the tasks.
+    shared = {"task": defaults, "probe": {key: value for key, value in defaults.items() if key != "cut"}}
+    for role, values in shared.items():
+        entries = keys.get(f"{role}s")
+        for index, entry in enumerate(entries if isinstance(entries, list) else []):
+            if isinstance(entry, dict):
+                keys[f"{role}s"][index] = {"name": f"{role}-{index + 1}", **_merge(values, entry)}
+    return keys
+
+
+def _merge(defaults: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
+    merged = {**copy.deepcopy(defaults), **entry}
+    for key in ("data", "limit", "train", "where"):
+        general, own = defaults.get(key), entry.get(key)
+        if isinstance(general, dict) and isinstance(own, dict):
+            # One data set's config and split names mean nothing in another.
+            named = [source for source in ("hub", "builtin") if source in own]
+            other_source = key == "data" and named and general.keys() & {"hub", "builtin"}
+            if not (other_source and any(general.get(source) != own[source] for source in named)):
+                merged[key] = {**general, **own}
+    return merged
+
+
+def _explain(error: ValidationError) -> str:
+    lines = []
+    for problem in error.errors()[:MOST_PROBLEMS_SHOWN]:
+        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+        if problem["type"] == "value_error":
+            message = str(problem["ctx"]["error"])
+        elif problem["type"] == "missing":
+            message = "this key is required."
+        elif problem["type"] in ("model_type", "dict_type"):
+            message = f"expected keys and values, such as {{key: value}}, not {problem['input']!r:.80}."
+        else:
+            message = f"{problem['msg']}; found {problem['input']!r:.80}."
+        lines.append(f"{place.lstrip('.')}: {message}" if place else message)
+    return "\n  ".join(lines)

@@ -1,0 +1,67 @@
+"""What was read, and what in it would spoil a result."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from clforget.scenario.prepared import Prepared, TaskData
+from clforget.tasks.labels import match_labels
+from clforget.tasks.metrics import METRICS
+
+
+def describe(prepared: Prepared) -> dict[str, Any]:
+    scenario = prepared.scenario
+    return {
+        "scenario": scenario.name,
+        "model": scenario.model.id,
+        "heads": scenario.heads,
+        "tasks": [_describe(task) for task in prepared.tasks],
+        "probes": [_describe(probe) for probe in prepared.probes],
+        "orders": prepared.orders,
+        "strategies": scenario.strategies,
+        "warnings": list(warnings(prepared)),
+    }
+
+
+def warnings(prepared: Prepared) -> Iterator[str]:
+    yield from dict.fromkeys(prepared.warnings)
+    shared = prepared.scenario.heads == "shared"
+    for task in [*prepared.tasks, *prepared.probes]:
+        if "train" in task.splits:
+            yield from (f"{task.name}: {doubt}" for doubt in _doubts(task, shared_head=shared))
+    for group in (prepared.tasks, prepared.probes):
+        scores = {task.metrics[0] for task in group}
+        if len({METRICS[score].scale for score in scores}) > 1:
+            yield (
+                f"{' and '.join(sorted(scores))} are on different scales. The summary metrics average them as "
+                "they are, with errors negated, so read each one's own scores"
+            )
+
+
+def _describe(task: TaskData) -> dict[str, Any]:
+    counts = Counter((task.splits.get("train") or task.splits["test"]).targets)
+    return {
+        "name": task.name,
+        "kind": task.config.kind,
+        **{split: len(task.splits.get(split, ())) for split in ("train", "validation", "test")},
+        "labels": {label: counts[label] if "train" in task.splits else 0 for label in task.labels},
+        "metrics": task.metrics,
+    }
+
+
+def _doubts(task: TaskData, *, shared_head: bool) -> Iterator[str]:
+    trained_on = set(task.contents["train"])
+    for split in task.splits.keys() - {"train"}:
+        if repeated := sum(content in trained_on for content in task.contents[split]):
+            yield f"{repeated} of {len(task.splits[split])} {split} rows are also training rows, so scores will flatter"
+    labels = task.labels
+    if not labels:
+        return
+    tested = Counter(task.splits["test"].targets)
+    if unseen := sorted(tested.keys() - match_labels(list(tested), labels).keys()):
+        rows = sum(tested[label] for label in unseen)
+        yield f"{rows} test rows have labels that are not among the training rows: {', '.join(unseen[:5])}"
+    if len(labels) == 1 and not shared_head:
+        yield f"every training row has the label {labels[0]!r}, so there is nothing to learn"
+    if "-1" in labels:
+        yield "-1 is taken as a label like any other. If it marks unlabelled rows, list the real labels under where"

@@ -1,0 +1,99 @@
+"""A split's usable rows: the part of a table that one task reads."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from clforget.errors import UserError, within
+from clforget.scenario.cells import as_text, names_in, numbers_in
+from clforget.scenario.config import TaskConfig
+from clforget.scenario.sampling import stratified_ranking
+from clforget.scenario.table import Table
+
+Text = str | tuple[str, ...]
+
+
+class Row(NamedTuple):
+    index_in_table: int
+    target: Any
+
+
+@dataclass(frozen=True)
+class Rows:
+    table: Table
+    #: The split that the table was read as, which rows keep in their ids when they are held out for another.
+    source: str
+    config: TaskConfig
+    rows: list[Row]
+
+    @classmethod
+    def read(cls, table: Table, source: str, config: TaskConfig, warn: Callable[[str], None]) -> "Rows":
+        with within(table.origin):
+            inputs = [table.columns[table.find(column)] for column in config.input_columns]
+            read_targets = names_in if config.task_kind.has_labels else numbers_in
+            targets: Sequence[Any] = read_targets(table, config.target)
+            if config.task_kind.modality == "text":
+                with within(f"column {' or '.join(config.input_columns)}"):
+                    filled = [any(map(as_text, cells)) for cells in zip(*inputs, strict=True)]
+            else:
+                filled = [True] * len(targets)
+            rows = [Row(index, target) for index, target in enumerate(targets) if target is not None and filled[index]]
+            if not rows:
+                hint = " If the hub hides this split's labels, add test: validation." if config.data.hub else ""
+                raise UserError(f"no row has both an input and a {config.target}.{hint}")
+        for lack, missing in (
+            (config.target, [index for index, target in enumerate(targets) if target is None]),
+            ("input", [index for index, present in enumerate(filled) if not present]),
+        ):
+            if missing:
+                first = table.places[missing[0]]
+                warn(f"{table.origin}: {len(missing)} rows have no {lack} and are left out; the first is row {first}")
+        return cls(table, source, config, rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def targets(self) -> list[Any]:
+        return [row.target for row in self.rows]
+
+    @property
+    def ids(self) -> list[str]:
+        return [f"{self.source}:{self.table.places[row.index_in_table]}" for row in self.rows]
+
+    def names(self, column: str) -> list[str | None]:
+        with within(self.table.origin):
+            if self.config.task_kind.has_labels and self.table.find(column) == self.table.find(self.config.target):
+                return self.targets
+            names = names_in(self.table, column)
+        return [names[row.index_in_table] for row in self.rows]
+
+    def texts(self) -> list[Text]:
+        columns = [self.table.columns[self.table.find(name)] for name in self.config.input_columns]
+        cells = [tuple(as_text(column[row.index_in_table]) for column in columns) for row in self.rows]
+        return [pair if len(pair) > 1 else pair[0] for pair in cells]
+
+    def image_bytes(self, position: int) -> bytes:
+        """A cell is an encoded image, as the hub stores them, or a path from the table's own folder."""
+        index = self.rows[position].index_in_table
+        cell = self.table.columns[self.table.find(self.config.input_columns[0])][index]
+        if isinstance(cell, dict):
+            cell = cell.get("bytes") or cell.get("path")
+        try:
+            return cell if isinstance(cell, bytes) else (Path(self.table.origin).parent / cell.strip()).read_bytes()
+        except (OSError, AttributeError, ValueError):
+            raise UserError(f"{self.place(position)}: {cell!r:.100} is not the path of an image.") from None
+
+    def place(self, position: int) -> str:
+        return f"{self.table.origin}: row {self.table.places[self.rows[position].index_in_table]}"
+
+    def keep(self, wanted: Iterable[bool]) -> "Rows":
+        return replace(self, rows=[row for row, kept in zip(self.rows, wanted, strict=True) if kept])
+
+    def divide(self, count: int) -> tuple["Rows", "Rows"]:
+        """A stratified sample of `count` rows, and the rest. Both keep the table's order."""
+        strata = self.targets if self.config.task_kind.has_labels else [None] * len(self)
+        chosen = set(stratified_ranking(strata)[:count])
+        positions = range(len(self))
+        return self.keep(p in chosen for p in positions), self.keep(p not in chosen for p in positions)

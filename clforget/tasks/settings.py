@@ -1,0 +1,25 @@
+"""The keys of `train`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from clforget.options import option
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    epochs: int = option(2, "passes over the task's examples", at_least=1)
+    batch_size: int = option(16, "examples in a micro-batch", at_least=1)
+    accumulate: int = option(1, "micro-batches in an update", at_least=1)
+    max_length: int = option(128, "tokens at which a text is cut", at_least=4)
+    optimizer: Literal["adamw", "adam", "sgd"] = option("adamw", "a fresh one for each task")
+    lr: float = option(5e-5, "learning rate of the model's own weights", at_least=0)
+    head_lr: float = option(2e-3, "learning rate of the heads", at_least=0)
+    weight_decay: float = option(0.0, "on the model's own weight matrices", at_least=0)
+    head_weight_decay: float = option(0.0, "on the heads' weight matrices", at_least=0)
+    momentum: float = option(0.0, "of sgd", at_least=0, at_most=1)
+    schedule: Literal["linear", "cosine", "constant"] = option("linear", "how the rates fall after warm-up")
+    warmup: float = option(0.06, "a share of the task's updates or, from 1 up, their number", at_least=0)
+    clip: float | None = option(1.0, "largest norm of the total gradient; 0 or null for none", at_least=0)
+    gradient_checkpointing: bool = option(False, "recompute activations to save memory")
+    packing: bool = option(True, "put several texts in a row, where that is exact for the model")

@@ -1,0 +1,1 @@
+"""What a run leaves behind: checkpoints, the results file and MLflow runs."""

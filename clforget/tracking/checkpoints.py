@@ -1,0 +1,121 @@
+"""Checkpoints at task boundaries, each under a key that hashes all that led to it.
+
+Resuming, adding a strategy and appending a task are then one thing: finding a key that is already there.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from clforget.errors import UserError
+from clforget.hashing import digest
+from clforget.tasks.task import Task
+from clforget.tracking.files import read_json, replacing, write_json
+from clforget.training.learner import TaskRecord
+
+FORMAT = 1
+#: Part of every key. Raise it when a change to the framework alters what training or scoring computes.
+COMPUTATION = 1
+
+
+def boundary_keys(model: str, platform: str, recipe: str, seed: int, tasks: Sequence[Task]) -> list[str]:
+    """The key after each number of tasks. The first is the untouched model's, which all runs share."""
+    keys = [digest(COMPUTATION, model, platform)]
+    for task in tasks:
+        trained_on = (
+            task.kind.name,
+            task.head,
+            task.labels,
+            task.fingerprints["train"],
+            asdict(task.settings),
+        )
+        keys.append(digest(keys[-1], recipe, seed, task.name, trained_on))
+    return keys
+
+
+def scoring_key(task: Task, split: str) -> str:
+    fitted_on = task.fingerprints["train"] if task.head is None else None
+    return digest(task.name, task.kind.name, task.head, task.labels, task.fingerprints[split], fitted_on)
+
+
+class Checkpoint:
+    """A folder with the weights, the strategies' state, and the predictions made there."""
+
+    def __init__(self, out: Path, key: str) -> None:
+        self.folder = out / "checkpoints" / key
+        self._manifest = self.folder / "checkpoint.json"
+
+    def exists(self) -> bool:
+        return self._manifest.exists()
+
+    def record(self) -> TaskRecord:
+        return TaskRecord(**read_json(self._manifest, FORMAT)["record"])
+
+    def save(
+        self, record: TaskRecord, weights: Mapping[str, torch.Tensor], states: Any, about: Mapping[str, Any]
+    ) -> None:
+        state_tensors: dict[str, torch.Tensor] = {}
+        layout = _flatten(states, state_tensors)
+        for name, tensors in (("weights", weights), ("state", state_tensors)):
+            with replacing(self.folder / f"{name}.safetensors") as temporary:
+                save_file(_separate(tensors), temporary, {"format": "pt"})
+        # Last, since this is the file that says the checkpoint exists.
+        write_json(self._manifest, FORMAT, {**about, "record": asdict(record), "state": layout})
+
+    def load(self, device: torch.device) -> tuple[dict[str, torch.Tensor], Any]:
+        try:
+            weights = load_file(self.folder / "weights.safetensors")
+            state_tensors = load_file(self.folder / "state.safetensors", str(device))
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"{self.folder} is damaged ({error}). Delete it, and that task is redone.") from None
+        return weights, _rebuild(read_json(self._manifest, FORMAT)["state"], state_tensors)
+
+    def scored(self, key: str) -> dict[str, Any] | None:
+        path = self.folder / f"predictions-{key}.json"
+        return read_json(path, FORMAT) if path.exists() else None
+
+    def save_scored(self, key: str, scored: dict[str, Any]) -> None:
+        write_json(self.folder / f"predictions-{key}.json", FORMAT, scored)
+
+
+def _separate(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """safetensors refuses tensors that share memory, as tied weights do."""
+    separate, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        separate[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
+        storages.add(separate[name].untyped_storage().data_ptr())
+    return separate
+
+
+def _flatten(state: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """`state` as JSON, with its tensors moved to `tensors`."""
+    if isinstance(state, torch.Tensor):
+        tensors[str(len(tensors))] = state
+        return {"tensor": str(len(tensors) - 1)}
+    if isinstance(state, dict) and all(isinstance(key, str) for key in state):
+        return {"dict": {key: _flatten(value, tensors) for key, value in state.items()}}
+    if isinstance(state, list):
+        return [_flatten(value, tensors) for value in state]
+    if state is None or isinstance(state, str | int | float):
+        return state
+    raise UserError(
+        f"a strategy's state holds a {type(state).__name__} that cannot be checkpointed. "
+        "Use tensors, numbers and text, in lists and in dicts with text keys."
+    )
+
+
+def _rebuild(layout: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    match layout:
+        case {"tensor": name}:
+            return tensors[name].clone()
+        case {"dict": items}:
+            return {key: _rebuild(value, tensors) for key, value in items.items()}
+        case list():
+            return [_rebuild(value, tensors) for value in layout]
+    return layout

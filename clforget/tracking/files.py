@@ -1,0 +1,47 @@
+"""Writing files so that a kill leaves the old version or the new one, and never a part."""
+
+import json
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from clforget.errors import UserError
+from clforget.hashing import digest
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary path to write to, which takes the place of `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, version: int, content: dict[str, Any], indent: int | None = None) -> None:
+    with replacing(path) as temporary:
+        text = json.dumps({"format": version, **content}, indent=indent, ensure_ascii=False, allow_nan=False)
+        temporary.write_text(text + "\n", encoding="utf-8")
+
+
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        found = content.pop("format")
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"{path} is missing or damaged: {error}") from None
+    if found > version:
+        raise UserError(f"{path} has format {found}, from a later clforget. Upgrade to read it.")
+    return content
+
+
+def safe_name(name: str) -> str:
+    """`name` if it can be a file name and an MLflow key anywhere, and otherwise a stand-in unique to it."""
+    plain = re.sub(r"[^\w.\- ]+|\.{2,}", "_", name)[:60].strip(" .")
+    return name if plain == name else f"{plain}-{digest(name)[:6]}"

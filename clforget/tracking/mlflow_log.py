@@ -1,0 +1,140 @@
+"""One MLflow run for each strategy, seed and order."""
+
+import logging
+import os
+import platform
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param
+from mlflow.exceptions import MlflowException
+
+from clforget import __version__
+from clforget.errors import UserError
+from clforget.tracking.files import read_json, safe_name, write_json
+
+DEFAULT_URI = "sqlite:///mlflow.db"
+LIBRARIES = ("torch", "transformers", "peft", "avalanche-lib", "datasets", "mlflow")
+LINK_FORMAT = 1
+#: By default, a server that is down holds up each call for four minutes.
+PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+
+
+class Tracker:
+    """It uses a client of its own, so it leaves alone any run that the caller has active."""
+
+    def __init__(self, experiment: str, out: Path) -> None:
+        self._links = out / "mlflow"
+        for name, value in PATIENCE.items():
+            os.environ.setdefault(name, value)
+        logging.getLogger("mlflow.store").setLevel(logging.WARNING)
+        uri = os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
+        lock: Any = nullcontext()
+        if uri.startswith("sqlite:///"):
+            # MLflow keeps one store a URI, so a relative one would outlive a change of directory.
+            database = Path(uri.removeprefix("sqlite:///")).resolve()
+            database.parent.mkdir(parents=True, exist_ok=True)
+            uri, lock = f"sqlite:///{database}", FileLock(f"{database}.lock")  # two creators would crash
+        try:
+            with lock:
+                self._client = MlflowClient(uri)
+                self._experiment = self._find_or_create(experiment)
+        except MlflowException as error:
+            # The error's own text may repeat the URI, credentials and all.
+            raise UserError(
+                f"MLflow cannot use MLFLOW_TRACKING_URI ({error.error_code}). It must be a running server or a "
+                "database such as sqlite:///mlflow.db. Unset it to log to ./mlflow.db."
+            ) from None
+
+    @contextmanager
+    def run(self, key: str, name: str, parameters: Mapping[str, Any]) -> Iterator["RunLog"]:
+        """The run that an earlier command began under `key`, or else a new one."""
+        link = self._links / f"{key}.json"
+        run_id = self._still_there(read_json(link, LINK_FORMAT)["run_id"]) if link.exists() else None
+        if run_id is None:
+            run_id = self._client.create_run(self._experiment, run_name=name).info.run_id
+            versions = {"clforget": __version__, "python": platform.python_version()}
+            versions |= {library: version(library) for library in LIBRARIES}
+            flat = dict(_flattened({**parameters, "version": versions}))
+            self._client.log_batch(run_id, params=[Param(key, value) for key, value in flat.items()])
+            write_json(link, LINK_FORMAT, {"run_id": run_id})
+        else:
+            self._client.update_run(run_id, status="RUNNING")
+        try:
+            yield RunLog(self._client, run_id)
+        except BaseException as error:
+            self._client.set_terminated(run_id, "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
+            raise
+        self._client.set_terminated(run_id)
+
+    def attach(self, run_id: str, file: Path) -> None:
+        self._client.log_artifact(run_id, str(file))
+
+    def _find_or_create(self, name: str) -> str:
+        """A deleted experiment keeps its name, so the next free one is taken."""
+        candidate, number = name, 1
+        while (found := self._client.get_experiment_by_name(candidate)) and found.lifecycle_stage != "active":
+            number += 1
+            candidate = f"{name} ({number})"
+        return found.experiment_id if found else self._client.create_experiment(candidate)
+
+    def _still_there(self, run_id: str) -> str | None:
+        try:
+            info = self._client.get_run(run_id).info
+        except MlflowException:
+            return None
+        return run_id if info.lifecycle_stage == "active" and info.experiment_id == self._experiment else None
+
+
+class RunLog:
+    """Skips the points that a resumed run already has, which MLflow would keep twice."""
+
+    def __init__(self, client: MlflowClient, run_id: str) -> None:
+        self.run_id = run_id
+        self._client = client
+        self._logged = {
+            (key, point.step)
+            for key in client.get_run(run_id).data.metrics
+            for point in client.get_metric_history(run_id, key)
+        }
+
+    def losses(self, losses: Sequence[Mapping[str, float]], first_step: int) -> None:
+        self._log(
+            [
+                (f"loss/{safe_name(n)}", value, s)
+                for s, terms in enumerate(losses, first_step)
+                for n, value in terms.items()
+            ]
+        )
+
+    def scores(self, name: str, scores: Mapping[str, float | None], step: int) -> None:
+        """The first of `scores` is the task's own, and is `score/<name>`. Others go under their metric."""
+        groups = ["score", *list(scores)[1:]]
+        self._log([(f"{group}/{safe_name(name)}", v, step) for group, v in zip(groups, scores.values(), strict=True)])
+
+    def summary(self, values: Mapping[str, float | None]) -> None:
+        self._log([(name, value, 0) for name, value in values.items()])
+
+    def _log(self, points: Sequence[tuple[str, float | None, int]]) -> None:
+        now = int(time.time() * 1000)
+        metrics = [
+            Metric(key, value, now, step)
+            for key, value, step in points
+            if value is not None and (key, step) not in self._logged
+        ]
+        if metrics:
+            self._client.log_batch(self.run_id, metrics=metrics)
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{safe_name(str(name))}.")
+        else:
+            yield prefix + safe_name(str(name)), str(value)

@@ -1,0 +1,67 @@
+"""`results.json`, and the predictions beside it."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from clforget.tracking.files import read_json, replacing, write_json
+
+FORMAT = 1
+FILE = "results.json"
+
+
+@dataclass
+class RunResult:
+    """One strategy, seed and order. docs/results.md describes each field."""
+
+    strategy: str
+    seed: int
+    order: list[str]
+    order_name: str
+    options: dict[str, Any]
+    device: str
+    precision: str
+    mlflow_run_id: str = ""
+    trained_tasks: list[str] = field(default_factory=list)
+    scores: dict[str, list[float | None]] = field(default_factory=dict)
+    scores_by_metric: dict[str, dict[str, list[float | None]]] = field(default_factory=dict)
+    validation_scores: dict[str, float | None] = field(default_factory=dict)
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    trainable_parameters: int = 0
+    state_bytes: int = 0
+    examples_seen: int = 0
+    train_seconds: float = 0.0
+    eval_seconds: float = 0.0
+    checkpoints: list[str] = field(default_factory=list)
+    predictions: str = ""
+
+
+@dataclass
+class Results:
+    """What `clforget.run` returns: the content of `results.json`, and the folder that it is in."""
+
+    scenario: str
+    model: str
+    tasks: list[str]
+    probes: list[str]
+    #: The metric that is each task's and probe's score.
+    score_metrics: dict[str, str]
+    runs: list[RunResult]
+    folder: Path
+
+    @classmethod
+    def load(cls, folder: str | Path) -> "Results":
+        content = read_json(Path(folder) / FILE, FORMAT)
+        return cls(**{**content, "runs": [RunResult(**run) for run in content["runs"]]}, folder=Path(folder))
+
+    def save(self) -> Path:
+        content = {key: value for key, value in asdict(self).items() if key != "folder"}
+        write_json(self.folder / FILE, FORMAT, content, indent=1)
+        return self.folder / FILE
+
+
+def write_predictions(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps({"format": FORMAT, **row}, ensure_ascii=False) + "\n" for row in rows)

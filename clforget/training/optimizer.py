@@ -1,0 +1,73 @@
+"""One task's optimiser, with its schedule and clipping."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from clforget.models.network import Network
+from clforget.tasks.settings import TrainSettings
+
+
+class Rate(NamedTuple):
+    lr: float
+    weight_decay: float
+
+
+class Optimizer:
+    """Learning rates are tensors, filled in before an update, so that every update is the same computation."""
+
+    def __init__(
+        self, network: Network, own_rates: Mapping[nn.Parameter, Rate], settings: TrainSettings, updates: int
+    ) -> None:
+        self._settings = settings
+        self._updates = updates
+        self.weights = [weight for weight in network.parameters() if weight.requires_grad]
+        backbone = set(network.backbone.parameters())
+        by_rate = defaultdict(list)
+        for weight in self.weights:
+            by_rate[own_rates.get(weight) or _usual_rate(weight, weight in backbone, settings)].append(weight)
+        self._peaks = [rate.lr for rate in by_rate]
+        groups: list[dict[str, Any]] = [
+            {"params": weights, "lr": torch.tensor(lr, device=network.device), "weight_decay": decay}
+            for (lr, decay), weights in by_rate.items()
+        ]
+        self._optimizer: torch.optim.Optimizer
+        if settings.optimizer == "sgd":
+            # The fused kernel fails when some weights have a momentum buffer and others, new heads, have none.
+            self._optimizer = torch.optim.SGD(groups, momentum=settings.momentum, fused=not settings.momentum)
+        else:
+            adam = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+            self._optimizer = adam(groups, fused=True, capturable=network.device.type == "cuda")
+
+    def schedule(self, update: int) -> None:
+        factor = rate_factor(update, self._updates, self._settings)
+        for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
+            group["lr"].fill_(peak * factor)
+
+    def step(self) -> None:
+        if self._settings.clip:
+            nn.utils.clip_grad_norm_(self.weights, self._settings.clip, foreach=True)
+        self._optimizer.step()
+
+    def clear(self) -> None:
+        self._optimizer.zero_grad()
+
+
+def rate_factor(update: int, updates: int, settings: TrainSettings) -> float:
+    """The share of the peak rate at which `update`, counted from 0, is made. No update is spent at rate 0."""
+    warmup = int(settings.warmup if settings.warmup >= 1 else settings.warmup * updates)
+    if update < warmup:
+        return (update + 1) / (warmup + 1)
+    progress = (update - warmup) / (updates - warmup)
+    decays = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
+    return decays[settings.schedule]
+
+
+def _usual_rate(weight: nn.Parameter, in_backbone: bool, settings: TrainSettings) -> Rate:
+    lr = settings.lr if in_backbone else settings.head_lr
+    decay = settings.weight_decay if in_backbone else settings.head_weight_decay
+    return Rate(lr, decay if weight.ndim > 1 else 0.0)  # biases and norms' scales are not decayed

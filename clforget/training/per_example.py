@@ -1,0 +1,177 @@
+"""Statistics of per-example gradients, at the speed of whole batches.
+
+A batch's backward pass gives every layer the gradient of its output, example by example. With the layer's
+input, that fixes each example's gradient for the layer's weights. This fails where a weight is used outside
+its layer, or where the first dimension is not the examples, so it is tried against single examples first.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+
+from clforget.models.network import Network, Output, precision
+from clforget.tasks.task import Example
+
+EXAMPLES_AT_ONCE = 16
+#: Per-example gradients of a matrix are formed in blocks of this many numbers, which stay in a CPU's cache.
+NUMBERS_AT_ONCE = {"cpu": 2**17, "cuda": 2**26}
+
+Objective = Callable[[Output], Tensor]
+Totals = dict[nn.Parameter, Tensor]
+
+
+class _LayerCall(NamedTuple):
+    layer: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Tensor
+
+
+def mean_gradient_power(
+    network: Network,
+    weights: Mapping[str, nn.Parameter],
+    examples: Sequence[Example],
+    objective: Objective,
+    power: float,
+) -> dict[str, Tensor]:
+    totals: Totals = {weight: torch.zeros_like(weight) for weight in weights.values()}
+    if not totals or not examples:
+        return dict(zip(weights, totals.values(), strict=True))
+    training = network.training
+    network.eval()
+    with torch.enable_grad():
+        add = _add_batched if batching_is_exact(network, list(totals), examples[:2]) else _add_singly
+        by_length = sorted(examples, key=network.pretrained.length)
+        size = min(EXAMPLES_AT_ONCE, examples[0].task.settings.batch_size)
+        for start in range(0, len(examples), size):
+            add(network, totals, by_length[start : start + size], objective, power)
+    network.train(training)
+    return {name: totals[weight].div_(len(examples)) for name, weight in weights.items()}
+
+
+def batching_is_exact(network: Network, weights: Sequence[nn.Parameter], examples: Sequence[Example]) -> bool:
+    expected: Totals = {weight: torch.zeros_like(weight) for weight in weights}
+    found: Totals = {weight: torch.zeros_like(weight) for weight in weights}
+
+    def objective(output: Output) -> Tensor:
+        return output.logits[:, 0]
+
+    if len(examples) < 2:
+        return False
+    _add_singly(network, expected, examples, objective, 2)
+    try:
+        _add_batched(network, found, examples, objective, 2)
+    except (RuntimeError, ValueError, TypeError, IndexError):
+        return False
+    tolerance = 1e-3 if precision(network.pretrained, network.device) == "fp32" else 0.2
+    # Some gradients, such as a key bias's, are zero but for rounding, which no relative bound covers.
+    noise = tolerance**3 * 1e-2 * max(float(total.mean()) for total in expected.values())
+    return all((found[w] - expected[w]).abs().mean() <= tolerance * expected[w].mean() + noise for w in weights)
+
+
+def _terms(network: Network, examples: Sequence[Example], objective: Objective) -> Sequence[Tensor]:
+    values = objective(network(network.collate(examples, pack=False)))
+    return values.reshape(len(examples), -1).sum(0).unbind()
+
+
+def _add_singly(
+    network: Network, totals: Totals, examples: Sequence[Example], objective: Objective, power: float
+) -> None:
+    for example in examples:
+        for term in _terms(network, [example], objective):
+            gradients = torch.autograd.grad(term, list(totals), retain_graph=True, allow_unused=True)
+            for total, gradient in zip(totals.values(), gradients, strict=True):
+                if gradient is not None:
+                    _add_powers(total, gradient[None], power)
+
+
+def _add_batched(
+    network: Network, totals: Totals, examples: Sequence[Example], objective: Objective, power: float
+) -> None:
+    calls: list[_LayerCall] = []
+
+    def record(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor:
+        calls.append(_LayerCall(layer, args, kwargs, output))
+        if not isinstance(output, Tensor):
+            raise TypeError("a layer with weights gives more than one tensor")
+        return output.clone()  # the next layer may work in place
+
+    layers = [layer for layer in network.modules() if any(w in totals for w in layer.parameters(recurse=False))]
+    handles = [layer.register_forward_hook(record, with_kwargs=True) for layer in layers]
+    try:
+        terms = _terms(network, examples, objective)
+    finally:
+        for handle in handles:
+            handle.remove()
+    for term in terms:
+        outputs = [call.output for call in calls]
+        gradients = torch.autograd.grad(term, outputs, retain_graph=True, allow_unused=True)
+        for call, gradient in zip(calls, gradients, strict=True):
+            if gradient is not None:
+                with torch.no_grad():
+                    _add_layer(totals, call, gradient.float(), power)
+
+
+def _add_layer(totals: Totals, call: _LayerCall, output_gradient: Tensor, power: float) -> None:
+    if type(call.layer) is nn.Embedding:
+        rows, gradients = _embedding_gradients(call.layer, call.args[0], output_gradient)
+        totals[call.layer.weight].index_add_(0, rows, gradients.abs_().pow_(power))  # type: ignore[index]
+        return
+    formula = _linear_gradients if type(call.layer) is nn.Linear else _any_gradients
+    for weight, gradients in formula(totals, call, output_gradient):
+        _add_powers(totals[weight], gradients, power)
+
+
+def _add_powers(total: Tensor, gradients: Tensor, power: float) -> None:
+    if power == 2 and len(gradients) == 1:
+        total.addcmul_(gradients[0], gradients[0])
+    else:
+        total += (gradients.square() if power == 2 else gradients.abs().pow_(power)).sum(0)
+
+
+def _linear_gradients(totals: Totals, call: _LayerCall, output_gradient: Tensor) -> Iterator[tuple[Any, Tensor]]:
+    layer: Any = call.layer
+    inputs = call.args[0].float().reshape(len(output_gradient), -1, layer.in_features)
+    outputs = output_gradient.reshape(len(output_gradient), -1, layer.out_features)
+    if layer.weight in totals:
+        size = max(1, NUMBERS_AT_ONCE[inputs.device.type] // layer.weight.numel())
+        for x, g in zip(inputs.split(size), outputs.split(size), strict=True):
+            yield layer.weight, g.mT @ x if size > 1 else (g[0].T @ x[0])[None]  # mm uses more cores than bmm
+    if layer.bias in totals:
+        yield layer.bias, outputs.sum(1)
+
+
+def _embedding_gradients(layer: nn.Embedding, ids: Tensor, output_gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of each row that each example uses, without the whole table of zeros around it."""
+    ids = ids.reshape(len(ids), -1)
+    owners = torch.arange(len(ids), device=ids.device)[:, None]
+    pairs, places = (owners * layer.num_embeddings + ids).flatten().unique(return_inverse=True)
+    gradients = output_gradient.new_zeros(len(pairs), layer.embedding_dim)
+    gradients.index_add_(0, places, output_gradient.reshape(-1, layer.embedding_dim))
+    rows = pairs % layer.num_embeddings
+    if layer.padding_idx is not None:
+        gradients[rows == layer.padding_idx] = 0
+    return rows, gradients
+
+
+def _any_gradients(totals: Totals, call: _LayerCall, output_gradient: Tensor) -> Iterator[tuple[Any, Tensor]]:
+    """Run the one layer again, mapped over the examples."""
+    own = {name: weight for name, weight in call.layer.named_parameters(recurse=False) if weight in totals}
+    autocast = torch.autocast(output_gradient.device.type, torch.bfloat16, _ran_in_bf16(call))
+
+    def contribution(weights: dict[str, Tensor], x: Tensor, gradient: Tensor) -> Tensor:
+        with autocast:
+            return (functional_call(call.layer, weights, (x[None], *call.args[1:]), call.kwargs)[0] * gradient).sum()
+
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # vmap's notes on its own speed
+        values = {name: weight.detach() for name, weight in own.items()}
+        gradients = vmap(grad(contribution), in_dims=(None, 0, 0))(values, call.args[0], output_gradient)
+    return ((weight, gradients[name]) for name, weight in own.items())
+
+
+def _ran_in_bf16(call: _LayerCall) -> bool:
+    return torch.bfloat16 in (call.args[0].dtype, call.output.dtype)

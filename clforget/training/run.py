@@ -1,0 +1,85 @@
+"""What a strategy can see of, and do to, the run that it is part of."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from clforget.models.network import Network, Output
+from clforget.models.targets import find_targets
+from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
+from clforget.training.optimizer import Rate
+from clforget.training.per_example import mean_gradient_power
+
+
+class Run:
+    """One strategy's way through the tasks, with one seed. Weights go by the same names in every method."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._initial: dict[str, Tensor] = {}
+        self._rates: dict[nn.Parameter, Rate] = {}
+        #: The tasks begun so far, the current one last. Later ones are hidden, so nothing can depend on them.
+        self.tasks: list[Task] = []
+
+    @property
+    def device(self) -> torch.device:
+        return self._network.device
+
+    @property
+    def backbone(self) -> nn.Module:
+        """The model without its heads, for `adapt_model` to change in place."""
+        return self._network.backbone
+
+    @property
+    def representation_size(self) -> int:
+        return self._network.pretrained.representation_size
+
+    def trainable(self, *, head: bool = True) -> dict[str, nn.Parameter]:
+        """The weights that train and that tasks share: the backbone's and, with `head`, a shared head's."""
+        weights = dict(self.backbone.named_parameters("backbone"))
+        if head and (shared := self._network.head(SHARED_HEAD)):
+            weights.update(shared.named_parameters(f"heads.{SHARED_HEAD}"))
+        return {name: weight for name, weight in weights.items() if weight.requires_grad}
+
+    def initial_weights(self) -> Mapping[str, Tensor]:
+        """Every weight as it was before it first trained, on the CPU. Read them; never change them."""
+        return self._initial
+
+    def restart(self) -> None:
+        """Set the backbone, its adapters and the heads back to their initial weights."""
+        self._network.load_state_dict(self._initial)
+
+    def target_layers(self, targets: str | Sequence[str] | None = None) -> dict[str, nn.Module]:
+        """The layers for an adapter, by their path in the backbone.
+
+        None means the query and value projections or, in a model without attention, every linear layer and
+        convolution. "all" is every linear layer. A list gives the ends of paths, such as `output.dense`.
+        """
+        return find_targets(self.backbone, targets)
+
+    def set_rate(self, weights: Iterable[nn.Parameter], *, lr: float, weight_decay: float = 0.0) -> None:
+        """Train `weights` at their own rate, in place of `train.lr` and `train.weight_decay`."""
+        self._rates.update(dict.fromkeys(weights, Rate(lr, weight_decay)))
+
+    def add_module(self, name: str, module: nn.Module) -> None:
+        """In `adapt_model`: have a module of the strategy's own trained like a head, and checkpointed."""
+        self._network.auxiliary[name] = module.to(self.device)
+
+    def batches(self, examples: Sequence[Example], size: int) -> Iterator[Batch]:
+        """`examples`, of any tasks begun so far, in their order."""
+        for start in range(0, len(examples), size):
+            yield self._network.collate(examples[start : start + size])
+
+    def forward(self, batch: Batch, weights: Mapping[str, Tensor] | None = None) -> Output:
+        """A pass with `weights` in place of the model's own. Dropout is on only in the hooks that get a step."""
+        return self._network.extra_pass(batch, weights)
+
+    def mean_gradient_power(
+        self, examples: Sequence[Example], objective: Callable[[Output], Tensor], power: float = 2
+    ) -> dict[str, Tensor]:
+        """For each of `trainable()`, the mean over examples of |one example's gradient|^power, without dropout.
+
+        `objective` gives one value an example. If it gives several, [examples, terms], their powers are summed.
+        """
+        return mean_gradient_power(self._network, self.trainable(), examples, objective, power)

@@ -1,0 +1,1 @@
+"""The built-in strategies. Each is registered by an entry point, as a third party's would be."""

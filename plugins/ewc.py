@@ -1,0 +1,84 @@
+"""Elastic weight consolidation (Kirkpatrick et al., 2017).
+
+The loss gains (λ/2) Σ F (θ − θ*)², where θ* are the weights that an earlier task left and F is the diagonal of
+its Fisher information. The ways to compute F are named as in van de Ven (2025), arXiv:2502.11756.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from clforget import Example, Output, Run, Step, Strategy, Task, hookimpl, option
+
+
+class EWC(Strategy):
+    """Hold each weight near its earlier value, as firmly as earlier tasks depend on it."""
+
+    name = "ewc"
+    replayable = True
+
+    strength: float = option(1e4, "λ", at_least=0)
+    fisher: Literal["sampled", "exact", "empirical", "batched"] = option("sampled", "how F is computed")
+    samples: int | None = option(200, "examples that F is computed from; None is all", at_least=1)
+    decay: float = option(1.0, "earlier tasks' F is multiplied by this after each task", at_least=0, at_most=1)
+    separate: bool = option(False, "keep one F and θ* for each task, not one sum around the latest weights")
+
+    @property
+    def anchored(self) -> bool:
+        return True
+
+    @hookimpl
+    def before_update(self, step: Step) -> None:
+        weights = step.run.trainable()
+        for penalty in self.state.get("penalties", []):
+            anchor, fisher = penalty["anchor"], penalty["fisher"]
+            drift = torch._foreach_sub([weights[name].detach() for name in anchor], list(anchor.values()))
+            pull = torch._foreach_mul(drift, [fisher[name] for name in anchor])
+            step.add_gradient(dict(zip(anchor, pull, strict=True)), self.strength)
+            torch._foreach_mul_(drift, pull)
+            step.log("ewc", self.strength / 2 * torch.stack(torch._foreach_norm(drift, 1)).sum())
+
+    @hookimpl
+    def after_task(self, run: Run, task: Task) -> None:
+        anchor = {name: weight.detach().clone() for name, weight in run.trainable().items()}
+        if not anchor:
+            return
+        chosen = torch.randperm(len(task.train))[: self.samples].sort().values
+        fisher = self.fisher_information(run, task, [task.train[index] for index in chosen.tolist()])
+        penalties = self.state.setdefault("penalties", [])
+        for earlier in penalties:
+            torch._foreach_mul_(list(earlier["fisher"].values()), self.decay)
+        if penalties and not self.separate:
+            for name, information in penalties.pop()["fisher"].items():
+                fisher[name] += information
+        penalties.append({"anchor": anchor, "fisher": fisher})
+
+    def fisher_information(self, run: Run, task: Task, examples: Sequence[Example]) -> dict[str, Tensor]:
+        if self.fisher == "batched":
+            return squared_batch_gradients(run, examples, task.settings.batch_size)
+
+        def log_likelihood(output: Output) -> Tensor:
+            if self.fisher == "exact":
+                return task.kind.fisher_terms(output.logits)
+            targets = task.kind.sample(output.logits) if self.fisher == "sampled" else output.batch.targets
+            return task.kind.log_likelihood(output.logits, targets)
+
+        return run.mean_gradient_power(examples, log_likelihood, power=2)
+
+
+def squared_batch_gradients(run: Run, examples: Sequence[Example], batch_size: int) -> dict[str, Tensor]:
+    """Avalanche's estimate. It squares each batch's mean gradient, so it shrinks as batches grow."""
+    weights = run.trainable()
+    totals = [torch.zeros_like(weight) for weight in weights.values()]
+    for batch in run.batches(examples, batch_size):
+        gradient = torch.autograd.grad(run.forward(batch).loss, list(weights.values()), materialize_grads=True)
+        torch._foreach_addcmul_(totals, gradient, gradient, value=1 / math.ceil(len(examples) / batch_size))
+    return dict(zip(weights, totals, strict=True))
+
+
+@hookimpl
+def register_strategies(register: Callable[[type[Strategy]], None]) -> None:
+    register(EWC)

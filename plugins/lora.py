@@ -1,0 +1,40 @@
+"""LoRA (Hu et al., 2021), as PEFT implements it.
+
+A frozen layer W₀ becomes W₀ + (α / rank) B A, with A of shape [rank, in] and B of shape [out, rank].
+B starts at 0. One adapter is carried through the whole sequence.
+"""
+
+import re
+from collections.abc import Callable
+
+from clforget import Run, Strategy, hookimpl, option
+
+
+class LoRA(Strategy):
+    """Train a low-rank update of frozen layers."""
+
+    name = "lora"
+    replayable = True
+    selects_weights = True
+
+    rank: int = option(8, "rank of the update", at_least=1)
+    alpha: float = option(8.0, "the update is scaled by alpha / rank", above=0)
+    dropout: float = option(0.0, "on the adapter's input", at_least=0, at_most=1)
+    targets: list[str] | str | None = option(None, 'layer names, or "all"; None is query and value')
+    lr: float = option(1e-3, "learning rate of A and B", at_least=0)
+    weight_decay: float = option(0.0, "on A and B", at_least=0)
+
+    @hookimpl
+    def adapt_model(self, run: Run) -> None:
+        from peft import LoraConfig, inject_adapter_in_model  # slow to import, and listing needs none of it
+
+        # As a pattern, which must match a whole path: PEFT would match a list by the paths' ends.
+        paths = "|".join(map(re.escape, run.target_layers(self.targets)))
+        config = LoraConfig(r=self.rank, lora_alpha=self.alpha, lora_dropout=self.dropout, target_modules=paths)
+        inject_adapter_in_model(config, run.backbone)
+        run.set_rate(run.trainable(head=False).values(), lr=self.lr, weight_decay=self.weight_decay)
+
+
+@hookimpl
+def register_strategies(register: Callable[[type[Strategy]], None]) -> None:
+    register(LoRA)

@@ -1,0 +1,17 @@
+"""Plain fine-tuning."""
+
+from collections.abc import Callable
+
+from clforget import Strategy, hookimpl
+
+
+class Naive(Strategy):
+    """Train all weights, and do nothing about forgetting."""
+
+    name = "naive"
+    replayable = True
+
+
+@hookimpl
+def register_strategies(register: Callable[[type[Strategy]], None]) -> None:
+    register(Naive)

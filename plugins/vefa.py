@@ -1,0 +1,65 @@
+"""VeFA: vector-based feature adaptation.
+
+A frozen layer W₀ becomes W₀ (I + diag k), with one entry of k for each input feature or channel. k starts at
+0, so the model starts unchanged. The update W₀ diag k stays inside the column space of W₀.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from clforget import Run, Strategy, hookimpl, option
+
+
+class ScaledInputs(nn.Module):
+    """A linear layer or a convolution whose inputs are multiplied by 1 + k."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.layer = layer
+        linear = isinstance(layer, nn.Linear)
+        shape = (layer.in_features,) if linear else (layer.in_channels, *(1 for _ in layer.kernel_size))
+        self.k = nn.Parameter(torch.zeros(shape, device=layer.weight.device))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x * (1 + self.k))
+
+    @property
+    def weight(self) -> Tensor:
+        """Models read this to learn the layer's dtype."""
+        return self.layer.weight
+
+
+class VeFA(Strategy):
+    """Train one scale for each input feature of frozen layers."""
+
+    name = "vefa"
+    replayable = True
+    selects_weights = True
+
+    targets: list[str] | str | None = option(None, 'layer names, or "all"; None is query and value')
+    lr: float = option(1e-2, "learning rate of k", at_least=0)
+    weight_decay: float = option(0.0, "pulls k to 0, and so the layer back to W₀", at_least=0)
+    max_scale: float | None = option(None, "bound on ‖k‖∞, and so on each layer's damage", at_least=0)
+
+    @hookimpl
+    def adapt_model(self, run: Run) -> None:
+        run.backbone.requires_grad_(False)
+        for path, layer in run.target_layers(self.targets).items():
+            run.backbone.set_submodule(path, ScaledInputs(layer))
+        self.scales = list(run.trainable(head=False).values())
+        run.set_rate(self.scales, lr=self.lr, weight_decay=self.weight_decay)
+
+    @hookimpl
+    def after_update(self) -> None:
+        if self.max_scale is not None:
+            with torch.no_grad():
+                for k in self.scales:
+                    k.clamp_(-self.max_scale, self.max_scale)
+
+
+@hookimpl
+def register_strategies(register: Callable[[type[Strategy]], None]) -> None:
+    register(VeFA)

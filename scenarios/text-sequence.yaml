@@ -1,0 +1,35 @@
+# Four unlike text tasks in a row, with banking intents as a probe.
+model: sentence-transformers/all-MiniLM-L6-v2
+train: {epochs: 2, batch_size: 16, max_length: 128, lr: 2.0e-4}
+
+defaults:
+  limit: {train: 640, validation: 200, test: 500}
+
+tasks:
+  - name: ag-news
+    data: {hub: fancyzhx/ag_news}
+  - name: sst2
+    data: {hub: nyu-mll/glue, config: sst2, test: validation}
+    input: sentence
+  - name: dbpedia
+    data: {hub: fancyzhx/dbpedia_14}
+    input: content
+  - name: qqp
+    data: {hub: nyu-mll/glue, config: qqp, test: validation}
+    input: [question1, question2]
+
+probes:
+  - name: banking77
+    data: {hub: PolyAI/banking77}
+    limit: {train: 770, validation: null, test: 500}
+
+strategies:
+  - naive
+  - naive+train(lr=5e-5)
+  - naive+train(lr=2e-5)
+  - frozen
+  - lora
+  - vefa
+  - ewc
+  - coai
+  - joint
