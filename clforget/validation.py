@@ -14,13 +14,13 @@ def checked_options(owner: type, values: Mapping[str, Any], what: str = "option"
     """`values`, converted to the types of `owner`'s fields and held to their ranges."""
     declared = {field.name: field for field in fields(owner) if field.init}
     hints = get_type_hints(owner)
-    checked = {}
+    checked: dict[str, Any] = {}
     for name, value in values.items():
         if name not in declared:
             raise unknown(what, name, declared)
-        limits = Field(**declared[name].metadata.get("limits", {}))
+        limited: Any = Annotated[hints[name], Field(**declared[name].metadata.get("limits", {}))]
         try:
-            checked[name] = TypeAdapter(Annotated[hints[name], limits]).validate_python(value)
+            checked[name] = TypeAdapter(limited).validate_python(value)
         except ValidationError as error:
             expected = " or ".join(problem["msg"].removeprefix("Input should be ") for problem in error.errors())
             raise UserError(f"{name} should be {expected}, not {value!r}.") from None

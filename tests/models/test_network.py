@@ -1,0 +1,62 @@
+import pytest
+import tiny
+import torch
+from torch.nn import functional
+
+
+def test_a_shared_head_grows_by_name_and_keeps_its_rows(bert):
+    learner = tiny.learner_for(bert)
+    first = tiny.task_for(bert, "a", labels=("Spam", "ham"), head="shared")
+    learner.learn(first)
+    before = learner.outputs(first, first.test)[1]
+    learner.begin(tiny.task_for(bert, "b", labels=("eggs", "spam"), head="shared"))
+
+    assert learner.network.head("shared").labels == ["Spam", "ham", "eggs"]
+    assert torch.equal(learner.outputs(first, first.test)[1][:, :2], before)
+
+
+def test_labels_that_differ_only_in_case_within_one_task_stay_apart(bert):
+    learner = tiny.learner_for(bert)
+    learner.begin(tiny.task_for(bert, "a", labels=("a", "b"), head="shared"))
+    learner.begin(tiny.task_for(bert, "b", labels=("a", "A"), head="shared"))
+    assert learner.network.head("shared").labels == ["a", "b", "A"]
+
+
+def test_regularisers_see_a_shared_head_and_no_other(bert):
+    for head, expected in (("shared", True), ("own", False)):
+        learner = tiny.learner_for(bert)
+        learner.begin(tiny.task_for(bert, head=head))
+        assert any(name.startswith("heads") for name in learner.run.trainable()) == expected
+
+
+def test_a_mixed_batch_gives_each_example_its_own_heads_answer(bert):
+    tasks = [
+        tiny.task_for(bert, "a", count=3, labels=("x", "y")),
+        tiny.task_for(bert, "b", count=4, labels=("p", "q", "r", "s")),
+        tiny.task_for(bert, "c", count=2, labels=(7.5, 7.5)),
+    ]
+    learner = tiny.learner_for(bert)
+    for task in tasks:
+        learner.begin(task)
+    batch = learner.network.collate([example for task in tasks for example in task.train])
+    mixed = learner.network(batch)
+
+    a, b, c = (learner.outputs(task, task.train)[1] for task in tasks)
+    expected = [
+        functional.cross_entropy(a, torch.tensor([0, 1, 0]), reduction="none"),
+        functional.cross_entropy(b, torch.arange(4), reduction="none"),
+        (c[:, 0] - 7.5) ** 2,
+    ]
+    torch.testing.assert_close(mixed.losses, torch.cat(expected))
+    torch.testing.assert_close(mixed.logits[:3].softmax(1), functional.pad(a.softmax(1), (0, 2)))
+    same_class = (batch.classes[:, None] == batch.classes).triu(1).nonzero().tolist()
+    assert same_class == [[0, 2]]
+
+
+@pytest.mark.parametrize(("strategy", "updates"), [("naive", 3), ("coai", 3), ("ewc", 3), ("vefa", 0), ("frozen", 0)])
+def test_batch_norm_counts_only_the_main_pass_and_only_when_it_trains(tmp_path, strategy, updates):
+    model = tiny.load(tmp_path, "resnet")
+    learner = tiny.learner_for(model, strategy)
+    learner.learn(tiny.task_for(model, count=12, batch_size=4))
+    counts = {int(value) for name, value in tiny.weights_of(learner).items() if name.endswith("batches_tracked")}
+    assert counts == {updates}

@@ -1,0 +1,65 @@
+import copy
+
+import pytest
+import tiny
+import torch
+import transformers
+from peft import IA3Config, inject_adapter_in_model
+
+from clforget.models.text import TextModel
+from clforget_plugins.vefa import ScaledInputs
+
+
+def scaled_layers(learner):
+    return {path: layer for path, layer in learner.run.backbone.named_modules() if isinstance(layer, ScaledInputs)}
+
+
+@pytest.mark.parametrize(("family", "text"), [("bert", "vefa"), ("roberta", "vefa(targets='all')"), ("resnet", "vefa")])
+def test_vefa_is_pefts_ia3_with_scales_of_one_plus_k(tmp_path, family, text):
+    model = tiny.load(tmp_path, family)
+    learner, task = tiny.learner_for(model, text), tiny.task_for(model)
+    learner.learn(task)
+    layers = scaled_layers(learner)
+    config = IA3Config(target_modules=list(layers), feedforward_modules=list(layers))
+    ia3 = inject_adapter_in_model(config, copy.deepcopy(model.backbone))
+    scales = [ia3.get_submodule(path).ia3_l["default"] for path in layers]
+    for scale, layer in zip(scales, layers.values(), strict=True):
+        assert layer.k.abs().max() > 1e-3
+        scale.data = (1 + layer.k.data).view_as(scale)
+
+    inputs = learner.network.collate(task.train).inputs
+    ours, theirs = model.represent(learner.run.backbone, inputs), model.represent(ia3, inputs)
+    torch.testing.assert_close(ours, theirs)
+    our_gradients = torch.autograd.grad(ours.sin().sum(), [layer.k for layer in layers.values()])
+    for found, expected in zip(our_gradients, torch.autograd.grad(theirs.sin().sum(), scales), strict=True):
+        torch.testing.assert_close(found.flatten(), expected.flatten(), atol=1e-5, rtol=1e-4)
+
+
+def test_the_model_starts_unchanged(bert):
+    learner, task = tiny.learner_for(bert, "vefa"), tiny.task_for(bert)
+    learner.begin(task)
+    inputs = learner.network.collate(task.train).inputs
+    assert torch.equal(bert.represent(learner.run.backbone, inputs), bert.represent(bert.backbone, inputs))
+
+
+def test_roberta_bases_shape_has_the_papers_count_of_weights():
+    config = transformers.RobertaConfig(vocab_size=32, intermediate_size=8)
+    model = TextModel(transformers.RobertaForSequenceClassification(config), tokenizer=None, missing=[])
+    assert sum(k.numel() for k in tiny.learner_for(model, "vefa").run.trainable(head=False).values()) == 18_432
+
+
+def test_max_scale_bounds_k(bert):
+    learner = tiny.learner_for(bert, "vefa(lr=0.1, max_scale=0.05)")
+    learner.learn(tiny.task_for(bert))
+    assert max(layer.k.abs().max().item() for layer in scaled_layers(learner).values()) == pytest.approx(0.05)
+
+
+def test_weight_decay_pulls_k_to_zero_at_vefas_own_rate(steady_bert):
+    ends = []
+    for decay in (0, 0.5):
+        learner = tiny.learner_for(steady_bert, f"vefa(lr=0.1, weight_decay={decay})")
+        k = next(iter(scaled_layers(learner).values())).k
+        k.data.fill_(2.0)
+        learner.learn(tiny.task_for(steady_bert, count=4))
+        ends.append(k.detach())
+    torch.testing.assert_close(ends[0] - ends[1], torch.full_like(k, 0.1 * 0.5 * 2.0))

@@ -1,0 +1,101 @@
+import json
+from pathlib import Path
+
+import datasets
+import pytest
+
+from clforget import UserError
+from clforget.scenario.file import load_scenario
+from clforget.scenario.prepared import prepare
+
+ROWS = [("café, please", "007"), ("NA", "None"), ('she said "no"', "007"), ("a; b", "null")]
+CLEAN = 'text,label\n"café, please",007\nNA,None\n"she said ""no""",007\na; b,null\n'
+TABS = "".join(f"{text}\t{label}\n" for text, label in [("text", "label"), *ROWS])
+
+
+def read(content, name="rows.csv", data=None, **task):
+    if content is not None:
+        Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    keys = {"model": "m", "tasks": [{"data": {"train": name, "test": name, **(data or {})}, **task}]}
+    rows = prepare(load_scenario(keys), None).tasks[0].splits["train"]
+    return list(zip(rows.texts(), rows.targets, strict=True))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        TABS,
+        'text;label\ncafé, please;007\nNA;None\nshe said "no";007\n"a; b";null\n',
+        TABS.replace('she said "no"', '"she said ""no"""'),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("\n", "\n\n,\n"),
+        CLEAN.replace("text,label", " Text , LABEL"),
+        "Tickets, by label\nExported on Monday\n\n" + CLEAN,
+        CLEAN.replace("NA,", "text,label\nNA,"),
+        CLEAN.encode("utf-8-sig"),
+        TABS.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+    ],
+)
+def test_a_table_reads_the_same_however_it_was_saved(content):
+    assert read(content) == ROWS
+
+
+def test_json_lines_and_parquet_read_the_same():
+    lines = "\n".join(json.dumps({"text": text, "label": label}) + "\n" for text, label in ROWS)
+    assert read(lines, "rows.jsonl") == ROWS
+    table = datasets.Dataset.from_list([{"text": text, "label": label} for text, label in ROWS])
+    table.class_encode_column("label").to_parquet("rows.parquet")
+    assert read(None, "rows.parquet") == ROWS
+
+
+def test_bare_quotes_in_tab_separated_text_join_no_rows():
+    assert read('text\tlabel\n"opens\ta\ncloses"\tb\n', "rows.tsv") == [('"opens', "a"), ('closes"', "b")]
+
+
+def test_a_quoted_cell_may_span_lines():
+    assert read('text\tlabel\n"two\nlines"\ta\n', "rows.tsv") == [("two\nlines", "a")]
+
+
+def test_a_file_without_a_header_takes_its_names_from_the_scenario():
+    assert read(TABS.partition("\n")[2], data={"columns": ["text", "label"]}) == ROWS
+
+
+def test_two_columns_make_a_pair():
+    assert read("a,b,label\nleft,right,x\nalone,,y\n", input=["a", "b"]) == [
+        (("left", "right"), "x"),
+        (("alone", ""), "y"),
+    ]
+
+
+def test_labels_keep_their_commonest_spelling():
+    assert [label for _, label in read("text,label\na,spam\nb, Spam\nc,Spam \nd,SPAM\n")] == ["Spam"] * 4
+
+
+def test_a_regression_reads_decimal_commas():
+    assert read("text;label\na;1,5\nb;2,250\nc;3\n", kind="text-regression") == [("a", 1.5), ("b", 2.25), ("c", 3.0)]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("", {}, "rows.csv: the file is empty"),
+        ("text,label\n", {}, "no row has both"),
+        ("text,label\nyes, sure,a\n", {}, "line 2 has 3 cells"),
+        ('text,label\nfine,a\n"never closed,a\nnext,b\n', {}, "line 3: unexpected end"),
+        ("text,label,label\na,b,c\n", {}, "more than one column"),
+        ("body;label\na;b\n", {}, "unknown column 'text'.*Valid: body, label"),
+        (CLEAN, {"data": {"columns": ["text", "label"]}}, "line 1 is a header"),
+        ("text;label\na;1,234\n", {"kind": "text-regression"}, "row 2: label is '1,234'"),
+        ("text;label\na;1,5\nb;1.234\n", {"kind": "text-regression"}, "row 3: label is '1.234'"),
+        ("text,label\na,high\n", {"kind": "text-regression"}, "row 2: label is 'high'"),
+        ('{"text": "a", "label": 1}\n{"text"\n', {"name": "rows.jsonl"}, "line 2"),
+        ("not parquet", {"name": "rows.parquet"}, "not a readable Parquet file"),
+    ],
+)
+def test_what_cannot_be_read_is_named(content, options, message):
+    with pytest.raises(UserError, match=message):
+        read(content, **options)

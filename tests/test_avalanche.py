@@ -1,0 +1,109 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import clforget
+from clforget import UserError
+from clforget.scenario.avalanche_bridge import CLScenario
+
+TRAIN = {"epochs": 8, "lr": 1e-2, "head_lr": 1e-2}
+
+
+def blobs(tasks=3, task_labels=False, **options):
+    """Six classes, each far out on an axis of its own."""
+    from avalanche.benchmarks import nc_benchmark
+
+    generator, splits = torch.Generator().manual_seed(0), []
+    for count in (240, 60):
+        classes = torch.arange(count) % 6
+        points = 4 * torch.eye(6)[classes] + 0.3 * torch.randn(count, 6, generator=generator)
+        splits.append(torch.utils.data.TensorDataset(points, classes))
+        splits[-1].targets = classes.tolist()
+    return nc_benchmark(*splits, tasks, task_labels=task_labels, seed=0, **options)
+
+
+def mlp(outputs=6):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 16), nn.ReLU(inplace=True), nn.Linear(16, outputs))
+
+
+def test_a_stock_class_incremental_benchmark_shows_forgetting():
+    model = mlp()
+    before = copy.deepcopy(model.state_dict())
+    strategies = ["naive", "joint", "ewc", "vefa+coai", "lora"]
+    results = clforget.run(blobs(), model=model, strategies=strategies, train=TRAIN)
+    naive, joint = results.runs[:2]
+    assert naive.order == ["experience-0", "experience-1", "experience-2"]
+    assert naive.metrics["learning"] == joint.metrics["average"] == 1
+    assert naive.metrics["forgetting"] > 0.1
+    assert naive.trainable_parameters == sum(weight.numel() for weight in model.parameters())
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_task_labels_get_a_head_each():
+    benchmark = blobs(task_labels=True, class_ids_from_zero_in_each_exp=True)
+    (run,) = clforget.run(benchmark, model=mlp(2), head="2", strategies="frozen", train=TRAIN).runs
+    assert run.scores["experience-1"] == [None, None, 1, 1]
+    assert (run.metrics["forgetting"], run.trainable_parameters) == (0, 0)
+
+
+def test_a_named_head_grows_past_its_width():
+    (run,) = clforget.run(blobs(), model=mlp(2), head="2", strategies="joint", train=TRAIN).runs
+    assert run.scores["experience-2"] == [None, None, None, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "needs model="),
+        ({"model": mlp(2)}, "has 2 outputs"),
+        ({"model": mlp(), "head": "0"}, "must be the last thing|fails on"),
+        ({"model": mlp(), "head": "classifier"}, "unknown submodule"),
+        ({"model": nn.Linear(5, 6)}, "fails on the first training example"),
+    ],
+)
+def test_a_module_that_does_not_fit_is_named(options, message):
+    with pytest.raises(UserError, match=message):
+        clforget.run(blobs(), strategies="naive", **options)
+
+
+def digits(folder, heads, **task):
+    data = {"kind": "image-classification", "data": {"builtin": "digits"}, "limit": {"train": 200, "test": 50}}
+    return {"model": {"id": folder, "image_size": 14}, "heads": heads, "tasks": [{"name": "digits", **data, **task}]}
+
+
+def test_avalanches_own_naive_trains_on_our_image_scenario(dinov2_folder):
+    from avalanche.evaluation.metrics import accuracy_metrics
+    from avalanche.models import SimpleMLP
+    from avalanche.training import Naive
+    from avalanche.training.plugins import EvaluationPlugin
+
+    transforms = {"plain": "none", "turned": "rotate(degrees=90)"}
+    benchmark = clforget.benchmark(digits(dinov2_folder, "shared", cut={"transforms": transforms}))
+    assert isinstance(benchmark, CLScenario)
+    torch.manual_seed(0)
+    model = SimpleMLP(10, input_size=3 * 14 * 14, hidden_size=64, drop_rate=0)
+    evaluator = EvaluationPlugin(accuracy_metrics(experience=True), loggers=[])
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    naive = Naive(model=model, optimizer=optimizer, train_mb_size=20, train_epochs=5, evaluator=evaluator)
+    naive.train(benchmark.train_stream[0])
+    plain, turned = naive.eval(benchmark.test_stream).values()
+    assert plain > 0.7 > 0.4 > turned
+
+
+@pytest.mark.parametrize(
+    ("heads", "classes", "task_labels"),
+    [("shared", [{0, 1, 2, 3, 4}, {5, 6, 7, 8, 9}], [0, 0]), ("per-task", [{0, 1, 2, 3, 4}] * 2, [0, 1])],
+)
+def test_experiences_know_their_classes_and_task_labels(dinov2_folder, heads, classes, task_labels):
+    benchmark = clforget.benchmark(digits(dinov2_folder, heads, cut={"classes": 2}))
+    assert [set(experience.classes_in_this_experience) for experience in benchmark.train_stream] == classes
+    assert [experience.task_label for experience in benchmark.test_stream] == task_labels
+
+
+def test_a_compiled_scenario_runs_as_the_scenario_does(scenario):
+    (direct,) = clforget.run(scenario, out="a").runs
+    (compiled,) = clforget.run(clforget.benchmark(scenario), out="b").runs
+    assert compiled.scores == direct.scores

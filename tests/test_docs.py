@@ -1,0 +1,119 @@
+"""Runs each page's examples from top to bottom, with tiny models and made-up data under the real names."""
+
+import io
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import datasets
+import pytest
+import tiny
+from PIL import Image
+
+import clforget
+from clforget.scenario.config import Scenario, TaskConfig
+from clforget.tasks.settings import TrainSettings
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TEXT_SETS = {
+    "nyu-mll/glue/sst2": ["sentence"],
+    "nyu-mll/glue/qqp": ["question1", "question2"],
+    "fancyzhx/ag_news": ["text"],
+    "fancyzhx/dbpedia_14": ["content"],
+    "PolyAI/banking77": ["text"],
+    "DeepPavlov/hwu64": ["utterance"],
+    "local/pheme": ["text"],
+    "community-datasets/yahoo_answers_topics": ["question_title"],
+    "stanfordnlp/imdb": ["text"],
+}
+GLUE_CARD = "---\nconfigs:\n- {config_name: sst2, data_dir: sst2}\n- {config_name: qqp, data_dir: qqp}\n---\n"
+
+
+@pytest.fixture(scope="module")
+def mirror(tmp_path_factory):
+    root = tmp_path_factory.mktemp("mirror")
+    for name, columns in TEXT_SETS.items():
+        for split, count in {"train": 224, "validation" if "glue" in name else "test": 14}.items():
+            texts, labels = zip(*tiny.text_rows(count, range(14 if "banking" in name else 2), count), strict=True)
+            cells = dict.fromkeys(columns, texts) | {"label": labels, "topic": labels}
+            datasets.Dataset.from_dict(cells).to_parquet(root / name / f"{split}.parquet")
+    (root / "nyu-mll/glue/README.md").write_text(GLUE_CARD)
+    for name in ("ylecun/mnist", "flwrlabs/usps"):
+        for split, shades in {"train": range(20), "test": range(20, 30)}.items():
+            rows = []
+            for shade in shades:
+                Image.new("L", (8, 8), shade).save(png := io.BytesIO(), "PNG")
+                rows.append({"image": {"bytes": png.getvalue(), "path": None}, "label": shade % 2})
+            datasets.Dataset.from_list(rows).to_parquet(root / name / f"{split}.parquet")
+    return root
+
+
+@pytest.fixture
+def users_folder(mirror, bert_folder, dinov2_folder, monkeypatch):
+    monkeypatch.setenv("CLFORGET_DATA_ROOT", str(mirror))
+    # transformers takes a folder before a hub id of the same name.
+    shutil.copytree(bert_folder, "sentence-transformers/all-MiniLM-L6-v2")
+    shutil.copytree(dinov2_folder, "facebook/dinov2-small")
+    shutil.copytree(ROOT / "benchmarks", "benchmarks")
+    for split, count in {"train": 40, "test": 10}.items():
+        rows = tiny.text_rows(count, ["billing", "faults", "other"], count)
+        tickets = [("w1", text, queue, ["north", "south"][row % 2]) for row, (text, queue) in enumerate(rows)]
+        tiny.write_csv(Path("tickets", f"{split}.csv"), tickets, ("subject", "body", "queue", "region"))
+
+
+def examples(page):
+    return re.findall(r"^```(yaml|python|sh)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_line(words, cli):
+    match words:
+        case ["clforget", *arguments]:
+            done = cli(*arguments)
+            assert done.status == 0, done.err
+        case ["make", target]:  # what the target runs, without installing again
+            plan = ["make", "--dry-run", "--no-print-directory", "--old-file=install", target]
+            planned = subprocess.run(plan, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+            if target != "test":
+                run_line(shlex.split(planned.removeprefix(".venv/bin/")), cli)
+        case ["python", *arguments]:
+            subprocess.run([sys.executable, *arguments], check=True)
+        case _:  # the MLflow tests start a server, and the shell is the reader's
+            assert words in (["mlflow", "ui"], ["source", ".venv/bin/activate"])
+
+
+@pytest.mark.filterwarnings("ignore:No loggers specified")
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_the_examples_run(page, users_folder, cli):
+    namespace = {}
+    for language, code in examples(page):
+        file = re.match(r"# (\S+\.(?:yaml|py))\n", code)
+        if file:
+            Path(file[1]).write_text(code)
+        if language == "yaml":
+            assert clforget.run(file[1], train={"epochs": 1}).runs
+        elif language == "sh":
+            for line in code.replace("\\\n", " ").splitlines():
+                run_line(shlex.split(line, comments=True), cli)
+        elif not file:
+            exec(code, namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_has_every_key_and_the_true_defaults():
+    page = (ROOT / "docs/scenarios.md").read_text()
+    assert [key for key in [*Scenario.model_fields, *TaskConfig.model_fields] if f"| `{key}` |" not in page] == []
+    assert [f.name for f in fields(TrainSettings) if f"| `{f.name}` | `{f.default}` |" not in page] == []

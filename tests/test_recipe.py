@@ -1,0 +1,86 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from clforget import Strategy, UserError, hookimpl
+from clforget.calls import parse_calls
+from clforget.recipe import Recipe
+from clforget.registry import Registry
+
+KNOWN = Registry().strategies
+
+
+def test_options_are_resolved_with_their_defaults_and_types():
+    recipe = Recipe.parse(" LoRA(rank=4, targets=['a']) + ewc(strength=100)+train(lr=1e-4)", KNOWN)
+    lora, ewc = recipe.options().values()
+    assert (lora["rank"], lora["alpha"], lora["targets"], repr(ewc["strength"])) == (4, 8, ["a"], "100.0")
+    assert recipe.train == {"lr": 1e-4}
+
+
+def test_the_fingerprint_follows_the_meaning_and_not_the_spelling():
+    same, respelt, *others = (
+        Recipe.parse(text, KNOWN).fingerprint()
+        for text in ("lora+ewc", "lora(rank=8) + EWC", "lora(rank=4)+ewc", "ewc+lora")
+    )
+    assert same == respelt
+    assert same not in others
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lora(4)", "cannot be read"),
+        ("lora+", "cannot be read"),
+        ("lora(rank=1, rank=2)", "once"),
+        ("lora(rank=len('ab'))", "must be a number"),
+        ("ewc(fisher=exact)", "'quoted text'"),
+        ("ewc(fisher='true')", "'sampled', 'exact', 'empirical' or 'batched'"),
+        ("lora(rank=0)", "rank should be greater than or equal to 1"),
+        ("vefa(max_scale=-1)", "max_scale should be greater"),
+        ("naive+train(lrr=1)", "Did you mean 'lr'"),
+        ("ewc+ewc", "twice"),
+        ("lora+vefa", "both decide which weights train"),
+        ("ewc+joint", "joint resets them"),
+        ("joint+coai(anchor='previous')", "joint resets them"),
+        ("ewc+" * 999, "longer than 2000"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_reason(text, message):
+    with pytest.raises(UserError, match=message):
+        Recipe.parse(text, KNOWN)
+
+
+NAMES = st.from_regex(r"x[a-z_]{0,5}", fullmatch=True)
+VALUES = st.one_of(st.integers(), st.floats(allow_nan=False, allow_infinity=False), st.text(max_size=9), st.none())
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(NAMES, st.dictionaries(NAMES, VALUES, max_size=3)), min_size=1, max_size=3))
+def test_written_calls_are_read_back(calls):
+    text = "+".join(f"{name}({', '.join(f'{k}={v!r}' for k, v in options.items())})" for name, options in calls)
+    assert parse_calls(text) == calls
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"after_tsak": hookimpl(lambda self: None)}, "Did you mean 'after_task'"),
+        ({"after_task": lambda self: None}, "Mark it with @hookimpl"),
+        ({"after_task": hookimpl(lambda self, tsk: None)}, "Did you mean 'task'"),
+        ({"after_task": hookimpl(lambda self, task=None: None)}, "Remove its default"),
+        ({"name": "ewc"}, "'ewc' is taken"),
+        ({"name": "my-idea"}, "lower-case name"),
+    ],
+)
+def test_a_plugins_silent_slips_are_refused(members, message):
+    with pytest.raises(UserError, match=f"plugin Mine.*{message}"):
+        Registry([type("Mine", (Strategy,), {"name": "mine", **members})])
+
+
+@pytest.mark.parametrize(("code", "message"), [("1 / 0", "ZeroDivisionError"), ("", "register_strategies")])
+def test_a_broken_plugin_file_is_named(code, message):
+    Path("mine.py").write_text(code)
+    with pytest.raises(UserError, match=f"plugin mine.py: .*{message}"):
+        Registry(["mine.py"])

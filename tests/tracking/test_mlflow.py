@@ -1,0 +1,138 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+import torch
+from mlflow import MlflowClient
+
+import clforget
+from clforget import Strategy, UserError, hookimpl
+
+
+def series(client, run, key):
+    return sorted((point.step, point.value) for point in client.get_metric_history(run.mlflow_run_id, key))
+
+
+def assert_logged(client, run):
+    logged = client.get_run(run.mlflow_run_id)
+    assert logged.info.status == "FINISHED"
+    for name, scores in run.scores.items():
+        assert series(client, run, f"score/{name}") == [(i, s) for i, s in enumerate(scores) if s is not None]
+    assert {name: logged.data.metrics.get(name) for name in run.metrics} == run.metrics
+    assert {file.path for file in client.list_artifacts(run.mlflow_run_id)} == {"retention.png", "results.json"}
+
+
+def test_a_run_has_its_parameters_versions_losses_scores_and_plot(scenario, store):
+    runs = clforget.run(scenario, strategies="ewc+coai", seeds=[0, 1]).runs
+    client = MlflowClient(store)
+    assert len(client.search_runs([client.get_experiment_by_name(scenario["name"]).experiment_id])) == 2
+    for run in runs:
+        assert_logged(client, run)
+    parameters = client.get_run(runs[1].mlflow_run_id).data.params
+    expected = {"strategy": "ewc+coai", "seed": "1", "ewc.strength": "10000.0", "train.lr": "0.003"}
+    assert expected.items() <= parameters.items()
+    assert torch.__version__.startswith(parameters["version.torch"])
+    steps = {
+        term: [step for step, _ in series(client, runs[0], f"loss/{term}")] for term in ("task", "wor", "ca", "ewc")
+    }
+    assert steps == {"task": [*range(12)], "wor": [*range(12)], "ca": [*range(12)], "ewc": [*range(6, 12)]}
+
+
+def test_with_no_set_up_the_store_is_the_one_that_mlflow_ui_opens(scenario, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    (run,) = clforget.run(scenario).runs
+    assert_logged(MlflowClient(f"sqlite:///{Path('mlflow.db').resolve()}"), run)
+
+
+class Failing(Strategy):
+    name = "failing"
+    armed = False
+
+    @hookimpl
+    def before_task(self, task):
+        if self.armed and task.name == "second":
+            raise RuntimeError("on purpose")
+
+
+def test_a_failed_run_is_marked_and_then_finished_without_repeated_points(scenario, store, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="on purpose"):
+        patch.setattr(Failing, "armed", True)
+        clforget.run(scenario, strategies="failing", plugins=[Failing])
+    client = MlflowClient(store)
+    (failed,) = client.search_runs([client.get_experiment_by_name(scenario["name"]).experiment_id])
+    assert (failed.info.status, "score/first" in failed.data.metrics) == ("FAILED", True)
+
+    (run,) = clforget.run(scenario, strategies="failing", plugins=[Failing]).runs
+    assert run.mlflow_run_id == failed.info.run_id
+    assert_logged(client, run)
+
+
+def test_a_deleted_experiment_is_logged_again_from_the_checkpoints(scenario, store):
+    (first,) = clforget.run(scenario).runs
+    client = MlflowClient(store)
+    client.delete_experiment(client.get_experiment_by_name(scenario["name"]).experiment_id)
+    (again,) = clforget.run(scenario).runs
+    assert (again.trained_tasks, again.mlflow_run_id == first.mlflow_run_id) == ([], False)
+    assert_logged(client, again)
+
+
+def test_any_name_makes_a_key_of_its_own(scenario, store):
+    for task, name in zip(
+        [*scenario["tasks"], *scenario["probes"]], ["../a: $b^$ [/x]", "../a? $b^$ [/x]", "質問"], strict=True
+    ):
+        task["name"] = name
+    (run,) = clforget.run(scenario).runs
+    keys = {key for key in MlflowClient(store).get_run(run.mlflow_run_id).data.metrics if key.startswith("score/")}
+    assert len(keys) == 3
+    assert "score/質問" in keys
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def server(tmp_path):
+    port = free_port()
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    del environment["MLFLOW_TRACKING_URI"]
+    (tmp_path / "server").mkdir()
+    process = subprocess.Popen(command, cwd=tmp_path / "server", env=environment, start_new_session=True)
+    try:
+        for _ in range(240):
+            try:
+                urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
+                break
+            except OSError:
+                assert process.poll() is None
+                time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def test_a_server_gets_the_runs_when_one_is_named(scenario, server, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server)
+    (run,) = clforget.run(scenario).runs
+    assert_logged(MlflowClient(server), run)
+    assert not Path("mlflow.db").exists()
+
+
+def test_a_server_that_is_down_is_reported_before_training_and_without_its_password(scenario, monkeypatch):
+    with socket.socket() as held:  # bound but not listening, so the port stays ours and refuses
+        held.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{held.getsockname()[1]}")
+        with pytest.raises(UserError, match="MLFLOW_TRACKING_URI") as caught:
+            clforget.run(scenario, out="out")
+    assert "secret" not in str(caught.value)
+    assert not Path("out/checkpoints").exists()

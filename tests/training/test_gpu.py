@@ -1,0 +1,22 @@
+import pytest
+import tiny
+import torch
+
+from clforget.models.network import precision
+from clforget.training.device import pick_device
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+
+@pytest.mark.parametrize("family", ["bert", "dinov2"])
+@pytest.mark.parametrize("text", ["naive", "joint", "lora+ewc", "vefa+coai"])
+def test_a_gpu_follows_the_cpus_losses(tmp_path, family, text):
+    model = tiny.load(tmp_path, family, **(tiny.NO_DROPOUT if family == "bert" else {}))
+    device = pick_device("auto")
+    assert (device.type, precision(model, device)) == ("cuda", "bf16")
+    losses = []
+    for place in (tiny.CPU, device):
+        learner = tiny.learner_for(model, text, device=place)
+        records = [learner.learn(tiny.task_for(model, name, lr=1e-4)) for name in "ab"]
+        losses.append([terms["task"] for record in records for terms in record.losses])
+    assert losses[1] == pytest.approx(losses[0], abs=0.1)
