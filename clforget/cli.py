@@ -1,6 +1,7 @@
 """The `clforget` command."""
 
 import ctypes
+import io
 import json
 import logging
 import platform
@@ -143,6 +144,8 @@ def _show(*tables: Any) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow encoding must not lose the table of a long run
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     logging.getLogger("clforget").addHandler(handler)

@@ -1,16 +1,16 @@
 """Text files, in the encodings that editors and spreadsheets save."""
 
+import logging
 from pathlib import Path
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 
-from clforget.errors import UserError
+log = logging.getLogger(__name__)
 
 
 def read_text(file: Path) -> str:
-    # With no threshold, odd-looking text, such as code or tweets, is not taken for a sign of a wrong encoding.
-    match = charset_normalizer.from_path(file, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=float("inf"))
-    text = match.best()
-    if text is None:
-        raise UserError("this is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return str(text)
+    """A byte order mark decides, then valid UTF-8. Guessing by how the text looks misreads short files."""
+    decoded = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    if decoded.original_encoding and not decoded.original_encoding.startswith("utf"):
+        log.warning("%s is not UTF-8, and was read as %s", file, decoded.original_encoding)
+    return decoded.unicode_markup or ""

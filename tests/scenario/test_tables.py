@@ -44,6 +44,11 @@ def test_a_table_reads_the_same_however_it_was_saved(content):
     assert read(content) == ROWS
 
 
+@pytest.mark.parametrize("text", ["监沪钾狙" * 5, "Ünï – “çode”", "привет", "👨‍🎨 ✅", "<meta charset='latin-1'> é"])
+def test_utf_8_is_never_taken_for_something_else(text):
+    assert read(f"text,label\n{text},a\nOù est ma commande?,b\n")[0] == (text, "a")
+
+
 def test_json_lines_and_parquet_read_the_same():
     lines = "\n".join(json.dumps({"text": text, "label": label}) + "\n" for text, label in ROWS)
     assert read(lines, "rows.jsonl") == ROWS
