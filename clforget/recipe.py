@@ -1,8 +1,5 @@
 """A strategy text, such as `lora(rank=4)+ewc+train(epochs=3)`, resolved to classes and options."""
 
-import inspect
-import marshal
-import sys
 from collections.abc import Mapping
 from dataclasses import MISSING, asdict, dataclass, fields
 from typing import Any
@@ -49,7 +46,7 @@ class Recipe:
 
     def fingerprint(self) -> str:
         """Changes with the parts' order, options and code, but not with the way the text is spelt."""
-        return digest(list(self.options().items()), [_code(strategy) for strategy, _ in self.parts])
+        return digest(list(self.options().items()), [strategy._code for strategy, _ in self.parts])
 
 
 def _checked(strategy: type[Strategy], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,15 +68,3 @@ def _check_combination(strategies: list[Strategy]) -> None:
                     f"{anchored.name} holds the weights near those that earlier tasks left, but "
                     f"{other.name} resets them at every task. Keep one."
                 )
-
-
-def _code(strategy: type[Strategy]) -> list[str]:
-    return [_own_code(base) for base in strategy.__mro__ if base not in (Strategy, object)]
-
-
-def _own_code(cls: type) -> str:
-    try:
-        return inspect.getsource(sys.modules[cls.__module__])
-    except (OSError, TypeError, KeyError):  # defined at a prompt or in a notebook
-        members = [member for name, member in vars(cls).items() if not name.startswith("__")]
-        return "".join(marshal.dumps(m.__code__, 2).hex() for m in members if inspect.isfunction(m))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, dataclass_transform
 
+from clforget.hashing import source_of
+
 
 @dataclass_transform(eq_default=False, kw_only_default=True)
 class Strategy:
@@ -21,7 +23,11 @@ class Strategy:
     #: It sets trained weights back between tasks, so it cannot be joined with an anchored strategy.
     resets_weights: ClassVar[bool] = False
 
+    _code: ClassVar[tuple[str, ...]] = ()
+
     def __init_subclass__(cls) -> None:
+        # Hashed now, since the file may be edited while this version of it is still training.
+        cls._code = (source_of(cls), *(code for base in cls.__bases__ for code in getattr(base, "_code", ())))
         dataclass(cls, eq=False, kw_only=True)  # pluggy needs instances to be hashable
 
     @property

@@ -1,11 +1,13 @@
 import copy
 
 import pytest
+import tiny
 import torch
 from torch import nn
 
 import clforget
 from clforget import UserError
+from clforget.models.plain import PlainModel
 from clforget.scenario.avalanche_bridge import CLScenario
 
 TRAIN = {"epochs": 8, "lr": 1e-2, "head_lr": 1e-2}
@@ -107,3 +109,30 @@ def test_a_compiled_scenario_runs_as_the_scenario_does(scenario):
     (direct,) = clforget.run(scenario, out="a").runs
     (compiled,) = clforget.run(clforget.benchmark(scenario), out="b").runs
     assert compiled.scores == direct.scores
+
+
+def test_a_change_to_a_modules_code_or_settings_retrains():
+    class Scaled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x * self.factor)
+
+    def trained(factor):
+        model = Scaled(*mlp())
+        model.factor = factor
+        return len(clforget.run(blobs(), model=model, strategies="naive").runs[0].trained_tasks)
+
+    assert [trained(1), trained(1), trained(2)] == [3, 0, 3]
+    Scaled.forward = lambda self, x: nn.Sequential.forward(self, x + self.factor)
+    assert trained(2) == 3
+
+
+@pytest.mark.parametrize("strategy", ["lora(lr=0.1)", "vefa(lr=0.1)"])
+def test_adapters_on_torchs_transformer_layer_count_when_scoring(strategy):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+    model = PlainModel(nn.Sequential(nn.Flatten(), nn.Unflatten(1, (-1, 4)), layer, nn.Flatten()), None, torch.ones(8))
+    task = tiny.task_for(model, labels=("0", "1"), head="shared")
+    task.train = task.examples(torch.randn(4, 8), "0101", "abcd")
+    learner = tiny.learner_for(model, strategy)
+    learner.learn(task)
+    with_gradients = learner.network(learner.network.collate(task.train)).logits
+    torch.testing.assert_close(learner.outputs(task, task.train)[1], with_gradients)

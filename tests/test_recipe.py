@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -84,3 +85,12 @@ def test_a_broken_plugin_file_is_named(code, message):
     Path("mine.py").write_text(code)
     with pytest.raises(UserError, match=f"plugin mine.py: .*{message}"):
         Registry(["mine.py"])
+
+
+def test_the_fingerprint_is_of_the_code_that_was_imported():
+    code = Path(sys.modules[KNOWN["naive"].__module__].__file__).read_text().replace('"naive"', '"mine"')
+    Path("mine.py").write_text(code)
+    recipe = Recipe.parse("mine", Registry(["mine.py"]).strategies)
+    before = recipe.fingerprint()
+    Path("mine.py").write_text(code + "EDITED = True\n")
+    assert recipe.fingerprint() == before != Recipe.parse("mine", Registry(["mine.py"]).strategies).fingerprint()

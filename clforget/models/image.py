@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from clforget.errors import UserError
 from clforget.models.families import IMAGE_FAMILIES
 from clforget.models.stock import StockModel, family_of, load_stock, loading
 
@@ -23,6 +24,15 @@ class ImageModel(StockModel):
             family_of(config, IMAGE_FAMILIES, "image")
             auto_class = transformers.AutoModelForImageClassification
             return cls(*load_stock(auto_class, model_id, config, revision, dtype))
+
+    def check_fits(self, image: Tensor) -> None:
+        config: Any = self.backbone.config
+        channels, smallest = config.num_channels, getattr(config, "patch_size", 1)
+        if image.ndim != 3 or len(image) != channels or min(image.shape[1:]) < smallest:
+            raise UserError(
+                f"{self.name} needs images of {channels} channels and at least {smallest} pixels a side, "
+                f"not {list(image.shape)}. In a scenario, model.image_size sets their size."
+            )
 
     def collate(self, inputs: Sequence[Tensor], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
         return {"pixel_values": torch.stack(list(inputs))}

@@ -130,6 +130,17 @@ class Network(nn.Module):
         )
 
     def forward(self, batch: Batch) -> Output:
+        if len(batch) > 1:
+            return self._answer(batch)
+        # One example has no batch statistics, so it goes by the running ones.
+        norms = [layer.eval() for layer in self.modules() if isinstance(layer, _BatchNorm) and layer.training]
+        try:
+            return self._answer(batch)
+        finally:
+            for layer in norms:
+                layer.train()
+
+    def _answer(self, batch: Batch) -> Output:
         with torch.autocast(self.device.type, torch.bfloat16, self._mixed_precision, cache_enabled=False):
             representation = self.pretrained.represent(self.backbone, batch.inputs)
         representation = representation.float()  # heads are small, and a regression needs the digits
@@ -164,6 +175,15 @@ class Network(nn.Module):
             if not any(weight.requires_grad for weight in weights):
                 part.eval()
         return self
+
+    def keep_fp32_where_it_trains(self) -> None:
+        """In bf16, small updates would round to nothing. A BatchNorm's statistics must match its weights."""
+        for weight in self.parameters():
+            if weight.requires_grad:
+                weight.data = weight.data.float()
+        for layer in self.modules():
+            if isinstance(layer, _BatchNorm):
+                layer.float()
 
     def set_gradient_checkpointing(self, wanted: bool) -> None:
         backbone: Any = self.backbone

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from clforget.errors import UserError, first_line, unknown
-from clforget.hashing import digest
+from clforget.hashing import digest, methods_of
 from clforget.models.head import Head
 from clforget.models.pretrained import Pretrained
 
@@ -19,7 +19,7 @@ class PlainModel(Pretrained):
     def __init__(self, module: nn.Module, head: str | None, sample: Any) -> None:
         self.name = type(module).__name__
         self.backbone = copy.deepcopy(module).cpu().eval()
-        self.fingerprint = digest(repr(module), head, *self.backbone.state_dict().values())
+        self.fingerprint = digest(repr(module), _behaviour(self.backbone), head, *self.backbone.state_dict().values())
         scores = self._try(sample)
         self._output: nn.Linear | None = None
         self._body: nn.Module = nn.Identity()
@@ -34,7 +34,13 @@ class PlainModel(Pretrained):
         return {"x": torch.stack([torch.as_tensor(x) for x in inputs])}
 
     def represent(self, backbone: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
-        return backbone(inputs["x"])
+        # In eval mode, torch's fused transformer layer reads its weights directly, and so skips adapters.
+        fused = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            return backbone(inputs["x"])
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fused)
 
     def new_head(self) -> Head:
         return Head(copy.deepcopy(self._body))
@@ -77,3 +83,13 @@ class PlainModel(Pretrained):
         first = next(layer for layer in head.modules() if isinstance(layer, nn.Linear))
         if features.shape[1] != first.in_features or not torch.allclose(head(features), scores, atol=1e-5):
             raise UserError(f"head={name!r} must be the last thing that {self.name} computes.")
+
+
+def _behaviour(module: nn.Module) -> list[Any]:
+    """What weights do not show: the code and the plain settings of the user's own layers."""
+    return [
+        (methods_of(cls), {key: value for key, value in vars(layer).items() if isinstance(value, int | float | str)})
+        for layer in module.modules()
+        for cls in type(layer).__mro__
+        if issubclass(cls, nn.Module) and not cls.__module__.startswith("torch.")
+    ]

@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from clforget.errors import UserError
 from clforget.models import packing
 from clforget.models.families import TEXT_FAMILIES
 from clforget.models.stock import StockModel, family_of, load_stock, loading
@@ -39,6 +40,8 @@ class TextModel(StockModel):
             config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
             family_of(config, TEXT_FAMILIES, "text")
             tokenizer = transformers.AutoTokenizer.from_pretrained(model_id, revision=revision)
+            if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up when there is none
+                raise UserError(f"{model_id} has no tokenizer. Save one there with tokenizer.save_pretrained.")
             auto_class = transformers.AutoModelForSequenceClassification
             stock, missing = load_stock(auto_class, model_id, config, revision, dtype)
         return cls(stock, tokenizer, missing)

@@ -25,8 +25,11 @@ def load_model(benchmark: Any, model: str | Path | nn.Module | None, head: str |
         raise UserError("head= names a part of an nn.Module. A transformers model has its stock head.")
     loader = TextModel if reads_text else ImageModel
     if model is not None:
-        return loader.load(str(model))
-    if not hasattr(benchmark, "description"):
+        loaded = loader.load(str(model))
+    elif scenario := getattr(benchmark, "description", None):
+        loaded = loader.load(scenario.model_source, scenario.model.revision, scenario.model.dtype)
+    else:
         raise UserError("an Avalanche benchmark needs model=: an nn.Module, a hub id or a folder.")
-    scenario = benchmark.description
-    return loader.load(scenario.model_source, scenario.model.revision, scenario.model.dtype)
+    if isinstance(loaded, ImageModel):
+        loaded.check_fits(sample)
+    return loaded

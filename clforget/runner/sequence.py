@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -65,7 +66,8 @@ class SequenceRun:
         result, everything = self.result, [*self._tasks, *self._probes]
         scored = [(task.fingerprints, task.name, task.metrics) for task in everything]
         key = digest(self._keys[-1], result.strategy, result.order_name, scored)
-        with within(name), self._setting.tracker.run(key, name, self._parameters()) as log:
+        done = len(list(takewhile(Checkpoint.exists, map(self._checkpoint, range(1, len(self._keys))))))
+        with within(name), self._setting.tracker.run(key, name, self._parameters(), done) as log:
             result.mlflow_run_id = log.run_id
             self._score_all(0, log)
             self._learner = None

@@ -58,11 +58,12 @@ def commonest_spellings(names: Iterable[str | None]) -> dict[str, str]:
 
 
 def natural_order(names: Iterable[str], declared: Sequence[str] = ()) -> list[str]:
-    """The data set's own order where it declares one. Otherwise alphabetical, with 2 before 10."""
+    """The data set's own order where it declares one. Otherwise numbers by value, then words, with a2 before a10."""
     ranks = {name: rank for rank, name in enumerate(declared)}
 
-    def key(name: str) -> tuple[int, list[str | int], str]:
+    def key(name: str) -> tuple[int, float, list[str | int], str]:
+        value = float(name) if re.fullmatch(r"[-+]?\d+(\.\d+)?", name) else math.inf
         pieces = re.split(r"(\d{1,18})", fold(name))
-        return ranks.get(name, len(ranks)), [int(p) if i % 2 else p for i, p in enumerate(pieces)], name
+        return ranks.get(name, len(ranks)), value, [int(p) if i % 2 else p for i, p in enumerate(pieces)], name
 
     return sorted(set(names), key=key)

@@ -44,7 +44,15 @@ def parse_delimited(text: str, origin: str, wanted: Sequence[str], columns: Sequ
     # Files that were joined end to end repeat their header.
     rows = [(line, cells + [""] * (len(header) - len(cells))) for line, cells in rows if cells != header]
     cells_by_name = {name: [cells[position] for _, cells in rows] for name, position in named.items()}
-    return Table(origin, cells_by_name, [line for line, _ in rows])
+    ignored = [
+        line for line, cells in rows for name, cell in zip(header, cells, strict=False) if cell.strip() and not name
+    ]
+    notes = (
+        [f"{len(ignored)} cells under unnamed columns are ignored; the first is in line {ignored[0]}"]
+        if ignored
+        else []
+    )
+    return Table(origin, cells_by_name, [line for line, _ in rows], notes=notes)
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -80,16 +88,21 @@ def _separator_without_header(lines: Sequence[str], width: int) -> str:
 
 def _rows(lines: Sequence[str], separator: str, skipped: int, width: int) -> Rows:
     """The rows that are not empty, with their line numbers."""
-    if separator == "\t":
+    tabs = separator == "\t"
+    if tabs:
         # Tab-separated text often has no quoting at all, and then a bare " must not swallow the next rows.
         plain = [(n, line.rstrip("\r\n").split("\t")) for n, line in enumerate(lines, skipped + 1) if line.strip()]
         quoted = [cell for _, cells in plain for cell in cells if cell.startswith('"')]
-        if not all(map(QUOTED_CELL.fullmatch, quoted)) and all(len(cells) == width for _, cells in plain):
+        whole = all(len(cells) >= width and not "".join(cells[width:]).strip() for _, cells in plain)
+        if whole and not all(map(QUOTED_CELL.fullmatch, quoted)):
             return plain
     reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
     rows, start = [], skipped + 1
     try:
         for cells in reader:
+            spanned = lines[start - skipped - 1 : reader.line_num]
+            if tabs and sum(line.count("\t") >= width - 1 for line in spanned) > 1:
+                raise csv.Error("a quote opens here and runs on over what look like further rows")
             if any(cell.strip() for cell in cells):
                 rows.append((start, cells))
             start = skipped + reader.line_num + 1

@@ -35,7 +35,9 @@ def from_arrow(table: pa.Table, origin: str) -> Table:
     """A table as the `datasets` library stores it, with the names of its class numbers."""
     from datasets import ClassLabel, Features
 
-    features = Features.from_arrow_schema(table.schema)
+    # Only whole numbers can be classes, and the library fails on some other types of column.
+    integers = pa.schema([column for column in table.schema if pa.types.is_integer(column.type)], table.schema.metadata)
+    features = Features.from_arrow_schema(integers)
     names = {name: feature.names for name, feature in features.items() if isinstance(feature, ClassLabel)}
     columns = {name: _ArrowColumn(table[name]) for name in table.column_names}
     return Table(origin, columns, range(len(table)), names)

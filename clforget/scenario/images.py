@@ -4,6 +4,7 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
 
@@ -30,7 +31,7 @@ class Images(Sequence[Tensor]):
             return self._cache[position]
         image = open_image(self._rows, position)
         try:
-            image = ImageOps.exif_transpose(image).convert("RGB")
+            image = _as_rgb(ImageOps.exif_transpose(image))
         except OSError as error:
             raise UserError(f"{self._rows.place(position)}: the image is damaged: {error}") from None
         for step in self._transform:
@@ -47,3 +48,12 @@ def open_image(rows: Rows, position: int) -> Image.Image:
         return Image.open(io.BytesIO(rows.image_bytes(position)))
     except (OSError, Image.DecompressionBombError):
         raise UserError(f"{rows.place(position)}: this is not an image that can be read.") from None
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    """As a viewer shows it. A plain conversion clips 16 bits to white, and uncovers what is transparent."""
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype("uint8"))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -42,6 +42,8 @@ class Rows:
             if not rows:
                 hint = " If the hub hides this split's labels, add test: validation." if config.data.hub else ""
                 raise UserError(f"no row has both an input and a {config.target}.{hint}")
+        for note in table.notes:
+            warn(f"{table.origin}: {note}")
         for lack, missing in (
             (config.target, [index for index, target in enumerate(targets) if target is None]),
             ("input", [index for index, present in enumerate(filled) if not present]),

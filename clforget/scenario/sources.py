@@ -15,6 +15,8 @@ from clforget.scenario.files import from_arrow, read_file
 from clforget.scenario.table import Table
 
 SPLITS = ("train", "validation", "test")
+#: Well-known ids that hold only a loading script, which `datasets` no longer runs, and their Parquet copies.
+CONVERTED = {"PolyAI/banking77": "legacy-datasets/banking77"}
 
 
 def read_splits(data: DataConfig, wanted: Sequence[str], folder: Path, data_root: Path | None) -> dict[str, Table]:
@@ -41,7 +43,9 @@ def _hub(data: DataConfig, data_root: Path | None) -> dict[str, Table]:
 
     assert data.hub is not None
     mirrored = data_root is not None and (data_root / data.hub).is_dir()
-    source, revision = (str(data_root / data.hub), None) if data_root and mirrored else (data.hub, data.revision)
+    source, revision = CONVERTED.get(data.hub, data.hub), data.revision
+    if data_root and mirrored:
+        source, revision = str(data_root / data.hub), None
     try:
         with _quiet(datasets, bars=not mirrored):
             splits = datasets.load_dataset(source, data.config, revision=revision)
@@ -53,6 +57,8 @@ def _hub(data: DataConfig, data_root: Path | None) -> dict[str, Table]:
             raise unknown("config", data.config, configs) from None
         raise UserError(f"the data set cannot be loaded: {first_line(error)}") from error
     except Exception as error:  # the hub client has many errors, with no common base
+        if "scripts are no longer supported" in str(error):
+            raise UserError("this data set is a script, which is never run. Use a copy in Parquet or CSV.") from None
         nearby = ""
         if data_root is not None and not mirrored:
             mirror = [path.relative_to(data_root).as_posix() for path in sorted(data_root.glob("*/*/"))]

@@ -17,6 +17,8 @@ class Table:
     places: Sequence[int | str]
     #: The names behind each column of class numbers.
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: What the user should know about how it was read.
+    notes: Sequence[str] = ()
 
     def find(self, name: str) -> str:
         """The column called `name`, in whatever letter case."""

@@ -3,6 +3,7 @@
 Resuming, adding a strategy and appending a task are then one thing: finding a key that is already there.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -70,10 +71,10 @@ class Checkpoint:
     def load(self, device: torch.device) -> tuple[dict[str, torch.Tensor], Any]:
         try:
             weights = load_file(self.folder / "weights.safetensors")
-            state_tensors = load_file(self.folder / "state.safetensors", str(device))
+            state_tensors = load_file(self.folder / "state.safetensors")
         except (OSError, SafetensorError) as error:
             raise UserError(f"{self.folder} is damaged ({error}). Delete it, and that task is redone.") from None
-        return weights, _rebuild(read_json(self._manifest, FORMAT)["state"], state_tensors)
+        return weights, _rebuild(read_json(self._manifest, FORMAT)["state"], state_tensors, device)
 
     def scored(self, key: str) -> dict[str, Any] | None:
         path = self.folder / f"predictions-{key}.json"
@@ -97,11 +98,13 @@ def _flatten(state: Any, tensors: dict[str, torch.Tensor]) -> Any:
     """`state` as JSON, with its tensors moved to `tensors`."""
     if isinstance(state, torch.Tensor):
         tensors[str(len(tensors))] = state
-        return {"tensor": str(len(tensors) - 1)}
+        return {"tensor": str(len(tensors) - 1), "on_cpu": state.is_cpu}
     if isinstance(state, dict) and all(isinstance(key, str) for key in state):
         return {"dict": {key: _flatten(value, tensors) for key, value in state.items()}}
     if isinstance(state, list):
         return [_flatten(value, tensors) for value in state]
+    if isinstance(state, float) and not math.isfinite(state):  # JSON has no such numbers
+        return {"float": str(state)}
     if state is None or isinstance(state, str | int | float):
         return state
     raise UserError(
@@ -110,12 +113,14 @@ def _flatten(state: Any, tensors: dict[str, torch.Tensor]) -> Any:
     )
 
 
-def _rebuild(layout: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+def _rebuild(layout: Any, tensors: Mapping[str, torch.Tensor], device: torch.device) -> Any:
     match layout:
-        case {"tensor": name}:
-            return tensors[name].clone()
+        case {"tensor": name, "on_cpu": on_cpu}:
+            return tensors[name].to("cpu" if on_cpu else device, copy=True)
+        case {"float": text}:
+            return float(text)
         case {"dict": items}:
-            return {key: _rebuild(value, tensors) for key, value in items.items()}
+            return {key: _rebuild(value, tensors, device) for key, value in items.items()}
         case list():
-            return [_rebuild(value, tensors) for value in layout]
+            return [_rebuild(value, tensors, device) for value in layout]
     return layout

@@ -41,7 +41,7 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     return content
 
 
-def safe_name(name: str) -> str:
+def safe_name(name: str, longest: int = 60) -> str:
     """`name` if it can be a file name and an MLflow key anywhere, and otherwise a stand-in unique to it."""
-    plain = re.sub(r"[^\w.\- ]+|\.{2,}", "_", name)[:60].strip(" .")
+    plain = re.sub(r"[^\w.\- ]+|\.{2,}", "_", name)[:longest].strip(" .")
     return name if plain == name else f"{plain}-{digest(name)[:6]}"

@@ -22,6 +22,8 @@ from clforget.tracking.files import read_json, safe_name, write_json
 DEFAULT_URI = "sqlite:///mlflow.db"
 LIBRARIES = ("torch", "transformers", "peft", "avalanche-lib", "datasets", "mlflow")
 LINK_FORMAT = 1
+#: MLflow allows keys of 250 characters, and ours have a prefix.
+LONGEST_NAME = 200
 #: By default, a server that is down holds up each call for four minutes.
 PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
 
@@ -53,10 +55,13 @@ class Tracker:
             ) from None
 
     @contextmanager
-    def run(self, key: str, name: str, parameters: Mapping[str, Any]) -> Iterator["RunLog"]:
-        """The run that an earlier command began under `key`, or else a new one."""
+    def run(self, key: str, name: str, parameters: Mapping[str, Any], tasks_done: int) -> Iterator["RunLog"]:
+        """The run that an earlier command began under `key`, or else a new one.
+
+        A run that has scores beyond `tasks_done` is not taken up: those tasks will be trained anew.
+        """
         link = self._links / f"{key}.json"
-        run_id = self._still_there(read_json(link, LINK_FORMAT)["run_id"]) if link.exists() else None
+        run_id = self._resumable(read_json(link, LINK_FORMAT)["run_id"], tasks_done) if link.exists() else None
         if run_id is None:
             run_id = self._client.create_run(self._experiment, run_name=name).info.run_id
             versions = {"clforget": __version__, "python": platform.python_version()}
@@ -84,12 +89,15 @@ class Tracker:
             candidate = f"{name} ({number})"
         return found.experiment_id if found else self._client.create_experiment(candidate)
 
-    def _still_there(self, run_id: str) -> str | None:
+    def _resumable(self, run_id: str, tasks_done: int) -> str | None:
         try:
             info = self._client.get_run(run_id).info
         except MlflowException:
             return None
-        return run_id if info.lifecycle_stage == "active" and info.experiment_id == self._experiment else None
+        if info.lifecycle_stage != "active" or info.experiment_id != self._experiment:
+            return None
+        ahead = any(key.startswith("score/") and step > tasks_done for key, step in _points(self._client, run_id))
+        return None if ahead else run_id
 
 
 class RunLog:
@@ -98,25 +106,17 @@ class RunLog:
     def __init__(self, client: MlflowClient, run_id: str) -> None:
         self.run_id = run_id
         self._client = client
-        self._logged = {
-            (key, point.step)
-            for key in client.get_run(run_id).data.metrics
-            for point in client.get_metric_history(run_id, key)
-        }
+        self._logged = _points(client, run_id)
 
     def losses(self, losses: Sequence[Mapping[str, float]], first_step: int) -> None:
         self._log(
-            [
-                (f"loss/{safe_name(n)}", value, s)
-                for s, terms in enumerate(losses, first_step)
-                for n, value in terms.items()
-            ]
+            [(f"loss/{_key(n)}", value, s) for s, terms in enumerate(losses, first_step) for n, value in terms.items()]
         )
 
     def scores(self, name: str, scores: Mapping[str, float | None], step: int) -> None:
         """The first of `scores` is the task's own, and is `score/<name>`. Others go under their metric."""
         groups = ["score", *list(scores)[1:]]
-        self._log([(f"{group}/{safe_name(name)}", v, step) for group, v in zip(groups, scores.values(), strict=True)])
+        self._log([(f"{group}/{_key(name)}", v, step) for group, v in zip(groups, scores.values(), strict=True)])
 
     def summary(self, values: Mapping[str, float | None]) -> None:
         self._log([(name, value, 0) for name, value in values.items()])
@@ -132,9 +132,20 @@ class RunLog:
             self._client.log_batch(self.run_id, metrics=metrics)
 
 
+def _points(client: MlflowClient, run_id: str) -> set[tuple[str, int]]:
+    keys = client.get_run(run_id).data.metrics
+    return {(key, point.step) for key in keys for point in client.get_metric_history(run_id, key)}
+
+
+def _key(name: str) -> str:
+    """A name keeps its slashes, where MLflow allows them."""
+    allowed = all(part and safe_name(part, LONGEST_NAME) == part for part in name.split("/"))
+    return name if allowed and len(name) <= LONGEST_NAME else safe_name(name)
+
+
 def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, value in values.items():
         if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{safe_name(str(name))}.")
+            yield from _flattened(value, f"{prefix}{_key(str(name))}.")
         else:
-            yield prefix + safe_name(str(name)), str(value)
+            yield prefix + _key(str(name)), str(value)

@@ -45,9 +45,7 @@ class Learner:
         originals = dict(copies)
         self.hooks.reseed(seed, "adapt", device=device)
         self.hooks.call("adapt_model", run=self.run)
-        for weight in self.network.parameters():
-            if weight.requires_grad:
-                weight.data = weight.data.float()  # in bf16, small updates would round to nothing
+        self.network.keep_fp32_where_it_trains()
         self.network.to(device).eval()
         self._remember_new_weights(originals)
 

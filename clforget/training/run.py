@@ -38,8 +38,8 @@ class Run:
     def trainable(self, *, head: bool = True) -> dict[str, nn.Parameter]:
         """The weights that train and that tasks share: the backbone's and, with `head`, a shared head's."""
         weights = dict(self.backbone.named_parameters("backbone"))
-        if head and (shared := self._network.head(SHARED_HEAD)):
-            weights.update(shared.named_parameters(f"heads.{SHARED_HEAD}"))
+        if head and any(task.head == SHARED_HEAD for task in self.tasks):
+            weights.update(self._network.heads[SHARED_HEAD].named_parameters(f"heads.{SHARED_HEAD}"))
         return {name: weight for name, weight in weights.items() if weight.requires_grad}
 
     def initial_weights(self) -> Mapping[str, Tensor]:

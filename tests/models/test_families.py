@@ -92,3 +92,22 @@ def test_image_size_gives_squares_of_that_size(tmp_path, processor):
     getattr(transformers, processor)().save_pretrained(tmp_path)
     image = torch.zeros(3, 20, 50, dtype=torch.uint8)
     assert load_processor(str(tmp_path), None, 42)(image, return_tensors="pt").pixel_values.shape == (1, 3, 42, 42)
+
+
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path, bert_folder):
+    transformers.AutoModel.from_pretrained(bert_folder).save_pretrained(tmp_path / "bare")
+    with pytest.raises(UserError, match="has no tokenizer"):
+        TextModel.load(str(tmp_path / "bare"))
+
+
+@pytest.mark.parametrize("strategy", ["naive", "vefa"])
+def test_batch_norm_copes_with_bf16_and_a_batch_of_one(tmp_path, strategy):
+    model = ImageModel.load(tiny.save_image_model(tmp_path, "resnet"), dtype="bfloat16")
+    task = tiny.task_for(model, count=5)
+    task.train = task.examples(torch.randn(5, 3, 8, 8), ["x"] * 5, "abcde")  # the last feature map is 1×1
+    assert tiny.learner_for(model, strategy).learn(task).examples_seen == 5
+
+
+def test_images_smaller_than_a_patch_are_refused(dinov2_folder):
+    with pytest.raises(UserError, match="at least 14 pixels"):
+        ImageModel.load(dinov2_folder).check_fits(torch.zeros(3, 8, 8))

@@ -22,7 +22,8 @@ def test_labels_that_differ_only_in_case_within_one_task_stay_apart(bert):
     assert learner.network.head("shared").labels == ["a", "b", "A"]
 
 
-def test_regularisers_see_a_shared_head_and_no_other(bert):
+def test_regularisers_see_a_shared_head_and_no_other(tmp_path):
+    bert = tiny.load(tmp_path, labels=("x", "y"))
     for head, expected in (("shared", True), ("own", False)):
         learner = tiny.learner_for(bert)
         learner.begin(tiny.task_for(bert, head=head))

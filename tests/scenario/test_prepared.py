@@ -108,6 +108,13 @@ def test_a_mistake_in_a_hub_source_is_named(mirror, data, message):
         clforget.check({"model": "m", "tasks": [{"data": data}]}, data_root=mirror)
 
 
+def test_a_data_set_that_is_a_script_is_refused_with_the_reason(mirror):
+    (mirror / "org/old").mkdir()
+    (mirror / "org/old/old.py").write_text("raise SystemExit")
+    with pytest.raises(UserError, match="is a script, which is never run"):
+        clforget.check({"model": "m", "tasks": [{"data": {"hub": "org/old"}}]}, data_root=mirror)
+
+
 def test_an_image_folder_may_hold_any_mode_and_stray_files(dinov2_folder):
     for label, mode in (("cat", "L"), ("dog", "RGBA")):
         Path("pets", label).mkdir(parents=True)
@@ -123,6 +130,18 @@ def test_an_image_folder_may_hold_any_mode_and_stray_files(dinov2_folder):
     Path("pets/cat/broken.png").write_text("not an image")
     with pytest.raises(UserError, match="cat/broken.png: this is not an image"):
         clforget.check(scenario)
+
+
+def test_deep_and_transparent_images_look_as_a_viewer_shows_them(dinov2_folder):
+    drawing = np.zeros((28, 28), dtype=bool)
+    drawing[:9] = True
+    Path("images/a").mkdir(parents=True)
+    Image.fromarray(np.where(drawing, 64, 255).astype("uint8")).save("images/a/plain.png")
+    Image.fromarray(np.where(drawing, 64 * 257, 65535).astype("uint16")).save("images/a/deep.png")
+    Image.fromarray(np.dstack([np.full((28, 28), 64), drawing * 255]).astype("uint8")).save("images/a/clear.png")
+    task = {"kind": "image-classification", "data": {"train": "images", "test": "images"}}
+    dataset = clforget.benchmark({"model": dinov2_folder, "tasks": [task]}).train_stream[0].dataset
+    assert dataset[0][0].tolist() == dataset[1][0].tolist() == dataset[2][0].tolist()
 
 
 @pytest.mark.parametrize(

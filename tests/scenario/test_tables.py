@@ -2,9 +2,13 @@ import json
 from pathlib import Path
 
 import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+import clforget
 from clforget import UserError
+from clforget.scenario.cells import natural_order
 from clforget.scenario.file import load_scenario
 from clforget.scenario.prepared import prepare
 
@@ -104,3 +108,26 @@ def test_a_regression_reads_decimal_commas():
 def test_what_cannot_be_read_is_named(content, options, message):
     with pytest.raises(UserError, match=message):
         read(content, **options)
+
+
+def test_bare_quotes_beside_a_ragged_row_are_read_or_refused_but_never_joined():
+    content = 'text\tlabel\n"so good\ta\nbad one\tb{}\na screen of 15"\tb\n'
+    assert read(content.format("\t")) == [('"so good', "a"), ("bad one", "b"), ('a screen of 15"', "b")]
+    with pytest.raises(UserError, match="line 2: a quote opens here"):
+        read(content.format("\nno label"))
+
+
+def test_cells_under_an_unnamed_column_are_counted_in_a_warning():
+    Path("rows.csv").write_text("text,label,\nfine,a,\nhello, world,b\nalso fine,a\n")
+    report = clforget.check({"model": "m", "tasks": [{"data": {"train": "rows.csv"}}]})
+    assert "rows.csv: 1 cells under unnamed columns are ignored; the first is in line 3" in report["warnings"]
+
+
+def test_a_parquet_file_may_have_columns_of_any_type():
+    extra = pa.array([[("key", 1)]], pa.map_(pa.string(), pa.int8()))
+    pq.write_table(pa.table({"text": ["a"], "label": [3], "extra": extra}), "rows.parquet")
+    assert read(None, "rows.parquet") == [("a", "3")]
+
+
+def test_labels_are_ordered_by_value():
+    assert natural_order(["1", "-1", "10", "0.5", "a10", "A2"]) == ["-1", "0.5", "1", "10", "A2", "a10"]

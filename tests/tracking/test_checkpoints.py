@@ -107,7 +107,7 @@ def test_an_adapters_checkpoint_holds_only_the_adapter_and_the_heads(scenario):
 
 def test_nested_state_and_shared_tensors_come_back(tmp_path):
     shared = torch.arange(6.0).view(2, 3)
-    state = {"s": {"tensor": [shared, shared.T, {"dict": shared[0]}], "count": 3, "none": None}}
+    state = {"s": {"tensor": [shared, shared.T, {"dict": shared[0]}], "count": 3, "none": None, "best": float("inf")}}
     checkpoint, record = Checkpoint(tmp_path, "key"), TaskRecord([], 0, 0.0, 0, 0)
     checkpoint.save(record, {"a": shared, "tied": shared}, state, {})
     torch.testing.assert_close(checkpoint.load(tiny.CPU), ({"a": shared, "tied": shared}, state))

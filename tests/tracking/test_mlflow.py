@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -80,6 +81,15 @@ def test_a_deleted_experiment_is_logged_again_from_the_checkpoints(scenario, sto
     (again,) = clforget.run(scenario).runs
     assert (again.trained_tasks, again.mlflow_run_id == first.mlflow_run_id) == ([], False)
     assert_logged(client, again)
+
+
+def test_what_is_trained_anew_is_logged_anew(scenario, store):
+    scenario["tasks"][0]["name"] = "glue/sst2"
+    (first,) = clforget.run(scenario, out="out").runs
+    shutil.rmtree(Path("out/checkpoints", first.checkpoints[-1]))
+    (again,) = clforget.run(scenario, out="out").runs
+    assert (again.trained_tasks, again.mlflow_run_id == first.mlflow_run_id) == (["second"], False)
+    assert_logged(MlflowClient(store), again)
 
 
 def test_any_name_makes_a_key_of_its_own(scenario, store):
