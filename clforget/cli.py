@@ -1,10 +1,8 @@
 """The `clforget` command."""
 
-import ctypes
 import io
 import json
 import logging
-import platform
 import re
 import sys
 from pathlib import Path
@@ -15,8 +13,7 @@ from rich.console import Console
 
 from clforget import __version__, api
 from clforget.errors import UserError, within
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+from clforget.process import tune_process
 
 app = typer.Typer(
     help="Measure and mitigate what a pre-trained model forgets over a sequence of tasks.",
@@ -62,7 +59,7 @@ def run(
     """Train each strategy on the scenario's tasks, and compare what they retain."""
     if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", seeds):
         raise UserError(f"--seeds takes whole numbers with commas between them, such as 0,1,2, not {seeds!r}.")
-    _keep_freed_memory()
+    tune_process()
     results = api.run(
         scenario,
         strategies=strategies,
@@ -125,21 +122,12 @@ def _overrides(assignments: list[str] | None) -> dict[str, Any]:
     return overrides
 
 
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, and each step would then fault its gradients in anew.
-
-    This lasts for the process, so the Python API leaves it to its caller.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        for threshold in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(threshold, 2**30)
-
-
 def _show(*tables: Any) -> None:
     console = Console()
-    if not console.is_terminal:  # a log file has no edge at which numbers need cutting
-        console.width = 160
+    width = console.width if console.is_terminal else 160
     for table in tables:
+        # Better a line that the terminal wraps than a number cut short.
+        console.width = max(width, console.measure(table, options=console.options.update_width(1000)).minimum)
         console.print(table)
 
 

@@ -1,5 +1,6 @@
 """A strategy text, such as `lora(rank=4)+ewc+train(epochs=3)`, resolved to classes and options."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import MISSING, asdict, dataclass, fields
 from typing import Any
@@ -11,6 +12,8 @@ from clforget.registry import RESERVED_NAME
 from clforget.strategy import Strategy
 from clforget.tasks.settings import TrainSettings
 from clforget.validation import checked_options
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,11 @@ class Recipe:
                     raise unknown("strategy", name, [*known, RESERVED_NAME])
             recipe = cls(text, parts, train)
             _check_combination(recipe.instantiate())
+        for strategy in recipe.instantiate():
+            if "lr" in train and strategy.selects_weights and hasattr(strategy, "lr"):
+                log.warning(
+                    "%s: train(lr=…) is for the model's own weights. Did you mean %s(lr=…)?", text, strategy.name
+                )
         return recipe
 
     def instantiate(self) -> list[Strategy]:

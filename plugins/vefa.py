@@ -32,6 +32,22 @@ class ScaledInputs(nn.Module):
         return self.layer.weight
 
 
+class ScaledParts(nn.Module):
+    """A fused projection, in which each part, given by its outputs, has a k of its own."""
+
+    def __init__(self, layer: Any, parts: list[Tensor]) -> None:
+        super().__init__()
+        self.layer = layer
+        self.outputs = nn.Buffer(torch.stack(parts).to(layer.weight.device), persistent=False)
+        self.k = nn.Parameter(torch.zeros(len(parts), layer.in_features, device=layer.weight.device))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.layer(x)
+        for outputs, k in zip(self.outputs, self.k, strict=True):
+            y = y.index_add(-1, outputs, (x * k) @ self.layer.weight[outputs].T)
+        return y
+
+
 class VeFA(Strategy):
     """Train one scale for each input feature of frozen layers."""
 
@@ -48,7 +64,9 @@ class VeFA(Strategy):
     def adapt_model(self, run: Run) -> None:
         run.backbone.requires_grad_(False)
         for path, layer in run.target_layers(self.targets).items():
-            run.backbone.set_submodule(path, ScaledInputs(layer))
+            fused = run.fused_outputs(path)
+            parts = [outputs for part, outputs in fused.items() if self.targets or part != "key"]
+            run.backbone.set_submodule(path, ScaledParts(layer, parts) if fused else ScaledInputs(layer))
         self.scales = list(run.trainable(head=False).values())
         run.set_rate(self.scales, lr=self.lr, weight_decay=self.weight_decay)
 

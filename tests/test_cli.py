@@ -21,7 +21,7 @@ def test_run_prints_the_table_and_keeps_progress_on_stderr(cli, file):
     runs = clforget.Results.load("o").runs
     assert (done.status, len(runs), runs[0].examples_seen) == (0, 4, 48)
     row = next(line for line in done.out.splitlines() if strategy in line).split()
-    assert float(row[1]) == pytest.approx(50 * sum(run.metrics["average"] for run in runs[2:]), abs=0.051)
+    assert float(row[1].split("±")[0]) == pytest.approx(50 * sum(run.metrics["average"] for run in runs[2:]), abs=0.051)
     assert "2/2 second" in done.err
     assert "2/2 second" not in done.out
 

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from clforget.errors import UserError, unknown
 
@@ -38,6 +40,17 @@ def find_targets(backbone: nn.Module, targets: str | Sequence[str] | None) -> di
     if not found:
         raise UserError("there is no linear or convolutional layer to put an adapter on.")
     return found
+
+
+def fused_outputs(backbone: nn.Module, path: str) -> dict[str, Tensor]:
+    """See `Run.fused_outputs`."""
+    owner, _, name = path.rpartition(".")
+    attention: Any = backbone.get_submodule(owner)
+    if name != "in_proj" or not hasattr(attention, "num_attention_heads"):
+        return {}
+    # DeBERTa lays them out head by head.
+    outputs = torch.arange(attention.in_proj.out_features).view(attention.num_attention_heads, 3, -1)
+    return {part: outputs[:, index].flatten() for index, part in enumerate(("query", "key", "value"))}
 
 
 def _adaptable(backbone: nn.Module) -> dict[str, nn.Module]:

@@ -97,4 +97,4 @@ def _spread(values: Sequence[float | None], percent: bool) -> str:
     digits = 1 if percent else 3
     if not present:
         return "–"
-    return f"{fmean(present):z.{digits}f}" + (f" ±{stdev(present):.{digits}f}" if len(present) > 1 else "")
+    return f"{fmean(present):z.{digits}f}" + (f"±{stdev(present):.{digits}f}" if len(present) > 1 else "")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from clforget.models.network import Network, Output
-from clforget.models.targets import find_targets
+from clforget.models.targets import find_targets, fused_outputs
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
 from clforget.training.optimizer import Rate
 from clforget.training.per_example import mean_gradient_power
@@ -57,6 +57,10 @@ class Run:
         convolution. "all" is every linear layer. A list gives the ends of paths, such as `output.dense`.
         """
         return find_targets(self.backbone, targets)
+
+    def fused_outputs(self, path: str) -> dict[str, Tensor]:
+        """If one layer computes the "query", "key" and "value", the positions of each among its outputs."""
+        return fused_outputs(self.backbone, path)
 
     def set_rate(self, weights: Iterable[nn.Parameter], *, lr: float, weight_decay: float = 0.0) -> None:
         """Train `weights` at their own rate, in place of `train.lr` and `train.weight_decay`."""

@@ -63,3 +63,19 @@ def test_weight_decay_pulls_k_to_zero_at_vefas_own_rate(steady_bert):
         learner.learn(tiny.task_for(steady_bert, count=4))
         ends.append(k.detach())
     torch.testing.assert_close(ends[0] - ends[1], torch.full_like(k, 0.1 * 0.5 * 2.0))
+
+
+def test_a_fused_projections_query_and_value_each_get_their_own_k(tmp_path):
+    model = tiny.load(tmp_path, "deberta")
+    learner = tiny.learner_for(model, "vefa")
+    assert learner.learn(tiny.task_for(model)).trainable_parameters == 2 * 2 * 16
+    path, x = "encoder.layer.0.attention.self", torch.randn(1, 5, 16)
+    attention, original = learner.run.backbone.get_submodule(path), model.backbone.get_submodule(path).in_proj
+
+    def parts(outputs):  # as the model itself takes them apart
+        return attention.transpose_for_scores(outputs).chunk(3, dim=-1)
+
+    k_query, k_value = attention.in_proj.k
+    assert not torch.allclose(k_query, k_value)
+    expected = [parts(original(x * (1 + k)))[index] for index, k in enumerate([k_query, 0, k_value])]
+    torch.testing.assert_close(list(parts(attention.in_proj(x))), expected)

@@ -1,0 +1,16 @@
+"""Settings that speed up the whole process. The command line applies them; the Python API leaves them to its caller."""
+
+import ctypes
+import gc
+import platform
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def tune_process() -> None:
+    # Our libraries make millions of objects as they are imported, which the collector would walk again and again.
+    gc.set_threshold(100_000)
+    # glibc hands large blocks back to the kernel, so each step would fault its gradients in anew.
+    if platform.libc_ver()[0] == "glibc":
+        for threshold in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(threshold, 2**30)
