@@ -21,7 +21,7 @@ tasks:
 probes:
   - name: banking77
     data: {hub: PolyAI/banking77}
-    limit: {train: 770, validation: null, test: 500}
+    limit: {train: 2000, validation: null, test: 500}
 
 strategies:
   - naive

@@ -9,7 +9,7 @@ import transformers
 from sklearn.linear_model import RidgeClassifier
 
 import clforget
-from clforget.retention import scoring
+from clforget.retention import ridge
 
 
 def predictions(results, run):
@@ -114,7 +114,7 @@ def test_a_shared_head_starts_from_the_models_own(scenario, tmp_path):
 
 
 def test_a_probe_is_a_ridge_head_on_the_first_token(scenario, bert_folder, monkeypatch):
-    monkeypatch.setattr(scoring, "RIDGE_PENALTIES", [3.0])
+    monkeypatch.setattr(ridge, "PENALTIES", [3.0])
     results = clforget.run(scenario, strategies="frozen")
     (run,) = results.runs
 

@@ -3,20 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from sklearn.linear_model import RidgeClassifierCV, RidgeCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from clforget.errors import UserError
+from clforget.retention import ridge
 from clforget.tasks.labels import match_labels
 from clforget.tasks.metrics import METRICS
 from clforget.tasks.task import Example, Task
 from clforget.training.learner import Learner
-
-#: A probe's ridge penalty is chosen among these by leave-one-out error on its training rows.
-RIDGE_PENALTIES = np.logspace(-1, 5, 13)
 
 
 def predict(learner: Learner, task: Task, examples: Sequence[Example], *, probe: bool) -> list[Any] | None:
@@ -50,10 +44,9 @@ def oriented(task: Task, value: float | None) -> float | None:
 
 def _fit_and_predict(learner: Learner, probe: Task, examples: Sequence[Example]) -> list[Any]:
     features = _finite(learner.outputs(probe, [*probe.train, *examples])[0]).double().numpy()
-    ridge = (RidgeClassifierCV if probe.kind.has_labels else RidgeCV)(alphas=RIDGE_PENALTIES)
-    fitted = make_pipeline(StandardScaler(), ridge)
-    fitted.fit(features[: len(probe.train)], [example.target for example in probe.train])
-    return fitted.predict(features[len(probe.train) :]).tolist()
+    fit = ridge.predict_labels if probe.kind.has_labels else ridge.predict_numbers
+    count = len(probe.train)
+    return fit(features[:count], [example.target for example in probe.train], features[count:])
 
 
 def _finite(outputs: Tensor) -> Tensor:
