@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from clforget.api import benchmark, catalog, check, new_scenario, run
     from clforget.errors import UserError
     from clforget.hookspecs import hookimpl
-    from clforget.models.network import Output
+    from clforget.models.output import Output
     from clforget.options import option
     from clforget.strategy import Strategy
     from clforget.tasks.task import Batch, Example, Task
@@ -24,7 +24,7 @@ _HOMES = {
     "api": ["benchmark", "catalog", "check", "new_scenario", "run"],
     "errors": ["UserError"],
     "hookspecs": ["hookimpl"],
-    "models.network": ["Output"],
+    "models.output": ["Output"],
     "options": ["option"],
     "strategy": ["Strategy"],
     "tasks.task": ["Batch", "Example", "Task"],

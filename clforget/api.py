@@ -100,7 +100,7 @@ def run(
         for order, benchmark in benchmarks.items()
     }
     setting = Setting(pretrained, chosen_device, folder, tracker, Reporter(quiet=quiet))
-    return run_study(name, setting, readers, recipes, distinct_seeds)
+    return run_study(name, setting, readers, recipes, distinct_seeds, config.diagnostics if config else [])
 
 
 def check(
@@ -171,14 +171,23 @@ def _load(scenario: ScenarioSource, overrides: Mapping[str, Any] | None) -> Scen
 def _recipes(texts: str | Sequence[str] | None, config: Scenario | None, plugins: Iterable[Plugin]) -> list[Recipe]:
     from clforget.recipe import Recipe
     from clforget.registry import Registry
+    from clforget.validation import checked_options
 
     known = Registry(plugins).strategies
+    for task in config.tasks if config else []:
+        with within(f"{task.name}: options"):
+            for name, options in task.options.items():
+                if name not in known:
+                    raise unknown("strategy", name, known)
+                checked_options(known[name], options, f"{name} option")
+    references = [reference.name for reference in config.references] if config else []
     if texts:
-        return [Recipe.parse(text, known) for text in dict.fromkeys([texts] if isinstance(texts, str) else texts)]
+        distinct = dict.fromkeys([texts] if isinstance(texts, str) else texts)
+        return [Recipe.parse(text, known, references) for text in distinct]
     if config is None:
         raise UserError("an Avalanche benchmark needs strategies=.")
     with within(config.origin):
-        return [Recipe.parse(text, known) for text in dict.fromkeys(config.strategies)]
+        return [Recipe.parse(text, known, references) for text in dict.fromkeys(config.strategies)]
 
 
 def _prepare(config: Scenario, data_root: str | Path | None) -> Prepared:

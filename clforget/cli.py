@@ -73,7 +73,9 @@ def run(
     from clforget.reporting.tables import results_tables
 
     _show(*results_tables(results))
-    print(f"results.json and retention.png are in {results.folder}. To see the runs in MLflow: mlflow ui")
+    extras = {"samples.html": any(r.samples for r in results.runs), "diagnostics/": results.runs[0].diagnostics}
+    written = ", ".join(["results.json", *(name for name, present in extras.items() if present)])
+    print(f"{written} and retention.png are in {results.folder}. To see the runs in MLflow: mlflow ui")
 
 
 @app.command()

@@ -67,3 +67,7 @@ class StrategyHooks:
     @hookspec
     def eval_weights(self, run: Run, task: Task) -> Mapping[str, Tensor] | None:
         """Return weights, by name, to use in place of the trained ones when `task` is scored."""
+
+    @hookspec
+    def diagnose(self, run: Run) -> Mapping[str, Mapping[str, float]] | None:
+        """With the `layers` diagnostics on: return measures of the strategy's own, by name and then by layer path."""

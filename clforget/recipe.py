@@ -1,8 +1,8 @@
 """A strategy text, such as `lora(rank=4)+ewc+train(epochs=3)`, resolved to classes and options."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import MISSING, asdict, dataclass, fields
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any
 
 from clforget.calls import parse_calls
@@ -23,7 +23,7 @@ class Recipe:
     train: dict[str, Any]
 
     @classmethod
-    def parse(cls, text: str, known: Mapping[str, type[Strategy]]) -> "Recipe":
+    def parse(cls, text: str, known: Mapping[str, type[Strategy]], references: Collection[str] = ()) -> "Recipe":
         parts, train = [], {}
         with within(f"strategy {text[:200]!r}"):
             calls = parse_calls(text)
@@ -38,6 +38,9 @@ class Recipe:
                     raise unknown("strategy", name, [*known, RESERVED_NAME])
             recipe = cls(text, parts, train)
             _check_combination(recipe.instantiate())
+            for name in recipe.references():
+                if name not in references:
+                    raise UserError(f"{unknown('reference', name, references)} They are listed under references.")
         for strategy in recipe.instantiate():
             if "lr" in train and strategy.selects_weights and hasattr(strategy, "lr"):
                 log.warning(
@@ -45,8 +48,16 @@ class Recipe:
                 )
         return recipe
 
+    def with_defaults(self, options: Mapping[str, Mapping[str, Any]]) -> "Recipe":
+        """`options`, by strategy, hold wherever the text is silent."""
+        parts = [(part, _checked(part, {**options.get(part.name, {}), **own})) for part, own in self.parts]
+        return replace(self, parts=parts)
+
     def instantiate(self) -> list[Strategy]:
         return [strategy(**options) for strategy, options in self.parts]
+
+    def references(self) -> list[str]:
+        return [name for strategy in self.instantiate() for name in strategy.references]
 
     def options(self) -> dict[str, dict[str, Any]]:
         """Every option of every part, defaults included."""

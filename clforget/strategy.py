@@ -1,5 +1,6 @@
 """The base class of strategies."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, dataclass_transform
 
@@ -34,6 +35,11 @@ class Strategy:
     def anchored(self) -> bool:
         """Whether it holds the weights near values that an earlier task left."""
         return False
+
+    @property
+    def references(self) -> Sequence[str]:
+        """The names of the scenario's reference sets that it reads. Its checkpoints depend on their rows."""
+        return ()
 
     @property
     def state(self) -> dict[str, Any]:

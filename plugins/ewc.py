@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from clforget import Example, Output, Run, Step, Strategy, Task, hookimpl, option
+from clforget import Example, Output, Run, Step, Strategy, Task, UserError, hookimpl, option
 
 
 class EWC(Strategy):
@@ -25,10 +25,23 @@ class EWC(Strategy):
     samples: int | None = option(200, "examples that F is computed from; None is all", at_least=1)
     decay: float = option(1.0, "earlier tasks' F is multiplied by this after each task", at_least=0, at_most=1)
     separate: bool = option(False, "keep one F and θ* for each task, not one sum around the latest weights")
+    protect: str | None = option(None, "a reference set, treated as a task that came first")
 
     @property
     def anchored(self) -> bool:
         return True
+
+    @property
+    def references(self) -> list[str]:
+        return [self.protect] if self.protect else []
+
+    @hookimpl
+    def before_task(self, run: Run, task: Task) -> None:
+        protected = [run.reference(self.protect)] if self.protect and len(run.tasks) == 1 else []
+        if self.fisher == "exact" and any(earlier.kind.per_token for earlier in [*protected, task]):
+            raise UserError('fisher="exact" would take a pass for each token of the vocabulary. Use "sampled".')
+        for reference in protected:
+            self.after_task(run, reference)
 
     @hookimpl
     def before_update(self, step: Step) -> None:
@@ -63,7 +76,7 @@ class EWC(Strategy):
         def log_likelihood(output: Output) -> Tensor:
             if self.fisher == "exact":
                 return task.kind.fisher_terms(output.logits)
-            targets = task.kind.sample(output.logits) if self.fisher == "sampled" else output.batch.targets
+            targets = task.kind.sample(output.logits) if self.fisher == "sampled" else output.targets
             return task.kind.log_likelihood(output.logits, targets)
 
         return run.mean_gradient_power(examples, log_likelihood, power=2)

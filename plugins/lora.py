@@ -27,10 +27,17 @@ class LoRA(Strategy):
     @hookimpl
     def adapt_model(self, run: Run) -> None:
         from peft import LoraConfig, inject_adapter_in_model  # slow to import, and listing needs none of it
+        from transformers.pytorch_utils import Conv1D
 
-        # As a pattern, which must match a whole path: PEFT would match a list by the paths' ends.
-        paths = "|".join(map(re.escape, run.target_layers(self.targets)))
-        config = LoraConfig(r=self.rank, lora_alpha=self.alpha, lora_dropout=self.dropout, target_modules=paths)
+        layers = run.target_layers(self.targets)
+        config = LoraConfig(
+            r=self.rank,
+            lora_alpha=self.alpha,
+            lora_dropout=self.dropout,
+            # As a pattern, which must match a whole path: PEFT would match a list by the paths' ends.
+            target_modules="|".join(map(re.escape, layers)),
+            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+        )
         inject_adapter_in_model(config, run.backbone)
         run.set_rate(run.trainable(head=False).values(), lr=self.lr, weight_decay=self.weight_decay)
 

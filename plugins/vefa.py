@@ -13,14 +13,19 @@ from torch import Tensor, nn
 from clforget import Run, Strategy, hookimpl, option
 
 
+def matrix(layer: Any) -> Tensor:
+    """W₀, as [outputs, inputs]. GPT-2's linear layers store it transposed."""
+    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+
+
 class ScaledInputs(nn.Module):
     """A linear layer or a convolution whose inputs are multiplied by 1 + k."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
         self.layer = layer
-        linear = isinstance(layer, nn.Linear)
-        shape = (layer.in_features,) if linear else (layer.in_channels, *(1 for _ in layer.kernel_size))
+        linear = layer.weight.ndim == 2
+        shape = matrix(layer).shape[1:] if linear else (layer.in_channels, *(1 for _ in layer.kernel_size))
         self.k = nn.Parameter(torch.zeros(shape, device=layer.weight.device))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -39,12 +44,12 @@ class ScaledParts(nn.Module):
         super().__init__()
         self.layer = layer
         self.outputs = nn.Buffer(torch.stack(parts).to(layer.weight.device), persistent=False)
-        self.k = nn.Parameter(torch.zeros(len(parts), layer.in_features, device=layer.weight.device))
+        self.k = nn.Parameter(torch.zeros(len(parts), matrix(layer).shape[1], device=layer.weight.device))
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.layer(x)
         for outputs, k in zip(self.outputs, self.k, strict=True):
-            y = y.index_add(-1, outputs, (x * k) @ self.layer.weight[outputs].T)
+            y = y.index_add(-1, outputs, (x * k) @ matrix(self.layer)[outputs].T)
         return y
 
 
@@ -63,19 +68,25 @@ class VeFA(Strategy):
     @hookimpl
     def adapt_model(self, run: Run) -> None:
         run.backbone.requires_grad_(False)
+        self.scales = {}
         for path, layer in run.target_layers(self.targets).items():
             fused = run.fused_outputs(path)
             parts = [outputs for part, outputs in fused.items() if self.targets or part != "key"]
-            run.backbone.set_submodule(path, ScaledParts(layer, parts) if fused else ScaledInputs(layer))
-        self.scales = list(run.trainable(head=False).values())
-        run.set_rate(self.scales, lr=self.lr, weight_decay=self.weight_decay)
+            scaled = ScaledParts(layer, parts) if fused else ScaledInputs(layer)
+            run.backbone.set_submodule(path, scaled)
+            self.scales[path] = scaled.k
+        run.set_rate(self.scales.values(), lr=self.lr, weight_decay=self.weight_decay)
 
     @hookimpl
     def after_update(self) -> None:
         if self.max_scale is not None:
             with torch.no_grad():
-                for k in self.scales:
+                for k in self.scales.values():
                     k.clamp_(-self.max_scale, self.max_scale)
+
+    @hookimpl
+    def diagnose(self) -> dict[str, dict[str, float]]:
+        return {"k_max": {path: k.abs().max().item() for path, k in self.scales.items()}}  # ‖k‖∞
 
 
 @hookimpl

@@ -8,6 +8,7 @@ from torch import nn
 import clforget
 from clforget import UserError
 from clforget.models.plain import PlainModel
+from clforget.retention import inference
 from clforget.scenario.avalanche_bridge import CLScenario
 
 TRAIN = {"epochs": 8, "lr": 1e-2, "head_lr": 1e-2}
@@ -135,4 +136,4 @@ def test_adapters_on_torchs_transformer_layer_count_when_scoring(strategy):
     learner = tiny.learner_for(model, strategy)
     learner.learn(task)
     with_gradients = learner.network(learner.network.collate(task.train)).logits
-    torch.testing.assert_close(learner.outputs(task, task.train)[1], with_gradients)
+    torch.testing.assert_close(inference.logits(learner, task, task.train), with_gradients)

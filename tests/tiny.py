@@ -5,13 +5,19 @@ import random
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from clforget.calls import parse_calls
+from clforget.models.causal import CausalModel
+from clforget.models.dual import DualEncoder
+from clforget.models.families import DUAL_FAMILIES, PACKED_CAUSAL_FAMILIES, SEQ2SEQ_FAMILIES
 from clforget.models.image import ImageModel
+from clforget.models.seq2seq import Seq2SeqModel
 from clforget.models.text import TextModel
+from clforget.models.tokens import TokenModel
 from clforget.registry import Registry
 from clforget.tasks import KINDS
+from clforget.tasks.prompt import Prompt, Turn
 from clforget.tasks.settings import TrainSettings
 from clforget.tasks.task import Task
 from clforget.training.learner import Learner
@@ -21,6 +27,10 @@ SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 RELATIVE = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 16}
 CPU = torch.device("cpu")
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}</turn>\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
 
 
 def save_text_model(folder, family="bert", *, labels=None, **settings):
@@ -33,7 +43,7 @@ def save_text_model(folder, family="bert", *, labels=None, **settings):
     )
     names = ["input_ids", "attention_mask"] + ["token_type_ids"] * (family == "bert")
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="[PAD]", unk_token="[UNK]", model_input_names=names
+        tokenizer_object=core, pad_token="[PAD]", unk_token="[UNK]", mask_token="[UNK]", model_input_names=names
     )
     tokenizer.save_pretrained(folder)
     width = {"hidden_dim": 32} if family == "distilbert" else {"intermediate_size": 32}
@@ -62,7 +72,75 @@ def _save(folder, family, settings, labels, classifier):
     return str(folder)
 
 
+def save_tokenizer(folder, *, chat=False, ends=False, pads=True):
+    """Byte-level, as GPT-2's is: a space belongs to the word after it, and any text can be written."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = ["<pad>", "<turn>", "</turn>", "</s>"]
+    trainer = trainers.BpeTrainer(
+        special_tokens=special, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    core.train_from_iterator(["\nAnswer: yes no user assistant a photo of x y z"], trainer)
+    if ends:
+        core.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 3)])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="</s>", pad_token="<pad>" if pads else None
+    )
+    tokenizer.chat_template = CHAT_TEMPLATE if chat else None
+    tokenizer.save_pretrained(folder)
+    return len(tokenizer)
+
+
+def save_generative_model(folder, family="gpt2", *, auto_class=None, **settings):
+    """Without dropout. Llama is a chat model, and GPT-2 has no padding token."""
+    size = save_tokenizer(folder, chat=family == "llama", ends=family in SEQ2SEQ_FAMILIES, pads=family != "gpt2")
+    if family in SEQ2SEQ_FAMILIES:
+        own = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0}
+        own["decoder_start_token_id"] = 0
+    else:
+        own = {**SIZES, "max_position_embeddings": 256, "initializer_range": 0.2, "bos_token_id": 3}
+        own |= dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0) if family == "gpt2" else {}
+        own |= {"intermediate_size": 32, "num_key_value_heads": 2, "sliding_window": None} if family != "gpt2" else {}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=size, eos_token_id=3, pad_token_id=0, **own | settings
+    )
+    (auto_class or stock_class(family)).from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def stock_class(family):
+    return transformers.AutoModelForSeq2SeqLM if family in SEQ2SEQ_FAMILIES else transformers.AutoModelForCausalLM
+
+
+def save_masked_model(folder, family="bert"):
+    config = transformers.AutoConfig.from_pretrained(save_text_model(folder, family, **NO_DROPOUT))
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def save_dual_encoder(folder, family="clip"):
+    size = save_tokenizer(folder, ends=True)
+    transformers.ViTImageProcessor(size={"height": 28, "width": 28}).save_pretrained(folder)
+    tower = {**SIZES, "intermediate_size": 32}
+    text = {"vocab_size": size, "max_position_embeddings": 24, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 3}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        family, text_config=tower | text, vision_config=tower | {"image_size": 28, "patch_size": 14}, projection_dim=8
+    )
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
 def load(folder, family="bert", **settings):
+    if family in DUAL_FAMILIES:
+        return DualEncoder.load(save_dual_encoder(folder, family))
+    if family in SEQ2SEQ_FAMILIES:
+        return Seq2SeqModel.load(save_generative_model(folder, family, **settings))
+    if family in (*PACKED_CAUSAL_FAMILIES, "opt"):
+        return CausalModel.load(save_generative_model(folder, family, **settings))
+    if family.startswith("masked "):
+        return TextModel.load(save_masked_model(folder, family.removeprefix("masked ")), masked=True)
     if family in ("vit", "dinov2", "resnet"):
         return ImageModel.load(save_image_model(folder, family, **settings))
     return TextModel.load(save_text_model(folder, family, **settings))
@@ -87,27 +165,37 @@ def write_csv(path, rows, header=("text", "label")):
     return str(path)
 
 
-def task_for(model, name="a", *, count=12, labels=("x", "y", "z"), head=None, seed=0, **settings):
+def encode(model, texts, max_length):
+    task = Task("any", KINDS["text-classification"], None, settings=TrainSettings(max_length=max_length))
+    return model.encode(task, texts, [None] * len(texts))
+
+
+def task_for(model, name="a", *, count=12, labels=("x", "y", "z"), head=None, seed=0, kind=None, **settings):
     """A task without the scenario layer. Numbers as `labels` make it a regression."""
-    texts, targets = zip(*text_rows(count, labels, seed), strict=True)
-    regression = isinstance(labels[0], float)
-    if isinstance(model, TextModel):
-        kind, inputs = "text-regression" if regression else "text-classification", model.encode(texts, 32)
+    inputs, targets = zip(*text_rows(count, labels, seed), strict=True)
+    if isinstance(model, TokenModel):
+        kind = KINDS[kind or ("text-regression" if isinstance(labels[0], float) else "text-classification")]
     else:
-        kind, inputs = (
-            "image-classification",
-            torch.randn(count, 3, 28, 28, generator=torch.Generator().manual_seed(seed)),
-        )
-    train = TrainSettings(**{"epochs": 1, "batch_size": 4, "lr": 1e-2, **settings})
-    task = Task(name, KINDS[kind], head or name, () if regression else tuple(labels), train)
-    task.train = task.test = task.examples(inputs, targets, [f"{name}:{row}" for row in range(count)])
+        kind = KINDS[kind or "image-classification"]
+        inputs = torch.randn(count, 3, 28, 28, generator=torch.Generator().manual_seed(seed))
+    if kind.prompted:
+        inputs = [Prompt((Turn("user", text),), () if kind.per_token else tuple(labels)) for text in inputs]
+        targets = [(target,) for target in targets] if kind.per_token else targets
+    train = TrainSettings(**{"epochs": 1, "batch_size": 4, "lr": 1e-2, "max_length": 32, **settings})
+    head = kind.own_head(name) or head or name
+    task = Task(name, kind, head, tuple(labels) if kind.has_labels else (), train, (kind.default_metric,))
+    if kind.name == "zero-shot-classification":
+        task.class_prompts = tuple(f"a photo of {label}" for label in labels)
+    ids = [f"{name}:{row}" for row in range(count)]
+    task.train = task.test = task.examples(model.encode(task, inputs, targets), targets, ids)
     return task
 
 
-def learner_for(model, text="naive", *extra, seed=0, device=CPU):
+def learner_for(model, text="naive", *extra, seed=0, device=CPU, references=()):
     """Without `Recipe`, which needs pydantic: the tests of the loop also run where only torch is installed."""
     known = Registry().strategies
-    return Learner(model, [*(known[name](**options) for name, options in parse_calls(text)), *extra], seed, device)
+    strategies = [known[name](**options) for name, options in parse_calls(text)]
+    return Learner(model, [*strategies, *extra], seed, device, references)
 
 
 def weights_of(learner):

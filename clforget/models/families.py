@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -56,3 +56,17 @@ IMAGE_FAMILIES = {
     "dinov2": ImageFamily(pool=_class_token_and_mean_patch),
     "resnet": ImageFamily(output="classifier.1", pool=lambda hidden: hidden.mean((2, 3))),
 }
+
+
+class DualFamily(NamedTuple):
+    #: How prompts are padded. SigLIP reads the last position, and was trained at full length.
+    padding: str
+    #: The tokens before this one are not patches.
+    first_patch: int
+
+
+DUAL_FAMILIES = {"clip": DualFamily("longest", 1), "siglip": DualFamily("max_length", 0)}
+SEQ2SEQ_FAMILIES = ("t5", "mt5")
+#: Any causal language model runs, and these are packed.
+PACKED_CAUSAL_FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
+OTHER_FAMILIES = {"text": [*SEQ2SEQ_FAMILIES, "causal language models"], "image": list(DUAL_FAMILIES)}

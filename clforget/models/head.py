@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+#: The name of a regression head's only output.
+VALUE = "value"
+
 
 class Head(nn.Module):
     """All that follows the representation: a body, such as BERT's pooler, and one output a label.

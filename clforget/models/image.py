@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from clforget.errors import UserError
 from clforget.models.families import IMAGE_FAMILIES
+from clforget.models.pretrained import Reading
 from clforget.models.stock import StockModel, family_of, load_stock, loading
+from clforget.tasks.task import Task
 
 
 class ImageModel(StockModel):
@@ -25,21 +27,25 @@ class ImageModel(StockModel):
             auto_class = transformers.AutoModelForImageClassification
             return cls(*load_stock(auto_class, model_id, config, revision, dtype))
 
-    def check_fits(self, image: Tensor) -> None:
-        config: Any = self.backbone.config
-        channels, smallest = config.num_channels, getattr(config, "patch_size", 1)
-        if image.ndim != 3 or len(image) != channels or min(image.shape[1:]) < smallest:
-            raise UserError(
-                f"{self.name} needs images of {channels} channels and at least {smallest} pixels a side, "
-                f"not {list(image.shape)}. In a scenario, model.image_size sets their size."
-            )
+    def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> Sequence[Any]:
+        check_fits(self.name, self.backbone.config, inputs[0])
+        return super().encode(task, inputs, targets)
 
     def collate(self, inputs: Sequence[Tensor], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
         return {"pixel_values": torch.stack(list(inputs))}
 
-    def represent(self, backbone: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+    def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> Reading:
         outputs = backbone(**inputs, **dict(self._family.arguments), return_dict=True)
-        return self._family.pool(outputs.last_hidden_state)
+        return Reading(self._family.pool(outputs.last_hidden_state))
+
+
+def check_fits(model: str, config: Any, image: Tensor) -> None:
+    channels, smallest = config.num_channels, getattr(config, "patch_size", 1)
+    if image.ndim != 3 or len(image) != channels or min(image.shape[1:]) < smallest:
+        raise UserError(
+            f"{model} needs images of {channels} channels and at least {smallest} pixels a side, "
+            f"not {list(image.shape)}. In a scenario, model.image_size sets their size."
+        )
 
 
 def load_processor(model_id: str, revision: str | None, image_size: int | None) -> Any:

@@ -3,8 +3,8 @@
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,62 +13,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.stateless import _reparametrize_module
 
 from clforget.errors import UserError
-from clforget.models.head import Head
+from clforget.models.head import VALUE, Head
+from clforget.models.output import Answer, Output
 from clforget.models.pretrained import Pretrained
-from clforget.models.stock import VALUE
-from clforget.tasks.kind import TaskKind
+from clforget.tasks.choice import CHOICE_HEAD
 from clforget.tasks.labels import match_labels
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
-
-
-class _Answer(NamedTuple):
-    """One head's logits for every example of a batch, and which of the examples are its own."""
-
-    kind: TaskKind
-    logits: Tensor
-    owns: Tensor
-
-
-@dataclass(frozen=True)
-class Output:
-    """A forward pass, with one entry an example.
-
-    In a batch that mixes tasks, every head answers every example and masks pick the answers that count.
-    Shapes then depend on no value, which a replayed step needs.
-    """
-
-    batch: Batch
-    #: What the head reads.
-    representation: Tensor
-    _answers: list[_Answer]
-
-    @property
-    def logits(self) -> Tensor:
-        """Each example's logits from its own head. Narrower heads are filled up with the lowest float."""
-        if len(self._answers) == 1:
-            return self._answers[0].logits
-        width = max(answer.logits.shape[1] for answer in self._answers)
-        logits = self.representation.new_full((len(self.batch), width), torch.finfo(torch.float32).min)
-        for _, own, owns in self._answers:
-            logits[:, : own.shape[1]] = own.where(owns[:, None], logits[:, : own.shape[1]])
-        return logits
-
-    @property
-    def losses(self) -> Tensor:
-        targets = self.batch.targets
-        return self._pick([kind.losses(logits, targets * owns) for kind, logits, owns in self._answers])
-
-    @property
-    def loss(self) -> Tensor:
-        return self.losses.mean()
-
-    def divergence_from(self, reference: "Output") -> Tensor:
-        """Each example's KL(reference ‖ this), with no gradient through the reference."""
-        pairs = zip(self._answers, reference._answers, strict=True)
-        return self._pick([mine.kind.divergence(mine.logits, theirs.logits.detach()) for mine, theirs in pairs])
-
-    def _pick(self, by_head: list[Tensor]) -> Tensor:
-        return torch.stack(by_head).gather(0, self.batch.head_index[None])[0]
 
 
 class Network(nn.Module):
@@ -82,17 +32,22 @@ class Network(nn.Module):
         self.auxiliary = nn.ModuleDict()
         if pretrained.own_head is not None:
             self.heads[SHARED_HEAD] = copy.deepcopy(pretrained.own_head).to(device)
+        #: The heads of reference sets. They never train, and so are kept out of the network's state.
+        self.fixed_heads: dict[str, Head] = {}
+        self._mean_target_tokens: dict[Task, float] = {}
         self._mixed_precision = precision(pretrained, device) == "bf16"
         self._substitutes: Mapping[str, Tensor] = {}
         self._recomputes = False
 
     def head(self, name: str | None) -> Head | None:
-        head: Any = self.heads[name] if name is not None and name in self.heads else None
+        head: Any = self.heads[name] if name is not None and name in self.heads else self.fixed_heads.get(name or "")
         return head
 
     def make_head(self, task: Task) -> None:
         """Make the task's head, or give the one it shares an output for each new label."""
         assert task.head is not None
+        if task.kind.own_head(task.name):
+            return
         head = self.head(task.head) or self.pretrained.new_head()
         if head.labels and task.kind.has_labels == (head.labels == [VALUE]):
             raise UserError(f"{task.name} cannot share a head with a different kind. Use heads: per-task.")
@@ -108,25 +63,31 @@ class Network(nn.Module):
         heads = dict(sorted({task.head: task.kind for task in tasks if task.head is not None}.items()))
         places = {task: list(heads).index(task.head) if task.head else 0 for task in tasks}
         outputs = {task: self._outputs(task) for task in tasks if labelled and task.kind.has_labels}
-        targets, classes = [], []
+        targets: list[float] = []
+        classes: list[float] = []
         for position, example in enumerate(examples):
             if example.task in outputs:
                 targets.append(outputs[example.task][example.target])
                 classes.append(targets[-1] * len(heads) + places[example.task])
             else:
-                targets.append(example.target if labelled else 0)
+                targets.append(_unlabelled_target(example) if labelled else 0)
                 classes.append(-1 - position)
         inputs = self.pretrained.collate(
             [example.input for example in examples],
             pack=pack and all(task.settings.packing for task in tasks),
             few_shapes=self.device.type == "cuda",
         )
+        sizes = [self._size(example) for example in examples] if labelled else [1.0] * len(examples)
+        smoothing = [e.task.settings.label_smoothing * ("number" not in e.task.kind.forms) for e in examples]
         return Batch(
             inputs={name: self._send(tensor) for name, tensor in inputs.items()},
             targets=self._send(torch.tensor(targets, dtype=torch.float32)),
             classes=self._send(torch.tensor(classes)),
             heads=tuple(heads.items()),
             head_index=self._send(torch.tensor([places[example.task] for example in examples])),
+            size=sum(sizes),
+            weights=self._send(torch.tensor(sizes) / sum(sizes)) if any(t.kind.per_token for t in tasks) else None,
+            smoothing=self._send(torch.tensor(smoothing)) if any(smoothing) else None,
         )
 
     def forward(self, batch: Batch) -> Output:
@@ -141,14 +102,31 @@ class Network(nn.Module):
                 layer.train()
 
     def _answer(self, batch: Batch) -> Output:
-        with torch.autocast(self.device.type, torch.bfloat16, self._mixed_precision, cache_enabled=False):
-            representation = self.pretrained.represent(self.backbone, batch.inputs)
+        own = [name for name, kind in batch.heads if kind.own_head(name)]
+        with self.autocast():
+            representation, logits = self.pretrained.read(self.backbone, batch.inputs, own)
         representation = representation.float()  # heads are small, and a regression needs the digits
+        heads = {**self.fixed_heads, **self.heads}
         answers = [
-            _Answer(kind, self.heads[name](representation), batch.head_index == index)
+            Answer(kind, logits[name] if name in own else heads[name](representation), batch.head_index == index)
             for index, (name, kind) in enumerate(batch.heads)
         ]
         return Output(batch, representation, answers)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, self._mixed_precision, cache_enabled=False)
+
+    def substituted(self, weights: Mapping[str, Tensor]) -> AbstractContextManager[Any]:
+        """A block in which `weights` stand in for the network's own."""
+        return _reparametrize_module(self, dict(weights), tie_weights=True) if weights else nullcontext()
+
+    def distinct_state(self) -> dict[str, Tensor]:
+        """The weights and statistics. A tied weight is there once, under its first name."""
+        state = self.state_dict(keep_vars=True)
+        return {name: state[name] for name, first in self._first_names().items() if name == first}
+
+    def load_distinct_state(self, state: Mapping[str, Tensor]) -> None:
+        self.load_state_dict({**state, **{name: state[first] for name, first in self._first_names().items()}})
 
     def extra_pass(self, batch: Batch, weights: Mapping[str, Tensor] | None = None) -> Output:
         """A forward pass with `weights` in place of the network's own, which leaves BatchNorm's statistics."""
@@ -203,17 +181,36 @@ class Network(nn.Module):
 
     def _recomputation(self) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
         """A layer is recomputed after `functional_call` has returned, and must see the same weights again."""
-        if not self._substitutes:
-            return nullcontext(), nullcontext()
-        return nullcontext(), _reparametrize_module(self, dict(self._substitutes), tie_weights=True)
+        return nullcontext(), self.substituted(self._substitutes)
+
+    def _first_names(self) -> dict[str, str]:
+        firsts: dict[int, str] = {}
+        return {name: firsts.setdefault(id(weight), name) for name, weight in self.state_dict(keep_vars=True).items()}
+
+    def _size(self, example: Example) -> float:
+        """Within a task every target token counts the same, and between tasks every example does on average."""
+        task, count = example.task, self.pretrained.target_tokens
+        if not task.kind.per_token:
+            return 1.0
+        if task not in self._mean_target_tokens:
+            self._mean_target_tokens[task] = fmean(map(count, task.train or task.test))
+        return count(example) / self._mean_target_tokens[task]
 
     def _outputs(self, task: Task) -> dict[str, int]:
+        if task.class_prompts:
+            return {label: output for output, label in enumerate(task.labels)}
         head = self.head(task.head)
         assert head is not None, f"{task.name} has not started, so it has no head"
         return match_labels(task.labels, head.labels)
 
     def _send(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+
+
+def _unlabelled_target(example: Example) -> float:
+    if example.task.head == CHOICE_HEAD:
+        return example.input.original.choices.index(example.target)
+    return 0 if example.task.kind.per_token else example.target
 
 
 def precision(pretrained: Pretrained, device: torch.device) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,10 @@ class Layout(NamedTuple):
     width: int
     #: Where each text begins, counted through the flattened batch.
     starts: list[int]
+
+
+def lay_out(lengths: Sequence[int], *, pack: bool, few_shapes: bool) -> Layout:
+    return packed(lengths, few_shapes=few_shapes) if pack else padded(lengths)
 
 
 def padded(lengths: Sequence[int]) -> Layout:
@@ -47,10 +52,25 @@ def _first_fit(lengths: Sequence[int], width: int) -> Layout:
     return Layout(len(used), width, starts)
 
 
-def block_mask(segments: Tensor, dtype: torch.dtype) -> Tensor:
-    """The mask, [rows, 1, width, width], that keeps each token's attention inside its own segment.
+def fill(layout: Layout, texts: Sequence[np.ndarray], padding: int = 0) -> np.ndarray:
+    """[rows, width], with each text's values in its place."""
+    grid = np.full(layout.rows * layout.width, padding, dtype=np.int64)
+    for start, values in zip(layout.starts, texts, strict=True):
+        grid[start : start + len(values)] = values
+    return grid.reshape(layout.rows, layout.width)
+
+
+def segments(layout: Layout, lengths: Sequence[int]) -> np.ndarray:
+    """Each token's text, counted from 1, and 0 for padding."""
+    return fill(layout, [np.full(length, number) for number, length in enumerate(lengths, 1)])
+
+
+def block_mask(queries: Tensor, dtype: torch.dtype, *, keys: Tensor | None = None, causal: bool = False) -> Tensor:
+    """From segments, the mask [rows, 1, queries, keys] that keeps each token's attention inside its own.
 
     It is additive, because eager attention would add a boolean one to the scores as ones and zeros.
     """
-    apart = segments[:, None, :, None] != segments[:, None, None, :]
+    apart = queries[:, None, :, None] != (queries if keys is None else keys)[:, None, None, :]
+    if causal:
+        apart |= torch.ones_like(apart[0, 0]).triu(1)
     return torch.zeros_like(apart, dtype=dtype).masked_fill_(apart, torch.finfo(dtype).min)

@@ -1,4 +1,4 @@
-"""Any `nn.Module` that maps a batch of inputs to class scores."""
+"""Any `nn.Module` that maps a batch of inputs to class scores, or to one number."""
 
 import copy
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from clforget.errors import UserError, first_line, unknown
 from clforget.hashing import digest, methods_of
-from clforget.models.head import Head
-from clforget.models.pretrained import Pretrained
+from clforget.models.head import VALUE, Head
+from clforget.models.pretrained import Pretrained, Reading
 
 
 class PlainModel(Pretrained):
@@ -25,7 +25,8 @@ class PlainModel(Pretrained):
         self._body: nn.Module = nn.Identity()
         if head is None:
             self.own_head = Head(self._body)
-            self.own_head.grow([str(label) for label in range(scores.shape[1])], nn.Identity())
+            labels = [VALUE] if scores.shape[1] == 1 else [str(label) for label in range(scores.shape[1])]
+            self.own_head.grow(labels, nn.Identity())
         else:
             self._detach_head(head, sample, scores)
         self.representation_size = self._try(sample).shape[1]
@@ -33,12 +34,12 @@ class PlainModel(Pretrained):
     def collate(self, inputs: Sequence[Any], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
         return {"x": torch.stack([torch.as_tensor(x) for x in inputs])}
 
-    def represent(self, backbone: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+    def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> Reading:
         # In eval mode, torch's fused transformer layer reads its weights directly, and so skips adapters.
         fused = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            return backbone(inputs["x"])
+            return Reading(backbone(inputs["x"]))
         finally:
             torch.backends.mha.set_fastpath_enabled(fused)
 
@@ -62,7 +63,7 @@ class PlainModel(Pretrained):
     @torch.no_grad()
     def _try(self, sample: Any) -> Tensor:
         try:
-            outputs = self.represent(self.backbone, self.collate([sample], pack=False, few_shapes=False))
+            outputs, _ = self.read(self.backbone, self.collate([sample], pack=False, few_shapes=False))
         except (RuntimeError, TypeError) as error:
             raise UserError(f"{self.name} fails on the first training example: {first_line(error)}") from error
         if not isinstance(outputs, Tensor) or outputs.ndim != 2:

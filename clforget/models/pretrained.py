@@ -1,13 +1,23 @@
 """The model as it came. Each run trains a copy."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from clforget.errors import UserError
 from clforget.models.head import Head
-from clforget.tasks.task import Example
+from clforget.tasks.task import Example, Task
+
+
+class Reading(NamedTuple):
+    #: What a head reads, [examples, representation_size].
+    representation: Tensor
+    #: The answers of the model's own head, by the names that the kinds give it.
+    logits: Mapping[str, Tensor] = MappingProxyType({})
 
 
 class Pretrained(ABC):
@@ -20,10 +30,27 @@ class Pretrained(ABC):
     fingerprint: str
     #: The trained head that it came with, from which a shared head starts.
     own_head: Head | None = None
+    #: The parts of the backbone that follow its last hidden state, where no adapter goes.
+    head_paths: tuple[str, ...] = ()
 
-    def encode(self, inputs: Sequence[Any], max_length: int) -> Sequence[Any]:
+    def trained_further(self, backbone: nn.Module, head: Head | None, fingerprint: str) -> "Pretrained":
+        """The same model, as if it had come with other weights."""
+        model = copy.copy(self)
+        model.backbone, model.own_head, model.fingerprint = backbone, head, fingerprint
+        return model
+
+    def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> Sequence[Any]:
         """The work on a data set's inputs that is done once, for all strategies."""
+        if task.kind.own_head(task.name):
+            raise UserError(f"{self.name} cannot run {task.kind.name}, which needs a model such as CLIP or SigLIP.")
         return inputs
+
+    def sequences(self, encoded: Any) -> list[Any]:
+        """An input as inputs of one sequence each."""
+        return [encoded]
+
+    def target_tokens(self, example: Example) -> int:
+        return 0
 
     def length(self, example: Example) -> int:
         """The size by which examples are sorted, when their order is free, so that batches need less padding."""
@@ -34,8 +61,8 @@ class Pretrained(ABC):
         """Encoded inputs as one batch, on the host."""
 
     @abstractmethod
-    def represent(self, backbone: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
-        """What a head reads, [examples, representation_size], from a copy of the backbone."""
+    def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> Reading:
+        """A batch through a copy of the backbone. `heads` are the names under which its own head is asked."""
 
     @abstractmethod
     def new_head(self) -> Head:

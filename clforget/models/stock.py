@@ -12,16 +12,14 @@ from torch import nn
 
 from clforget.errors import UserError, first_line
 from clforget.hashing import digest
-from clforget.models.families import Family
-from clforget.models.head import Head
+from clforget.models.families import OTHER_FAMILIES, Family
+from clforget.models.head import VALUE, Head
 from clforget.models.pretrained import Pretrained
 from clforget.seeding import Stream
 
 log = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Family)
-#: The name of a regression head's only output.
-VALUE = "value"
 
 
 @contextmanager
@@ -49,7 +47,7 @@ def family_of(config: Any, families: Mapping[str, F], modality: str) -> F:
     if config.model_type not in families:
         raise UserError(
             f"a {config.model_type!r} model cannot run {modality} tasks. "
-            f"These architectures can: {', '.join(families)}."
+            f"These architectures can: {', '.join([*families, *OTHER_FAMILIES[modality]])}."
         )
     return families[config.model_type]
 
@@ -60,9 +58,8 @@ class StockModel(Pretrained):
     def __init__(self, stock: Any, family: Family, missing: Sequence[str]) -> None:
         config = stock.config
         self.name = config.name_or_path or config.model_type
-        settings = {key: value for key, value in config.to_dict().items() if key not in _INCIDENTAL}
-        self.fingerprint = digest(settings, *stock.state_dict().values())
-        self._spread = getattr(config, "initializer_range", 0.02)
+        self.fingerprint = fingerprint_of(stock)
+        self._config = config
 
         layers = [stock.get_submodule(part) if isinstance(part, str) else part() for part in family.body]
         self._body = nn.Sequential(*layers).float()
@@ -71,9 +68,7 @@ class StockModel(Pretrained):
         self._features = output.in_features
         self.representation_size = next(m for m in [*layers, output] if isinstance(m, nn.Linear)).in_features
         if f"{family.output}.weight" not in missing:
-            self.own_head = Head(self._body)
-            names = [config.id2label[index] for index in range(config.num_labels)]
-            self.own_head.grow([VALUE] if len(names) == 1 else names, output)
+            self.own_head = head_of(config, self._body, output)
 
         self.backbone = stock.base_model.eval()
         if any(str(part).startswith(f"{stock.base_model_prefix}.pooler") for part in family.body):
@@ -85,23 +80,39 @@ class StockModel(Pretrained):
     def new_head(self) -> Head:
         body = copy.deepcopy(self._body)
         for index in self._untrained:
-            self._initialise(body[index])
+            _initialise(body[index], self._config)
         return Head(body)
 
     def new_outputs(self, labels: Sequence[str]) -> nn.Module:
-        return self._initialise(nn.Linear(self._features, len(labels)))
+        return fresh_linear(self._features, len(labels), self._config)
 
-    def _initialise(self, layer: Any) -> nn.Module:
-        nn.init.normal_(layer.weight, std=self._spread)
+
+def fingerprint_of(stock: Any) -> str:
+    incidental = ("_name_or_path", "transformers_version")
+    settings = {key: value for key, value in stock.config.to_dict().items() if key not in incidental}
+    return digest(settings, *stock.state_dict().values())
+
+
+def head_of(config: Any, body: nn.Module, output: nn.Module) -> Head:
+    """The trained head that a checkpoint came with."""
+    head, names = Head(body), [config.id2label[index] for index in range(config.num_labels)]
+    head.grow([VALUE] if len(names) == 1 else names, output)
+    return head
+
+
+def fresh_linear(inputs: int, outputs: int, config: Any, *, bias: bool = True) -> nn.Module:
+    return _initialise(nn.Linear(inputs, outputs, bias=bias), config)
+
+
+def _initialise(layer: Any, config: Any) -> nn.Module:
+    nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", 0.02))
+    if layer.bias is not None:
         nn.init.zeros_(layer.bias)
-        return layer
-
-
-_INCIDENTAL = ("_name_or_path", "transformers_version")
+    return layer
 
 
 def load_stock(auto_class: Any, model_id: str, config: Any, revision: str | None, dtype: str) -> tuple[Any, list[str]]:
-    """The stock classifier, in `dtype` whatever the checkpoint's own, and the weights that were missing."""
+    """The stock model, in `dtype` whatever the checkpoint's own, and the weights that were missing."""
     stock, report = auto_class.from_pretrained(
         model_id, config=config, revision=revision, dtype=getattr(torch, dtype), output_loading_info=True
     )

@@ -6,30 +6,35 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from clforget.errors import UserError, unknown
 
-#: What architectures call their query and value projections. The first DeBERTa fuses them with the key.
+#: What architectures call their query and value projections. The last few fuse them with the key.
 QUERY_AND_VALUE = {
     *("query", "value"),
     *("q_lin", "v_lin"),
     *("q_proj", "v_proj"),
     *("query_proj", "value_proj"),
     *("q", "v"),
-    "in_proj",
+    *("in_proj", "c_attn", "qkv_proj", "query_key_value"),
 }
+#: GPT-2's Conv1D is a linear layer with its weight transposed.
+LINEAR = (nn.Linear, Conv1D)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def find_targets(backbone: nn.Module, targets: str | Sequence[str] | None) -> dict[str, nn.Module]:
+def find_targets(
+    backbone: nn.Module, targets: str | Sequence[str] | None, head_paths: Sequence[str] = ()
+) -> dict[str, nn.Module]:
     """Layers by path. See `Run.target_layers`."""
-    layers = _adaptable(backbone)
+    layers = adaptable(backbone, head_paths)
     attention = {path: layer for path, layer in layers.items() if path.split(".")[-1] in QUERY_AND_VALUE}
     if targets is None:
         found = attention or layers
     elif targets == "all":
         # A transformer's only convolution is its patch embedding, which is no more a target than a word's.
-        found = {path: layer for path, layer in layers.items() if not attention or isinstance(layer, nn.Linear)}
+        found = {path: layer for path, layer in layers.items() if not attention or isinstance(layer, LINEAR)}
     else:
         found = {}
         for name in [targets] if isinstance(targets, str) else targets:
@@ -46,19 +51,23 @@ def fused_outputs(backbone: nn.Module, path: str) -> dict[str, Tensor]:
     """See `Run.fused_outputs`."""
     owner, _, name = path.rpartition(".")
     attention: Any = backbone.get_submodule(owner)
-    if name != "in_proj" or not hasattr(attention, "num_attention_heads"):
+    if name == "c_attn" and isinstance(attention.c_attn, Conv1D):
+        outputs = torch.arange(attention.c_attn.nf).view(1, 3, -1)
+    elif name == "in_proj" and hasattr(attention, "num_attention_heads"):  # DeBERTa lays them out head by head
+        outputs = torch.arange(attention.in_proj.out_features).view(attention.num_attention_heads, 3, -1)
+    else:
         return {}
-    # DeBERTa lays them out head by head.
-    outputs = torch.arange(attention.in_proj.out_features).view(attention.num_attention_heads, 3, -1)
     return {part: outputs[:, index].flatten() for index, part in enumerate(("query", "key", "value"))}
 
 
-def _adaptable(backbone: nn.Module) -> dict[str, nn.Module]:
+def adaptable(backbone: nn.Module, head_paths: Sequence[str]) -> dict[str, nn.Module]:
+    in_head = tuple(f"{path}." for path in head_paths)
     uses = Counter(id(weight) for _, weight in backbone.named_parameters(remove_duplicate=False))
     # nn.MultiheadAttention reads this layer's weight without calling it, so an adapter there would be idle.
     uncalled = [layer.out_proj for layer in backbone.modules() if isinstance(layer, nn.MultiheadAttention)]
     return {
         path: layer
         for path, layer in backbone.named_modules()
-        if isinstance(layer, (nn.Linear, *CONVOLUTIONS)) and uses[id(layer.weight)] == 1 and layer not in uncalled
+        if isinstance(layer, LINEAR + CONVOLUTIONS) and uses[id(layer.weight)] == 1
+        if layer not in uncalled and not f"{path}.".startswith(in_head)
     }

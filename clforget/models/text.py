@@ -1,32 +1,40 @@
-"""Text encoders: tokenising, packing, and reading each text's first token."""
+"""Text encoders. A head reads a text's first token, and the model's own head fills in masked ones."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from clforget.errors import UserError
+from clforget.hashing import digest
 from clforget.models import packing
 from clforget.models.families import TEXT_FAMILIES
 from clforget.models.stock import StockModel, family_of, load_stock, loading
-from clforget.tasks.task import Example
+from clforget.models.tokens import (
+    Encoded,
+    Passage,
+    TokenModel,
+    compute_dtype,
+    load_tokenizer,
+    outside_base_model,
+    tokens,
+)
+from clforget.tasks.task import Task
 
-log = logging.getLogger(__name__)
-
-TEXTS_AT_ONCE = 4096
+MASKED_SHARE = 0.15
 
 
-class TextModel(StockModel):
-    """An encoded text is an array of shape [2, tokens]: token ids above token types."""
-
-    def __init__(self, stock: Any, tokenizer: Any, missing: Sequence[str]) -> None:
+class TextModel(StockModel, TokenModel):
+    def __init__(self, stock: Any, tokenizer: Any, missing: Sequence[str], masked: Any = None) -> None:
+        """With `masked`, the same checkpoint as an `AutoModelForMaskedLM`, that is the backbone."""
         config = stock.config
         family = family_of(config, TEXT_FAMILIES, "text")
         super().__init__(stock, family, missing)
+        if masked is not None:
+            self.backbone, self.head_paths = masked.eval(), outside_base_model(masked)
+            self.fingerprint = digest(self.fingerprint, *masked.state_dict().values())
         self._tokenizer = tokenizer
         self._padding_id = config.pad_token_id or 0
         self._first_position = self._padding_id + 1 if family.positions_follow_padding else 0
@@ -35,77 +43,47 @@ class TextModel(StockModel):
         self.packs = family.packs and self._packing_is_exact()
 
     @classmethod
-    def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32") -> "TextModel":
+    def load(
+        cls, model_id: str, revision: str | None = None, dtype: str = "float32", *, masked: bool = False
+    ) -> "TextModel":
         with loading(model_id):
             config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
             family_of(config, TEXT_FAMILIES, "text")
-            tokenizer = transformers.AutoTokenizer.from_pretrained(model_id, revision=revision)
-            if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up when there is none
-                raise UserError(f"{model_id} has no tokenizer. Save one there with tokenizer.save_pretrained.")
+            tokenizer = load_tokenizer(model_id, revision)
             auto_class = transformers.AutoModelForSequenceClassification
             stock, missing = load_stock(auto_class, model_id, config, revision, dtype)
-        return cls(stock, tokenizer, missing)
+            filler = None
+            if masked:
+                filler, lacking = load_stock(transformers.AutoModelForMaskedLM, model_id, config, revision, dtype)
+                if lacking or tokenizer.mask_token_id is None:
+                    raise UserError(f"{model_id} came without its head for masked tokens, so it has no perplexity.")
+        return cls(stock, tokenizer, missing, filler)
 
-    def encode(self, inputs: Sequence[Any], max_length: int) -> list[np.ndarray]:
-        """`inputs` are texts, or pairs of them."""
-        encoded = []
-        for start in range(0, len(inputs), TEXTS_AT_ONCE):
-            texts = [inputs[index] for index in range(start, min(start + TEXTS_AT_ONCE, len(inputs)))]
-            tokens = self._tokenizer(texts, truncation=True, max_length=min(max_length, self._most_tokens))
-            ids = tokens["input_ids"]
-            types = tokens.get("token_type_ids") or [[0] * len(row) for row in ids]
-            encoded += [np.array(pair, dtype=np.int32) for pair in zip(ids, types, strict=True)]
-        return encoded
+    def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Encoded]:
+        if task.kind.prompted:
+            raise UserError(f"{self.name} is an encoder, and cannot run {task.kind.name}. GPT-2, Llama and T5 can.")
+        passages = []
+        for row in self._tokenized(inputs, task.settings.max_length, return_special_tokens_mask=True):
+            passage = Passage(tokens(row["input_ids"]), types=tokens(row.get("token_type_ids", 0)))
+            passages.append(self._masked(passage, row["special_tokens_mask"]) if task.kind.per_token else passage)
+        return [Encoded((passage,)) for passage in passages]
 
-    def length(self, example: Example) -> int:
-        return example.input.shape[1]
+    def _masked(self, passage: Passage, special: Sequence[int]) -> Passage:
+        """The text itself seeds the choice, so that every model is asked the same."""
+        words = np.flatnonzero(np.logical_not(special))
+        count = max(1, round(MASKED_SHARE * len(words)))
+        reads = np.sort(np.random.default_rng(passage.ids.tolist()).permutation(words)[:count])
+        ids = passage.ids.copy()
+        ids[reads] = self._tokenizer.mask_token_id
+        return passage._replace(ids=ids, reads=reads, targets=passage.ids[reads])
 
-    def collate(self, inputs: Sequence[np.ndarray], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
-        lengths = [text.shape[1] for text in inputs]
-        layout = packing.packed(lengths, few_shapes=few_shapes) if pack and self.packs else packing.padded(lengths)
-        grid = np.zeros((4, layout.rows * layout.width), dtype=np.int64)
-        grid[0] = self._padding_id
-        for segment, (text, start, length) in enumerate(zip(inputs, layout.starts, lengths, strict=True), 1):
-            span = slice(start, start + length)
-            grid[:2, span] = text
-            grid[2, span] = np.arange(length) + self._first_position
-            grid[3, span] = segment
-        planes = torch.from_numpy(grid).view(4, layout.rows, layout.width)
-        names = ("input_ids", "token_type_ids", "position_ids", "segments")
-        return {**dict(zip(names, planes, strict=True)), "starts": torch.tensor(layout.starts)}
-
-    def represent(self, backbone: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
-        return self._first_tokens(backbone, inputs, block_mask=self.packs)
-
-    def _first_tokens(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Tensor:
+    def _run(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Any:
         arguments = {"input_ids": inputs["input_ids"]}
         if self._has_token_types:
             arguments["token_type_ids"] = inputs["token_type_ids"]
         if block_mask:
             arguments["position_ids"] = inputs["position_ids"]
-            arguments["attention_mask"] = packing.block_mask(inputs["segments"], _compute_dtype(backbone))
+            arguments["attention_mask"] = packing.block_mask(inputs["segments"], compute_dtype(backbone))
         else:
             arguments["attention_mask"] = (inputs["segments"] > 0).long()
-        hidden = backbone(**arguments, return_dict=True).last_hidden_state
-        return hidden.flatten(0, 1).index_select(0, inputs["starts"])
-
-    @torch.no_grad()
-    def _packing_is_exact(self) -> bool:
-        """Try it, since a configuration or a release of transformers can break what holds for the family."""
-        lengths = [min(length, self._most_tokens) for length in (7, 3, 4)]
-        texts = [np.stack([np.arange(length) + 5 + length, np.zeros(length)]) for length in lengths]
-        self.packs = True
-        together = self.collate(texts, pack=True, few_shapes=False)
-        apart = self.collate(texts, pack=False, few_shapes=False)
-        expected = self._first_tokens(self.backbone, apart, block_mask=False)
-        found = self._first_tokens(self.backbone, together, block_mask=True)
-        tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2
-        exact = bool((found - expected).norm() <= tolerance * expected.norm())
-        if not exact:
-            log.warning("packing would change the outputs of %s, so its batches are padded", self.name)
-        return exact
-
-
-def _compute_dtype(backbone: Any) -> torch.dtype:
-    device_type = backbone.device.type
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else backbone.dtype
+        return backbone(**arguments, return_dict=True)

@@ -10,7 +10,8 @@ from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from clforget.reporting.tables import by_order_and_strategy, in_percent
+from clforget.reporting.tables import by_order_and_strategy
+from clforget.tasks.metrics import METRICS
 from clforget.tracking.files import replacing
 from clforget.tracking.results import Results, RunResult
 
@@ -36,7 +37,7 @@ def plot_retention(results: Results, path: Path) -> Path:
         figure = Figure(figsize=(max(3.6 * columns, 6), 3.2 * rows + 0.9), layout="constrained")
         for index, (order, name, strategies) in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, index)
-            role = " (probe)" if name in results.probes else ""
+            role = " (probe)" if name not in next(iter(strategies.values()))[0].order else ""
             axes.set_title(f"{order}: {name}{role}" if several_orders else name + role, fontsize=11)
             _draw(axes, name, strategies, results)
         handles, labels = figure.axes[0].get_legend_handles_labels()
@@ -49,7 +50,7 @@ def plot_retention(results: Results, path: Path) -> Path:
 
 
 def _draw(axes: Axes, name: str, strategies: Mapping[str, Sequence[RunResult]], results: Results) -> None:
-    percent = in_percent(results, [name])
+    percent = METRICS[results.score_metrics[name]].is_share
     order = next(iter(strategies.values()))[0].order
     steps = np.arange(len(order) + 1)
     for index, (strategy, seeds) in enumerate(strategies.items()):

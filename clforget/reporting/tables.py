@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from clforget.tasks.metrics import METRICS
+from clforget.tasks.metrics import METRICS, UNIT_SCALE, Metric
 from clforget.tracking.results import Results, RunResult
 
 SUMMARY_COLUMNS = {
@@ -30,28 +30,58 @@ def by_order_and_strategy(results: Results) -> dict[str, dict[str, list[RunResul
     return groups
 
 
-def in_percent(results: Results, names: Sequence[str]) -> bool:
-    return all(METRICS[results.score_metrics[name]].higher_is_better for name in names)
-
-
 def results_tables(results: Results) -> Iterator[Table]:
-    """One table an order, with a row a strategy."""
-    for strategies in by_order_and_strategy(results).values():
-        first = next(iter(strategies.values()))
-        percent = in_percent(results, [*results.tasks, *results.probes])
-        runs = [run for seeds in strategies.values() for run in seeds]
-        shown = [name for name in SUMMARY_COLUMNS if any(run.metrics.get(name) is not None for run in runs)]
-        table = _table(f"{results.scenario}: {' → '.join(first[0].order)}", "strategy")
-        notes = ["scores in %" if percent else "errors are negated, so a higher average is better"]
-        notes.append(f"mean ± standard deviation over {len(first)} seeds" if len(first) > 1 else "one seed")
-        table.caption = "; ".join(notes)
-        for heading in [*(SUMMARY_COLUMNS[name] for name in shown), "weights", "seconds"]:
-            table.add_column(heading, justify="right", no_wrap=True)
-        for strategy, seeds in strategies.items():
-            cells = [_spread([run.metrics.get(name) for run in seeds], percent) for name in shown]
-            seconds = fmean(run.train_seconds for run in seeds)
-            table.add_row(Text(strategy), *cells, f"{seeds[0].trainable_parameters:,}", f"{seconds:.0f}")
-        yield table
+    """For each order, or for all independent tasks at once: the summary and, where they add to it, the scores."""
+    orders = by_order_and_strategy(results)
+    for group in [orders] if results.independent else [{name: runs} for name, runs in orders.items()]:
+        runs = [run for strategies in group.values() for seeds in strategies.values() for run in seeds]
+        tasks = "each task alone" if results.independent else " → ".join(runs[0].order)
+        yield _summary_table(f"{results.scenario}: {tasks}", runs, [METRICS[m] for m in results.score_metrics.values()])
+        metrics = [metric for by_metric in runs[0].scores_by_metric.values() for metric in by_metric]
+        plain = len(metrics) == len(runs[0].order) and all(METRICS[metric].is_share for metric in metrics)
+        if results.independent or not plain:
+            yield _scores_table(group, results)
+
+
+def _summary_table(title: str, runs: Sequence[RunResult], metrics: Sequence[Metric]) -> Table:
+    """A row a strategy. A seed's independent tasks are averaged, and their seconds added."""
+    strategies: dict[str, dict[int, list[RunResult]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        strategies[run.strategy][run.seed].append(run)
+    percent, count = all(metric.scale == UNIT_SCALE for metric in metrics), len({run.seed for run in runs})
+    shown = [name for name in SUMMARY_COLUMNS if any(run.metrics.get(name) is not None for run in runs)]
+    table = _table(title, "strategy")
+    notes = ["scores in %" if percent else "errors are negated, so a higher average is better"]
+    notes += ["perplexity enters as its inverse"] * (METRICS["perplexity"] in metrics)
+    notes.append(f"mean ± standard deviation over {count} seeds" if count > 1 else "one seed")
+    table.caption = "; ".join(notes)
+    for heading in [*(SUMMARY_COLUMNS[name] for name in shown), "weights", "seconds"]:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for strategy, seeds in strategies.items():
+        cells = [_spread([_mean_of(own, name) for own in seeds.values()], percent) for name in shown]
+        seconds = fmean(sum(run.train_seconds for run in own) for own in seeds.values())
+        weights = next(iter(seeds.values()))[0].trainable_parameters
+        table.add_row(Text(strategy), *cells, f"{weights:,}", f"{seconds:.0f}")
+    return table
+
+
+def _scores_table(orders: Mapping[str, Mapping[str, Sequence[RunResult]]], results: Results) -> Table:
+    """A row a score, and a column a strategy."""
+    table = _table("Scores at the end", *["trained on"] * (len(orders) > 1), "scored on", "metric")
+    for heading in ["as it came", *dict.fromkeys(run.strategy for run in results.runs)]:
+        table.add_column(Text(heading), justify="right", overflow="fold")
+    for order, strategies in orders.items():
+        for name, by_metric in next(iter(strategies.values()))[0].scores_by_metric.items():
+            for metric, series in by_metric.items():
+                ends = [[run.scores_by_metric[name][metric][-1] for run in seeds] for seeds in strategies.values()]
+                cells = [_spread(values, METRICS[metric].is_share) for values in [series[:1], *ends]]
+                table.add_row(*[Text(order)] * (len(orders) > 1), Text(name), metric, *cells)
+    return table
+
+
+def _mean_of(runs: Sequence[RunResult], metric: str) -> float | None:
+    present = [value for run in runs if (value := run.metrics.get(metric)) is not None]
+    return fmean(present) if present else None
 
 
 def check_table(report: Mapping[str, Any]) -> Table:
@@ -59,13 +89,15 @@ def check_table(report: Mapping[str, Any]) -> Table:
     for heading in ("train", "validation", "test"):
         table.add_column(heading, justify="right")
     table.add_column("score")
-    table.add_column("labels (training rows)")
-    for role in ("task", "probe"):
-        for task in report[f"{role}s"]:
+    table.add_column("labels (training rows), or an example")
+    for group in ("pretraining", "tasks", "probes", "references"):
+        for task in report[group]:
             labels = [f"{label} ({count})" for label, count in task["labels"].items()]
             if len(labels) > MOST_LABELS_SHOWN:
                 labels = [f"{len(labels)} labels: {labels[0]}", labels[1], "…"]
-            rows = [f"{task[split]:,}" for split in ("train", "validation", "test")]
+            if "example" in task:
+                labels = [f"{task['example']['prompt']!r:.100} → {task['example']['target']!r:.60}"]
+            role, rows = group.removesuffix("s"), [f"{task[split]:,}" for split in ("train", "validation", "test")]
             table.add_row(Text(task["name"]), role, *rows, task["metrics"][0], Text(", ".join(labels)))
     return table
 

@@ -1,22 +1,67 @@
 """Predictions and scores of one task or probe, at one point in the sequence."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from clforget.errors import UserError
-from clforget.retention import ridge
+from clforget.retention import inference, ridge
+from clforget.tasks.kind import Form
 from clforget.tasks.labels import match_labels
 from clforget.tasks.metrics import METRICS
 from clforget.tasks.task import Example, Task
 from clforget.training.learner import Learner
 
+#: An answer for each example, in each form that the task's metrics read.
+Predictions = Mapping[Form, list[Any]]
 
-def predict(learner: Learner, task: Task, examples: Sequence[Example], *, probe: bool) -> list[Any] | None:
-    """The answers to `examples`, or None if no trained head can give them."""
+
+def predict(learner: Learner, task: Task, examples: Sequence[Example], *, probe: bool) -> Predictions | None:
+    """None if no trained head can answer."""
+    predictions = {form: _answers(learner, task, examples, form, probe=probe) for form in task.forms}
+    return {form: answers for form, answers in predictions.items() if answers is not None} or None
+
+
+def score(task: Task, examples: Sequence[Example], predictions: Predictions | None) -> dict[str, float | None]:
+    if predictions is None:
+        return dict.fromkeys(task.metrics)
+    targets = [example.target for example in examples]
+    return {name: METRICS[name].compute(targets, predictions[METRICS[name].form], task.labels) for name in task.metrics}
+
+
+def agreement(task: Task, before: Predictions | None, now: Predictions | None) -> float | None:
+    """The task's first metric of answers, with those of the model as it came in place of the targets."""
+    metric = next((METRICS[name] for name in task.metrics if METRICS[name].form != "likelihood"), None)
+    if metric is None or before is None or now is None:
+        return None
+    targets = [(answer,) if metric.form == "text" else answer for answer in before[metric.form]]
+    return metric.compute(targets, now[metric.form], task.labels)
+
+
+def oriented(task: Task, value: float | None) -> float | None:
+    """A value of the task's score, turned round if lower is better."""
+    return None if value is None else METRICS[task.metrics[0]].oriented(value)
+
+
+def _answers(learner: Learner, task: Task, examples: Sequence[Example], form: Form, *, probe: bool) -> list[Any] | None:
+    if form == "text":
+        return inference.texts(learner, task, examples)
+    if form == "likelihood":
+        totals = _finite(inference.log_likelihoods(learner, task, examples)).tolist()
+        counts = map(learner.network.pretrained.target_tokens, examples)
+        return [{"nll": -total, "tokens": count} for total, count in zip(totals, counts, strict=True)]
     if task.head is None:
         return _fit_and_predict(learner, task, examples)
+    if task.kind.prompted:
+        best = _finite(inference.logits(learner, task, examples)).argmax(1).tolist()
+        return [example.input.original.choices[index] for example, index in zip(examples, best, strict=True)]
+    labels = task.labels if task.class_prompts else _labels_of_head(learner, task, probe=probe)
+    return None if labels is None else task.kind.predict(_finite(inference.logits(learner, task, examples)), labels)
+
+
+def _labels_of_head(learner: Learner, task: Task, *, probe: bool) -> list[str] | None:
+    """The head's labels, as the task spells them, if it is ready to answer."""
     head = learner.network.head(task.head)
     if head is None:
         return None
@@ -25,25 +70,11 @@ def predict(learner: Learner, task: Task, examples: Sequence[Example], *, probe:
     if task.labels and len(outputs) < (1 if probe else len(task.labels)):
         return None
     spellings = {output: label for label, output in outputs.items()}
-    _, logits = learner.outputs(task, examples)
-    assert logits is not None
-    return task.kind.predict(_finite(logits), [spellings.get(i, label) for i, label in enumerate(head.labels)])
-
-
-def score(task: Task, examples: Sequence[Example], predictions: Sequence[Any] | None) -> dict[str, float | None]:
-    if predictions is None:
-        return dict.fromkeys(task.metrics)
-    targets = [example.target for example in examples]
-    return {name: METRICS[name].compute(targets, predictions, task.labels) for name in task.metrics}
-
-
-def oriented(task: Task, value: float | None) -> float | None:
-    """A value of the task's score, turned round if lower is better."""
-    return value if value is None or METRICS[task.metrics[0]].higher_is_better else -value
+    return [spellings.get(output, label) for output, label in enumerate(head.labels)]
 
 
 def _fit_and_predict(learner: Learner, probe: Task, examples: Sequence[Example]) -> list[Any]:
-    features = _finite(learner.outputs(probe, [*probe.train, *examples])[0]).double().numpy()
+    features = _finite(inference.representations(learner, probe, [*probe.train, *examples])).double().numpy()
     fit = ridge.predict_labels if probe.kind.has_labels else ridge.predict_numbers
     count = len(probe.train)
     return fit(features[:count], [example.target for example in probe.train], features[count:])

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
@@ -16,17 +17,19 @@ from clforget.models.network import precision
 from clforget.models.pretrained import Pretrained
 from clforget.recipe import Recipe
 from clforget.reporting.progress import Reporter
-from clforget.retention.scoring import oriented, predict, score
+from clforget.retention.scoring import Predictions, oriented, predict, score
 from clforget.retention.summary import summarise
+from clforget.runner.diagnosis import Diagnosis, spread
 from clforget.scenario.experiences import TaskSequence
-from clforget.tasks.task import Task
-from clforget.tracking.checkpoints import Checkpoint, boundary_keys, scoring_key
+from clforget.tasks.task import SHARED_HEAD, Task
+from clforget.tracking.checkpoints import Checkpoint, boundary_keys, scoring_key, training_key
 from clforget.tracking.files import safe_name
 from clforget.tracking.mlflow_log import RunLog, Tracker
 from clforget.tracking.results import RunResult, write_predictions
 from clforget.training.learner import Learner, TaskRecord
 
 COSTS = ("trainable_parameters", "state_bytes", "examples_seen", "train_seconds", "eval_seconds")
+SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Setting:
     out: Path
     tracker: Tracker
     reporter: Reporter
+    diagnosis: Diagnosis | None = None
 
 
 class SequenceRun:
@@ -45,9 +49,10 @@ class SequenceRun:
 
     def __init__(self, setting: Setting, sequence: TaskSequence, order_name: str, recipe: Recipe, seed: int) -> None:
         self._setting, self._recipe = setting, recipe
-        self._tasks, self._probes = sequence.tasks, sequence.probes
+        self._sequence, self._tasks, self._probes = sequence, sequence.tasks, sequence.probes
+        self._references = [task for task in sequence.references if task.name in recipe.references()]
         self._learner: Learner | None = None
-        self._predictions: list[tuple[Task, int, list[Any]]] = []
+        self._predictions: dict[Task, list[Predictions | None]] = {task: [] for task in sequence.scored}
         self.result = RunResult(
             strategy=recipe.text,
             seed=seed,
@@ -58,13 +63,14 @@ class SequenceRun:
             precision=precision(setting.model, setting.device),
         )
         platform = f"{self.result.device} {self.result.precision}"
-        self._keys = boundary_keys(setting.model.fingerprint, platform, recipe.fingerprint(), seed, self._tasks)
+        method = digest(recipe.fingerprint(), list(map(training_key, self._references)))
+        self._keys = boundary_keys(setting.model.fingerprint, platform, method, seed, self._tasks)
         self.result.checkpoints = self._keys[1:]
 
     def execute(self, name: str) -> RunResult:
         """`name` is what the run is called in MLflow and in progress lines."""
-        result, everything = self.result, [*self._tasks, *self._probes]
-        scored = [(task.fingerprints, task.name, task.metrics) for task in everything]
+        result = self.result
+        scored = [(task.fingerprints, task.name, task.metrics, task.decoding) for task in self._sequence.scored]
         key = digest(self._keys[-1], result.strategy, result.order_name, scored)
         done = len(list(takewhile(Checkpoint.exists, map(self._checkpoint, range(1, len(self._keys))))))
         with within(name), self._setting.tracker.run(key, name, self._parameters(), done) as log:
@@ -81,10 +87,16 @@ class SequenceRun:
                 latest = {name: series[-1] for name, series in result.scores.items()}
                 self._setting.reporter.scored(title, latest, found_done=task.name not in result.trained_tasks)
             self._summarise()
+            log.layers(result.layers)
             log.summary({**result.metrics, **{cost: getattr(result, cost) for cost in COSTS}})
             result.predictions = f"predictions/{safe_name(result.strategy)}-{result.seed}-{key[:8]}.jsonl"
             write_predictions(self._setting.out / result.predictions, self._prediction_rows())
         return result
+
+    def final_model(self) -> Pretrained:
+        """What the last task left, as a model to start from."""
+        network = self._learner_after(len(self._tasks)).network.cpu()
+        return self._setting.model.trained_further(network.backbone, network.head(SHARED_HEAD), self._keys[-1])
 
     def _train(self, position: int, title: str) -> TaskRecord:
         result, task, checkpoint = self.result, self._tasks[position - 1], self._checkpoint(position)
@@ -111,17 +123,26 @@ class SequenceRun:
         return record
 
     def _score_all(self, position: int, log: RunLog) -> None:
-        for task in [*self._tasks, *self._probes]:
+        for task in self._sequence.scored:
             predictions = self._predict(position, task, "test")
             scores = score(task, task.test, predictions)
             log.scores(task.name, scores, position)
             self.result.scores.setdefault(task.name, []).append(scores[task.metrics[0]])
             for metric, value in scores.items():
                 self.result.scores_by_metric.setdefault(task.name, {}).setdefault(metric, []).append(value)
-            if predictions is not None:
-                self._predictions.append((task, position, predictions))
+            self._predictions[task].append(predictions)
+        if self._setting.diagnosis:
+            self._diagnose(self._setting.diagnosis, position, log)
 
-    def _predict(self, position: int, task: Task, split: str) -> list[Any] | None:
+    def _diagnose(self, diagnosis: Diagnosis, position: int, log: RunLog) -> None:
+        learner = partial(self._learner_after, position, with_strategies=position > 0)
+        checkpoints = self._checkpoint(0), self._checkpoint(position)
+        values, self.result.layers = diagnosis.measure(self._sequence, *checkpoints, learner, self._predictions)
+        log.diagnostics(values, position)
+        for name, value in values.items():
+            self.result.diagnostics.setdefault(name, [None] * len(self._keys))[position] = value
+
+    def _predict(self, position: int, task: Task, split: str) -> Predictions | None:
         checkpoint, key = self._checkpoint(position), scoring_key(task, split)
         scored = checkpoint.scored(key)
         if scored is None:
@@ -140,6 +161,7 @@ class SequenceRun:
             for group in (self._tasks, self._probes)
         )
         result.metrics = summarise(tasks, probes)
+        result.samples = {task.name: self._samples(task) for task in self._sequence.scored if "text" in task.forms}
         validated = [task for task in self._tasks if task.validation]
         for task in validated:
             predictions = self._predict(len(self._tasks), task, "validation")
@@ -148,11 +170,25 @@ class SequenceRun:
             final = [oriented(task, result.validation_scores[task.name]) for task in validated]
             result.metrics["validation_average"] = fmean(value for value in final if value is not None)
 
+    def _samples(self, task: Task) -> list[dict[str, Any]]:
+        written = [predictions["text"] for predictions in self._predictions[task] if predictions]
+        return [
+            {
+                "id": example.id,
+                "prompt": str(example.input.original),
+                "references": list(example.target),
+                "outputs": [texts[task.test.index(example)] for texts in written],
+            }
+            for example in spread(task.test, SAMPLES)
+        ]
+
     def _learner_after(self, position: int, *, with_strategies: bool = True) -> Learner:
         if self._learner is None:
             # The untouched model's scores serve every strategy, so no strategy has a hand in them.
             strategies = self._recipe.instantiate() if with_strategies else []
-            self._learner = Learner(self._setting.model, strategies, self.result.seed, self._setting.device)
+            self._learner = Learner(
+                self._setting.model, strategies, self.result.seed, self._setting.device, self._references
+            )
         learner = self._learner
         if len(learner.run.tasks) < position:
             for task in self._tasks[len(learner.run.tasks) : position]:
@@ -177,10 +213,13 @@ class SequenceRun:
         }
 
     def _prediction_rows(self) -> Iterator[dict[str, Any]]:
-        for task, position, predictions in self._predictions:
-            for example, prediction in zip(task.test, predictions, strict=True):
-                place = {"name": task.name, "after": position, "id": example.id}
-                yield {**place, "target": example.target, "prediction": prediction}
+        for task, series in self._predictions.items():
+            for position, predictions in enumerate(series):
+                for index, example in enumerate(task.test if predictions else ()):
+                    row = {"name": task.name, "after": position, "id": example.id, "target": example.target}
+                    for form, answers in (predictions or {}).items():
+                        row |= answers[index] if form == "likelihood" else {"prediction": answers[index]}
+                    yield row
 
 
 def _train_options(tasks: list[Task]) -> dict[str, Any]:

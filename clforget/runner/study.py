@@ -1,24 +1,31 @@
 """All the runs of one command."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 from clforget.errors import within
+from clforget.hashing import digest
 from clforget.models.pretrained import Pretrained
 from clforget.recipe import Recipe
 from clforget.reporting.plot import plot_retention
+from clforget.reporting.samples import write_samples
+from clforget.runner.diagnosis import Diagnosis
 from clforget.runner.sequence import SequenceRun, Setting
 from clforget.scenario.experiences import BenchmarkReader, TaskSequence
 from clforget.seeding import CPU
 from clforget.tasks.labels import match_labels
-from clforget.tasks.task import SHARED_HEAD
-from clforget.tracking.results import FILE, Results
+from clforget.tasks.task import SHARED_HEAD, Task
+from clforget.tracking.results import FILE, Results, RunResult
 from clforget.training.learner import Learner
 
 log = logging.getLogger(__name__)
 
 PLOT = "retention.png"
+SAMPLES = "samples.html"
+PRETRAINING = "pretraining"
 
 
 def run_study(
@@ -27,29 +34,56 @@ def run_study(
     orders: Mapping[str, BenchmarkReader],
     recipes: Sequence[Recipe],
     seeds: Sequence[int],
+    diagnostics: Sequence[str],
 ) -> Results:
     """`results.json` is rewritten as each run ends, so an interrupted command leaves those that finished."""
-    _warn_of_an_unused_head(setting.model, next(iter(orders.values())).read({}))
-    for recipe in recipes[1:]:
+    first = next(iter(orders.values()))
+    sequence = first.read({})
+    for recipe in recipes if first.pretraining() else recipes[1:]:
         _try_adapters(setting.model, recipe)
+    if first.pretraining():
+        setting = replace(setting, model=_pretrained(setting, first.pretraining()))
+    if diagnostics:
+        setting = replace(setting, diagnosis=Diagnosis(setting.model, diagnostics, setting.out))
+    _warn_of_an_unused_head(setting.model, sequence)
     results = Results(name, setting.model.name, [], [], {}, [], setting.out)
     try:
-        for (order, reader), recipe, seed in product(orders.items(), recipes, seeds):
-            sequence = reader.read(recipe.train)
-            results.tasks += [task.name for task in sequence.tasks if task.name not in results.tasks]
-            results.probes = [probe.name for probe in sequence.probes]
-            results.score_metrics |= {task.name: task.metrics[0] for task in [*sequence.tasks, *sequence.probes]}
-            details = [order] * (len(orders) > 1) + [f"seed {seed}"] * (list(seeds) != [0])
-            run = SequenceRun(setting, sequence, order, recipe, seed)
-            results.runs.append(run.execute(", ".join([recipe.text, *details])))
-            results.save()
+        for order, reader in orders.items():
+            for recipe, seed in product(recipes, seeds):
+                sequence = reader.read(recipe.train)
+                results.tasks += [task.name for task in sequence.tasks if task.name not in results.tasks]
+                results.probes += [probe.name for probe in sequence.probes if probe.name not in results.probes]
+                results.score_metrics |= {task.name: task.metrics[0] for task in sequence.scored}
+                details = [order] * (len(orders) > 1) + [f"seed {seed}"] * (list(seeds) != [0])
+                run = SequenceRun(setting, sequence, order, recipe.with_defaults(reader.options), seed)
+                results.runs.append(run.execute(", ".join([recipe.text, *details])))
+                results.save()
+            if setting.diagnosis:
+                runs = [run for run in results.runs if run.order_name == order]
+                plotted = [run for run in runs if run.seed == seeds[0]]
+                _attach(setting, runs, setting.diagnosis.plot(reader.read({}), plotted, order * (len(orders) > 1)))
     finally:
         if results.runs:
-            plot_retention(results, setting.out / PLOT)
-            for result in results.runs:
-                for file in (PLOT, FILE):
-                    setting.tracker.attach(result.mlflow_run_id, setting.out / file)
+            files = [plot_retention(results, setting.out / PLOT), setting.out / FILE]
+            if any(run.samples for run in results.runs):
+                files.append(write_samples(results, setting.out / SAMPLES))
+            _attach(setting, results.runs, files)
     return results
+
+
+def _pretrained(setting: Setting, tasks: list[Task]) -> Pretrained:
+    """The model after plain training on `tasks`, with a new head."""
+    model = setting.model
+    headless = model.trained_further(model.backbone, None, digest(model.fingerprint, "new head"))
+    plain = Recipe(PRETRAINING, [], {})
+    run = SequenceRun(replace(setting, model=headless), TaskSequence(tasks), PRETRAINING, plain, 0)
+    run.execute(PRETRAINING)
+    return run.final_model()
+
+
+def _attach(setting: Setting, runs: Sequence[RunResult], files: Iterable[Path]) -> None:
+    for file, run in product(files, runs):
+        setting.tracker.attach(run.mlflow_run_id, file)
 
 
 def _try_adapters(model: Pretrained, recipe: Recipe) -> None:
@@ -60,7 +94,7 @@ def _try_adapters(model: Pretrained, recipe: Recipe) -> None:
 
 
 def _warn_of_an_unused_head(model: Pretrained, sequence: TaskSequence) -> None:
-    sharing = [task for task in [*sequence.tasks, *sequence.probes] if task.head == SHARED_HEAD]
+    sharing = [task for task in sequence.scored if task.head == SHARED_HEAD]
     labels = [label for task in sharing for label in task.labels]
     if model.own_head and labels and not any(match_labels(task.labels, model.own_head.labels) for task in sharing):
         log.warning(

@@ -26,6 +26,9 @@ class Description:
     labels: Mapping[int, str] = field(default_factory=dict)
     #: The scenario's `train`, overridden by the task's.
     train: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    generate: Mapping[str, Any] = field(default_factory=dict)
+    class_prompts: Mapping[str, str] = field(default_factory=dict)
     ids: Sequence[str] | None = None
     #: Stands for the inputs, where they are slow to make and so to hash.
     inputs_fingerprint: str | None = None
@@ -34,14 +37,15 @@ class Description:
 def build_benchmarks(prepared: Prepared) -> dict[str, Any]:
     """A `CLScenario` for each order.
 
-    Its streams are `train`, `test` and, where there are any, `validation`, `probe_train` and `probe_test`.
+    Its streams are `train`, `test` and, where there are any, `validation`. Probes, reference sets and
+    pretraining tasks have streams of their own, such as `probe_test`.
     With a shared head every task label is 0 and class numbers run on from task to task. Otherwise a task's
     label is its position, and its classes count from 0.
     """
     scenario, model = prepared.scenario, prepared.scenario.model
     images = scenario.modality == "image"
     processor = load_processor(scenario.model_source, model.revision, model.image_size) if images else None
-    inputs = {task.name: _inputs(task, processor) for task in [*prepared.tasks, *prepared.probes]}
+    inputs = {task.name: _inputs(task, processor) for task in prepared.entries}
     by_name = {task.name: task for task in prepared.tasks}
     shared = scenario.heads == "shared"
 
@@ -49,11 +53,20 @@ def build_benchmarks(prepared: Prepared) -> dict[str, Any]:
     for order, names in prepared.orders.items():
         streams, descriptions = defaultdict(list), defaultdict(list)
         shared_classes: list[str] = []
-        for position, task in enumerate([*map(by_name.__getitem__, names), *prepared.probes]):
-            probe = position >= len(names)
-            numbers = _class_numbers(task, shared_classes if shared and not probe else [])
+        others = [task for task in prepared.tasks if scenario.probe_others and task.name not in names]
+        roles = {
+            "": [by_name[name] for name in names],
+            "probe_": [*others, *prepared.probes],
+            "reference_": prepared.references,
+            "pretraining_": prepared.pretraining,
+        }
+        for position, (role, task) in enumerate((role, task) for role, tasks in roles.items() for task in tasks):
+            own_head = task.config.uses_own_head
+            numbers = _class_numbers(task, shared_classes if shared and not role and not own_head else [])
             for split, rows in task.splits.items():
-                stream = f"probe_{split}" if probe else split
+                if role == "probe_" and (split == "validation" or (split == "train" and own_head)):
+                    continue
+                stream = role + split
                 targets = [numbers[label] for label in rows.targets] if numbers else rows.targets
                 split_inputs, fingerprint = inputs[task.name][split]
                 streams[stream].append(avalanche_dataset(split_inputs, targets, 0 if shared else position))
@@ -64,6 +77,9 @@ def build_benchmarks(prepared: Prepared) -> dict[str, Any]:
                         tuple(task.metrics),
                         labels={number: label for label, number in numbers.items()},
                         train={**scenario.train, **task.config.train},
+                        options=task.config.options,
+                        generate=task.config.generate,
+                        class_prompts=task.class_prompts,
                         ids=rows.ids,
                         inputs_fingerprint=fingerprint,
                     )

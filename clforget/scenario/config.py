@@ -1,5 +1,6 @@
 """The keys of a scenario file."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -17,21 +18,49 @@ from pydantic import (
 )
 
 from clforget.errors import UserError, unknown
+from clforget.scenario.fields import Template
 from clforget.scenario.transforms import parse_transform
 from clforget.tasks import KINDS
 from clforget.tasks.kind import TaskKind
 from clforget.tasks.metrics import METRICS
-from clforget.tasks.settings import TrainSettings
+from clforget.tasks.settings import Decoding, TrainSettings
 from clforget.validation import checked_options
+
+DIAGNOSTICS = ("layers", "agreement", "geometry", "tsne")
+#: Keys that only some kinds have.
+KINDS_WITH_KEY = {
+    "prompt": ("text-generation", "multiple-choice", "zero-shot-classification"),
+    "system": ("text-generation", "multiple-choice"),
+    "generate": ("text-generation",),
+    "merge_references": ("text-generation",),
+    "choices": ("multiple-choice",),
+    "letters": ("multiple-choice",),
+    "class_names": ("zero-shot-classification",),
+}
 
 
 def _one_of(what: str, *known: str) -> Callable[[Any], str]:
+    def letters(name: Any) -> str:
+        return re.sub(r"[-_ ]", "", str(name).lower())
+
     def check(name: Any) -> str:
-        if str(name).lower() not in known:
+        found = {letters(own): own for own in known}.get(letters(name))
+        if found is None:
             raise unknown(what, name, known)
-        return str(name).lower()
+        return found
 
     return check
+
+
+def _valid_template(text: str) -> str:
+    if not Template.parse(text).fields:
+        raise UserError("it names no column, so every row would be the same. Write {column} where one goes.")
+    return text
+
+
+def _all_or_some(value: Any) -> Any:
+    switch = {"true": DIAGNOSTICS, "all": DIAGNOSTICS, "false": ()}
+    return value if isinstance(value, list | tuple) else switch.get(str(value).lower(), [value])
 
 
 def _valid_transform(text: str) -> str:
@@ -45,6 +74,8 @@ Names = Annotated[list[Name], _listed, Field(min_length=1)]
 Metric = Annotated[str, BeforeValidator(_one_of("metric", *METRICS))]
 Transform = Annotated[str, BeforeValidator(lambda text: text or ""), AfterValidator(_valid_transform)]
 Train = Annotated[dict[str, Any], AfterValidator(lambda values: checked_options(TrainSettings, values, "key"))]
+Generate = Annotated[dict[str, Any], AfterValidator(lambda values: checked_options(Decoding, values, "key"))]
+Diagnostic = Annotated[str, BeforeValidator(_one_of("diagnostic", *DIAGNOSTICS))]
 
 
 class Section(BaseModel):
@@ -96,6 +127,7 @@ class Limit(Section):
     train: PositiveInt | None = None
     validation: PositiveInt | None = None
     test: PositiveInt | None = None
+    shots: PositiveInt | None = None
 
 
 def _count_or_groups(value: Any) -> Any:
@@ -131,12 +163,20 @@ class TaskConfig(Section):
     data: DataConfig
     input: Names | None = None
     target: Name = "label"
+    prompt: Annotated[str, AfterValidator(_valid_template)] | None = None
+    system: Name | None = None
+    generate: Generate = {}
+    merge_references: bool = False
+    choices: Names | None = None
+    letters: bool = False
+    class_names: dict[Name, Name] = {}
     where: dict[Name, Names] = {}
     transform: Transform = ""
     cut: Cut | None = None
     limit: Limit = Limit()
     metrics: Annotated[list[Metric], _listed] = []
     train: Train = {}
+    options: dict[Name, dict[str, Any]] = {}
 
     @property
     def task_kind(self) -> TaskKind:
@@ -144,7 +184,25 @@ class TaskConfig(Section):
 
     @property
     def input_columns(self) -> list[str]:
+        if self.prompt and self.task_kind.prompted:
+            return Template.parse(self.prompt).fields
         return self.input or [self.task_kind.modality]
+
+    @property
+    def ranks_choices(self) -> bool:
+        return self.kind == "multiple-choice"
+
+    @property
+    def has_target(self) -> bool:
+        return self.kind != "language-modeling"
+
+    @property
+    def uses_own_head(self) -> bool:
+        return self.task_kind.own_head(self.name) is not None
+
+    @property
+    def needs_test_rows(self) -> bool:
+        return True
 
     @property
     def needs_training_rows(self) -> bool:
@@ -153,13 +211,20 @@ class TaskConfig(Section):
     @model_validator(mode="after")
     def _fits_kind(self) -> Self:
         kind = self.task_kind
-        if len(self.input_columns) > (2 if kind.modality == "text" else 1):
-            raise UserError("input takes one column, or two for a pair of texts.")
+        for key, kinds in KINDS_WITH_KEY.items():
+            if getattr(self, key) and self.kind not in kinds:
+                raise UserError(f"{key} is for kind: {' or '.join(kinds)}, and this is {self.kind}.")
+        if self.prompt and not kind.prompted and not set(Template.parse(self.prompt).fields) <= {"", "label"}:
+            raise UserError("a class prompt has one field, {label}.")
+        if not kind.prompted and len(self.input_columns) > (2 if kind.modality == "text" and self.has_target else 1):
+            raise UserError("input takes one column, or two for a pair of texts to classify.")
         if kind.modality != "image" and (self.transform or (self.cut and self.cut.transforms)):
             raise UserError("transforms are for images. Add kind: image-classification, or remove them.")
         if not kind.has_labels and self.cut and self.cut.classes:
-            raise UserError("a regression has no classes. Cut it by a column.")
-        fitting = [name for name, metric in METRICS.items() if metric.for_labels == kind.has_labels]
+            raise UserError(f"{self.kind} has no classes. Cut it by a column.")
+        if not kind.has_labels and self.limit.shots:
+            raise UserError(f"{self.kind} has no classes to take shots of. Use limit.train.")
+        fitting = [name for name, metric in METRICS.items() if metric.form in kind.forms]
         for name in self.metrics:
             if name not in fitting:
                 raise UserError(f"{name} cannot score {self.kind}. These can: {', '.join(fitting)}.")
@@ -173,7 +238,13 @@ class ProbeConfig(TaskConfig):
 
     @property
     def needs_training_rows(self) -> bool:
-        return self.head == "fresh"
+        return self.head == "fresh" and not self.uses_own_head
+
+
+class ReferenceConfig(TaskConfig):
+    @property
+    def needs_test_rows(self) -> bool:
+        return False
 
 
 class Scenario(Section):
@@ -185,7 +256,12 @@ class Scenario(Section):
     defaults: dict[str, Any] = {}
     tasks: list[TaskConfig] = Field(min_length=1)
     probes: list[ProbeConfig] = []
+    references: list[ReferenceConfig] = []
+    pretraining: list[TaskConfig] = []
     orders: dict[Name, Names] = {}
+    independent: bool = False
+    probe_others: bool = False
+    diagnostics: Annotated[list[Diagnostic], BeforeValidator(_all_or_some)] = []
     strategies: Names = ["naive"]
 
     _file: Path | None = PrivateAttr(None)
@@ -206,17 +282,26 @@ class Scenario(Section):
         return str(folder) if folder.is_dir() else self.model.id
 
     @property
+    def entries(self) -> list[TaskConfig]:
+        return [*self.pretraining, *self.tasks, *self.probes, *self.references]
+
+    @property
     def modality(self) -> str:
         return self.tasks[0].task_kind.modality
 
     @model_validator(mode="after")
     def _one_model_can_do_it(self) -> Self:
-        for task in [*self.tasks, *self.probes]:
+        for task in self.entries:
             if task.task_kind.modality != self.modality:
                 raise UserError(f"{self.tasks[0].name} and {task.name} mix texts and images; a model reads one.")
-        golden = [probe for probe in self.probes if probe.head == "model"]
+        golden = [probe for probe in self.probes if probe.head == "model" and not probe.uses_own_head]
         if golden and self.heads != "shared":
             raise UserError(f"probe {golden[0].name} scores the shared head, so it needs heads: shared.")
-        if self.heads == "shared" and len({task.kind for task in [*self.tasks, *golden]}) > 1:
+        sharing = {task.kind for task in [*self.pretraining, *self.tasks, *golden] if not task.uses_own_head}
+        if self.heads == "shared" and len(sharing) > 1:
             raise UserError("classification and regression cannot share a head. Use heads: per-task.")
+        if not self.independent and any(task.options for task in self.tasks):
+            raise UserError("a strategy keeps its options through a sequence, so a task's need independent: true.")
+        if self.independent and self.orders:
+            raise UserError("independent makes each task an order of its own. Remove it, or remove orders.")
         return self

@@ -1,25 +1,32 @@
 """Reading any Avalanche benchmark, ours or a stock one, as the tasks that the loop trains on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
-from clforget.errors import UserError
+from clforget.errors import UserError, within
 from clforget.hashing import digest, digest_each
 from clforget.models.pretrained import Pretrained
+from clforget.models.tokens import Encoded
 from clforget.scenario.benchmark import Description
 from clforget.seeding import Stream
 from clforget.tasks import KINDS
-from clforget.tasks.settings import TrainSettings
+from clforget.tasks.settings import Decoding, TrainSettings
 from clforget.tasks.task import SHARED_HEAD, Task
 
 
 @dataclass(frozen=True)
 class TaskSequence:
     tasks: list[Task]
-    probes: list[Task]
+    probes: list[Task] = field(default_factory=list)
+    references: list[Task] = field(default_factory=list)
+
+    @property
+    def scored(self) -> list[Task]:
+        return [*self.tasks, *self.probes]
 
 
 class _Inputs(Sequence[Any]):
@@ -47,15 +54,18 @@ class BenchmarkReader:
         """`train` overrides what the experiences say. `shared_head` puts them all on one, whatever their labels."""
         self._model = model
         self._train = train
-        self._encoded: dict[tuple[int, int], tuple[Sequence[Any], list[Any], Sequence[str], str]] = {}
+        self._encoded: dict[tuple[int, int, bool], tuple[Sequence[Any], list[Any], Sequence[str], str]] = {}
         streams = {name: list(stream) for name, stream in benchmark.streams.items()}
         self._tasks = _grouped(streams, "") if hasattr(benchmark, "description") else _paired(streams)
         self._probes = _grouped(streams, "probe_")
+        self._references = _grouped(streams, "reference_")
+        self._pretraining = _grouped(streams, "pretraining_")
         labels = [_task_label(splits["train"]) for splits in self._tasks]
         if hasattr(benchmark, "description"):
             shared_head = shared_head or benchmark.description.heads == "shared"
         else:
             shared_head = shared_head or len(set(labels)) == 1
+        self._shared_head = shared_head
         self._heads = [SHARED_HEAD if shared_head else str(label) for label in labels]
 
     def read(self, train: Mapping[str, Any]) -> TaskSequence:
@@ -68,33 +78,64 @@ class BenchmarkReader:
             self._task(splits, splits["test"].description, None if "train" in splits else SHARED_HEAD, train)
             for splits in self._probes
         ]
-        return TaskSequence(tasks, probes)
+        references = []
+        for splits in self._references:
+            about = splits["train"].description
+            references.append(self._task(splits, about, f"reference {digest(about.name)}", train))
+        return TaskSequence(tasks, probes, references)
+
+    @property
+    def options(self) -> Mapping[str, Mapping[str, Any]]:
+        """The options that an independent task gives the strategies."""
+        return _describe(self._tasks[0], 0).options
+
+    def pretraining(self) -> list[Task]:
+        """No strategy has a hand in these."""
+        return [
+            self._task(splits, splits["train"].description, SHARED_HEAD if self._shared_head else str(number), {})
+            for number, splits in enumerate(self._pretraining)
+        ]
 
     def _task(self, splits: Mapping[str, Any], about: Description, head: str | None, train: Mapping[str, Any]) -> Task:
         settings = TrainSettings(**{**about.train, **self._train, **train})
         classes = _classes(splits.get("train") or splits["test"]) if about.kind.has_labels else set()
-        labels = tuple(label for number, label in about.labels.items() if number in classes)
-        task = Task(about.name, about.kind, head, labels, settings, about.metrics)
+        labels = tuple(about.class_prompts or (label for number, label in about.labels.items() if number in classes))
+        head = about.kind.own_head(about.name) or head
+        task = Task(about.name, about.kind, head, labels, settings, about.metrics, Decoding(**about.generate))
+        task.class_prompts = tuple(about.class_prompts.values())
         for split, experience in splits.items():
-            key = (id(experience), settings.max_length)
+            key = (id(experience), settings.max_length, settings.chat)
             if key not in self._encoded:
-                own = getattr(experience, "description", about)
-                self._encoded[key] = self._encode(experience.dataset, own, split, settings.max_length)
+                with within(about.name):
+                    own = getattr(experience, "description", about)
+                    self._encoded[key] = self._encode(task, experience.dataset, own, split)
             inputs, targets, ids, task.fingerprints[split] = self._encoded[key]
             setattr(task, split, task.examples(inputs, targets, ids))
         return task
 
     def _encode(
-        self, dataset: Any, about: Description, split: str, max_length: int
+        self, task: Task, dataset: Any, about: Description, split: str
     ) -> tuple[Sequence[Any], list[Any], Sequence[str], str]:
         if hasattr(dataset, "train"):  # a stock data set has separate transforms for training and scoring
             dataset = dataset.train() if split == "train" else dataset.eval()
-        inputs = self._model.encode(_Inputs(dataset), max_length)
-        targets = [about.labels[int(y)] if about.kind.has_labels else float(y) for y in _targets(dataset)]
+        if about.kind.has_labels:
+            targets: list[Any] = [about.labels[int(y)] for y in _targets(dataset)]
+        elif about.kind.own_head(about.name):
+            targets = [dataset[index][1] for index in range(len(dataset))]
+        else:
+            targets = [float(y) for y in _targets(dataset)]
         with Stream("reading").active():  # random augmentation must hash the same each time
-            content = about.inputs_fingerprint or digest_each(map(torch.as_tensor, inputs))
+            inputs = self._model.encode(task, _Inputs(dataset), targets)
+            content = about.inputs_fingerprint or digest_each(part for x in inputs for part in _hashable(x))
         ids = about.ids or [f"{split}:{index}" for index in range(len(targets))]
-        return inputs, targets, ids, digest(content, targets)
+        return inputs, targets, ids, digest(content, targets, task.class_prompts)
+
+
+def _hashable(encoded: Any) -> list[Any]:
+    if not isinstance(encoded, Encoded):
+        return [torch.as_tensor(getattr(encoded, "pixels", encoded))]
+    arrays = [np.asarray(array).tobytes() for passage in encoded.passages for array in passage]
+    return [len(arrays), *arrays, getattr(encoded.original, "choices", ())]
 
 
 def _grouped(streams: Mapping[str, list[Any]], prefix: str) -> list[dict[str, Any]]:
@@ -123,6 +164,8 @@ def _paired(streams: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
 def _describe(splits: Mapping[str, Any], number: int) -> Description:
     if hasattr(splits["train"], "description"):
         return splits["train"].description
+    if any(float(target) % 1 for target in _targets(splits["train"].dataset)):
+        return Description(f"experience-{number}", KINDS["text-regression"], ("mse",))
     classes = sorted(set().union(*map(_classes, splits.values())))
     labels = {class_number: str(class_number) for class_number in classes}
     return Description(f"experience-{number}", KINDS["image-classification"], ("accuracy",), labels)

@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from clforget.errors import UserError, unknown, within
-from clforget.scenario.config import Scenario, TaskConfig
+from clforget.scenario.config import KINDS_WITH_KEY, Scenario, TaskConfig
 from clforget.scenario.decoding import read_text
 
 MOST_PROBLEMS_SHOWN = 5
@@ -129,19 +129,26 @@ def _with_defaults(keys: dict[str, Any]) -> dict[str, Any]:
     for key in defaults:
         if key not in TaskConfig.model_fields:
             raise UserError(f"defaults: {unknown('key', key, TaskConfig.model_fields)}")
-    # A probe is one measurement, so it is not cut along with the tasks.
-    shared = {"task": defaults, "probe": {key: value for key, value in defaults.items() if key != "cut"}}
-    for role, values in shared.items():
-        entries = keys.get(f"{role}s")
+    for group in ("tasks", "probes", "references", "pretraining"):
+        entries = keys.get(group)
         for index, entry in enumerate(entries if isinstance(entries, list) else []):
             if isinstance(entry, dict):
-                keys[f"{role}s"][index] = {"name": f"{role}-{index + 1}", **_merge(values, entry)}
+                name = f"{group.removesuffix('s')}-{index + 1}"
+                keys[group][index] = {"name": name, **_merge(_defaults_for(entry, group, defaults), entry)}
     return keys
+
+
+def _defaults_for(entry: dict[str, Any], group: str, defaults: dict[str, Any]) -> dict[str, Any]:
+    """Only tasks are cut, and an entry of another kind takes nothing that belongs to the defaults' kind."""
+    left_out = {"cut"} if group != "tasks" else set()
+    if "kind" in defaults and entry.get("kind", defaults["kind"]) != defaults["kind"]:
+        left_out |= {"metrics", *KINDS_WITH_KEY}
+    return {key: value for key, value in defaults.items() if key not in left_out}
 
 
 def _merge(defaults: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
     merged = {**copy.deepcopy(defaults), **entry}
-    for key in ("data", "limit", "train", "where"):
+    for key in ("data", "limit", "train", "generate", "where"):
         general, own = defaults.get(key), entry.get(key)
         if isinstance(general, dict) and isinstance(own, dict):
             # One data set's config and split names mean nothing in another.

@@ -13,9 +13,11 @@ from clforget.errors import UserError, first_line, unknown, within
 from clforget.scenario.decoding import read_text
 from clforget.scenario.delimited import parse_delimited
 from clforget.scenario.table import Table
+from clforget.tasks.labels import fold
 
 
 def read_file(path: Path, wanted: Sequence[str], columns: Sequence[str] | None) -> Table:
+    """With one `wanted` column, as in language modelling, a .txt file has a text on each line."""
     if not path.exists():
         raise unknown("file", str(path), map(str, sorted(path.parent.glob("*"))))
     with within(path):
@@ -26,6 +28,8 @@ def read_file(path: Path, wanted: Sequence[str], columns: Sequence[str] | None) 
                 return _parquet(path)
             case ".jsonl" | ".ndjson" | ".json":
                 return _json_lines(read_text(path), str(path))
+            case ".txt" if len(wanted) == 1 and not columns:
+                return _lines(read_text(path), str(path), wanted[0])
             case ".xlsx" | ".xls" | ".ods":
                 raise UserError("workbooks cannot be read. Save the sheet as CSV.")
         return parse_delimited(read_text(path), str(path), wanted, columns)
@@ -65,6 +69,13 @@ def _parquet(path: Path) -> Table:
         return from_arrow(pq.read_table(path, memory_map=True), str(path))
     except pa.ArrowException as error:
         raise UserError(f"this is not a readable Parquet file: {first_line(error)}") from None
+
+
+def _lines(text: str, origin: str, column: str) -> Table:
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if fold(lines.get(1, "")) == fold(column):  # a header
+        del lines[1]
+    return Table(origin, {column: list(lines.values())}, list(lines))
 
 
 def _json_lines(text: str, origin: str) -> Table:

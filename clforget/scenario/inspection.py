@@ -17,6 +17,8 @@ def describe(prepared: Prepared) -> dict[str, Any]:
         "heads": scenario.heads,
         "tasks": [_describe(task) for task in prepared.tasks],
         "probes": [_describe(probe) for probe in prepared.probes],
+        "references": [_describe(reference) for reference in prepared.references],
+        "pretraining": [_describe(task) for task in prepared.pretraining],
         "orders": prepared.orders,
         "strategies": scenario.strategies,
         "warnings": list(warnings(prepared)),
@@ -26,7 +28,7 @@ def describe(prepared: Prepared) -> dict[str, Any]:
 def warnings(prepared: Prepared) -> Iterator[str]:
     yield from dict.fromkeys(prepared.warnings)
     shared = prepared.scenario.heads == "shared"
-    for task in [*prepared.tasks, *prepared.probes]:
+    for task in [*prepared.pretraining, *prepared.tasks, *prepared.probes]:
         if "train" in task.splits:
             yield from (f"{task.name}: {doubt}" for doubt in _doubts(task, shared_head=shared))
     for group in (prepared.tasks, prepared.probes):
@@ -39,13 +41,15 @@ def warnings(prepared: Prepared) -> Iterator[str]:
 
 
 def _describe(task: TaskData) -> dict[str, Any]:
-    counts = Counter((task.splits.get("train") or task.splits["test"]).targets)
+    rows = task.splits.get("train") or task.splits["test"]
+    counts, first = Counter(rows.targets), rows.rows[0]
     return {
         "name": task.name,
         "kind": task.config.kind,
         **{split: len(task.splits.get(split, ())) for split in ("train", "validation", "test")},
         "labels": {label: counts[label] if "train" in task.splits else 0 for label in task.labels},
         "metrics": task.metrics,
+        **({"example": {"prompt": str(first.prompt), "target": first.target}} if first.prompt else {}),
     }
 
 

@@ -11,12 +11,15 @@ from clforget.hashing import digest
 from clforget.scenario.cells import commonest_spellings
 from clforget.scenario.config import Scenario, TaskConfig
 from clforget.scenario.cuts import Piece, Splits, cut, labels_of, select
+from clforget.scenario.fields import Template, with_fields
 from clforget.scenario.images import open_image
-from clforget.scenario.rows import Rows
+from clforget.scenario.prompts import lettered
+from clforget.scenario.rows import Row, Rows
 from clforget.scenario.sources import read_splits
-from clforget.tasks.labels import fold
+from clforget.tasks.labels import fold, match_labels
 
 DEFAULT_ORDER = "default"
+CLASS_PROMPT = "a photo of a {label}."
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,14 @@ class TaskData:
     config: TaskConfig
     splits: Splits
     transform: str
+    #: In zero-shot classification, the prompt of every label in the data, whether it is sampled or not.
+    class_prompts: Mapping[str, str]
 
     @property
     def labels(self) -> list[str]:
         if not self.config.task_kind.has_labels:
             return []
-        return labels_of(self.splits.get("train") or self.splits["test"])
+        return list(self.class_prompts) or labels_of(self.splits.get("train") or self.splits["test"])
 
     @property
     def metrics(self) -> list[str]:
@@ -49,38 +54,51 @@ class Prepared:
     scenario: Scenario
     tasks: list[TaskData]
     probes: list[TaskData]
+    references: list[TaskData]
+    pretraining: list[TaskData]
     orders: dict[str, list[str]]
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def entries(self) -> list[TaskData]:
+        return [*self.pretraining, *self.tasks, *self.probes, *self.references]
 
 
 def prepare(scenario: Scenario, data_root: Path | None) -> Prepared:
     warnings: list[str] = []
     with within(scenario.origin):
-        tasks, probes = (
+        tasks, probes, references, pretraining = (
             [task for config in configs for task in _read(config, scenario.folder, data_root, warnings.append)]
-            for configs in (scenario.tasks, scenario.probes)
+            for configs in (scenario.tasks, scenario.probes, scenario.references, scenario.pretraining)
         )
-        for name, count in Counter(task.name for task in [*tasks, *probes]).items():
+        for name, count in Counter(task.name for task in [*tasks, *probes, *references, *pretraining]).items():
             if count > 1:
                 raise UserError(f"{count} tasks or probes are called {name!r}. Give each its own name.")
         names = [task.name for task in tasks]
         _check_orders(scenario.orders, names)
-    return Prepared(scenario, tasks, probes, scenario.orders or {DEFAULT_ORDER: names}, warnings)
+    usual = {name: [name] for name in names} if scenario.independent else {DEFAULT_ORDER: names}
+    return Prepared(scenario, tasks, probes, references, pretraining, scenario.orders or usual, warnings)
 
 
 def _read(config: TaskConfig, folder: Path, data_root: Path | None, warn: Callable[[str], None]) -> list[TaskData]:
     with within(config.name):
         cut_by = [config.cut.column] if config.cut and config.cut.column else []
-        wanted = [*config.input_columns, config.target, *config.where, *cut_by]
+        targets = [config.target, *(config.choices or [])] if config.has_target else []
+        wanted = [*config.input_columns, *targets, *config.where, *cut_by]
         tables = read_splits(config.data, wanted, folder, data_root)
         if "train" not in tables and (config.needs_training_rows or "test" not in tables):
             raise UserError("the data set has no split called train. Name its splits under data.")
         if not config.needs_training_rows and "test" in tables:
             tables = {"test": tables["test"]}
-        read = {split: Rows.read(table, split, config, warn) for split, table in tables.items()}
-        if config.task_kind.has_labels:
+        if not config.needs_test_rows:
+            tables = {"train": tables["train"]}
+        read = {split: Rows.read(with_fields(table, wanted), split, config, warn) for split, table in tables.items()}
+        if config.task_kind.has_labels or _chooses_among_labels(read):
             read = _one_spelling(read)
-        if "test" not in read:  # before any cut, so that a row is on the same side in every task
+        if config.merge_references:
+            read = {split: rows.merged() for split, rows in read.items()}
+        # Before any cut, so that a row is on the same side in every task.
+        if "test" not in read and config.needs_test_rows:
             held_out = max(1, round(len(read["train"]) * config.data.holdout))
             read["train"], read["test"] = read["train"].divide(len(read["train"]) - held_out)
         splits: Splits = read if config.needs_training_rows else {"test": read["test"]}
@@ -103,8 +121,10 @@ def _one_spelling(splits: Mapping[str, Rows]) -> dict[str, Rows]:
 
 
 def _sampled(piece: Piece, config: TaskConfig) -> TaskData:
-    splits = dict(piece.splits)
-    if config.limit.validation and "validation" not in splits and "train" in splits:
+    splits = _with_choices(piece.splits, config) if config.ranks_choices else dict(piece.splits)
+    zero_shot = config.task_kind.has_labels and config.uses_own_head
+    class_prompts = _class_prompts(_all_labels(splits), config) if zero_shot else {}
+    if config.limit.validation and config.needs_test_rows and "validation" not in splits and "train" in splits:
         spare = len(splits["train"]) - config.limit.validation
         if spare < 1:
             raise UserError(f"limit.validation takes all {len(splits['train'])} training rows. Lower it.")
@@ -112,12 +132,49 @@ def _sampled(piece: Piece, config: TaskConfig) -> TaskData:
     for split, rows in splits.items():
         if not rows:
             raise UserError(f"{piece.name} has no {split} rows.")
+        if config.limit.shots and split == "train":
+            splits[split] = rows = rows.shots(config.limit.shots)
         if limit := getattr(config.limit, split):
             splits[split] = rows = rows.divide(limit)[0]
+        if "text" in config.task_kind.forms and split == "train":
+            splits[split] = rows.one_reference_each()
         if config.task_kind.modality == "image":
             for position in range(len(rows)):
                 open_image(rows, position)
-    return TaskData(piece.name, config, splits, piece.transform)
+    return TaskData(piece.name, config, splits, piece.transform, class_prompts)
+
+
+def _all_labels(splits: Splits) -> list[str]:
+    return labels_of(replace(next(iter(splits.values())), rows=[row for rows in splits.values() for row in rows.rows]))
+
+
+def _chooses_among_labels(splits: Splits) -> bool:
+    first = next((row for rows in splits.values() for row in rows.rows if rows.config.ranks_choices), None)
+    return first is not None and first.prompt is not None and not first.prompt.choices
+
+
+def _with_choices(splits: Splits, config: TaskConfig) -> dict[str, Rows]:
+    labels = tuple(_all_labels(splits)) if _chooses_among_labels(splits) else ()
+
+    def asked(row: Row) -> Row:
+        assert row.prompt is not None
+        prompt = replace(row.prompt, choices=labels or row.prompt.choices)
+        prompt, target = lettered(prompt, row.target) if config.letters else (prompt, row.target)
+        return row._replace(prompt=prompt, target=target)
+
+    return {split: replace(rows, rows=list(map(asked, rows.rows))) for split, rows in splits.items()}
+
+
+def _class_prompts(labels: list[str], config: TaskConfig) -> dict[str, str]:
+    names = {label: label.replace("_", " ") for label in labels}
+    matches = match_labels(list(config.class_names), labels)
+    for label, name in config.class_names.items():
+        if label in matches:
+            names[labels[matches[label]]] = name
+        elif not (config.cut or config.where):  # which leave labels out on purpose
+            raise UserError(f"class_names: {unknown('label', label, labels)}")
+    template = Template.parse(config.prompt or CLASS_PROMPT)
+    return {label: template.fill({"": name, "label": name}) for label, name in names.items()}
 
 
 def _check_orders(orders: Mapping[str, list[str]], tasks: list[str]) -> None:

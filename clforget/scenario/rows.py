@@ -1,5 +1,6 @@
 """A split's usable rows: the part of a table that one task reads."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,15 +9,18 @@ from typing import Any, NamedTuple
 from clforget.errors import UserError, within
 from clforget.scenario.cells import as_text, names_in, numbers_in
 from clforget.scenario.config import TaskConfig
+from clforget.scenario.prompts import read_prompts
 from clforget.scenario.sampling import stratified_ranking
 from clforget.scenario.table import Table
+from clforget.tasks.prompt import Prompt
 
-Text = str | tuple[str, ...]
+Text = str | tuple[str, ...] | Prompt
 
 
 class Row(NamedTuple):
     index_in_table: int
     target: Any
+    prompt: Prompt | None = None
 
 
 @dataclass(frozen=True)
@@ -30,20 +34,19 @@ class Rows:
     @classmethod
     def read(cls, table: Table, source: str, config: TaskConfig, warn: Callable[[str], None]) -> "Rows":
         with within(table.origin):
-            inputs = [table.columns[table.find(column)] for column in config.input_columns]
-            read_targets = names_in if config.task_kind.has_labels else numbers_in
-            targets: Sequence[Any] = read_targets(table, config.target)
-            if config.task_kind.modality == "text":
-                with within(f"column {' or '.join(config.input_columns)}"):
-                    filled = [any(map(as_text, cells)) for cells in zip(*inputs, strict=True)]
-            else:
-                filled = [True] * len(targets)
-            rows = [Row(index, target) for index, target in enumerate(targets) if target is not None and filled[index]]
+            prompts, filled, targets = _columns(table, config)
+            rows = [
+                Row(index, target, prompts[index])
+                for index, target in enumerate(targets)
+                if target is not None and filled[index]
+            ]
             if not rows:
                 hint = " If the hub hides this split's labels, add test: validation." if config.data.hub else ""
                 raise UserError(f"no row has both an input and a {config.target}.{hint}")
         for note in table.notes:
             warn(f"{table.origin}: {note}")
+        if not config.has_target:  # running text has empty lines
+            return cls(table, source, config, rows)
         for lack, missing in (
             (config.target, [index for index, target in enumerate(targets) if target is None]),
             ("input", [index for index, present in enumerate(filled) if not present]),
@@ -72,6 +75,8 @@ class Rows:
         return [names[row.index_in_table] for row in self.rows]
 
     def texts(self) -> list[Text]:
+        if self.config.task_kind.prompted:
+            return [row.prompt for row in self.rows if row.prompt]
         columns = [self.table.columns[self.table.find(name)] for name in self.config.input_columns]
         cells = [tuple(as_text(column[row.index_in_table]) for column in columns) for row in self.rows]
         return [pair if len(pair) > 1 else pair[0] for pair in cells]
@@ -93,9 +98,46 @@ class Rows:
     def keep(self, wanted: Iterable[bool]) -> "Rows":
         return replace(self, rows=[row for row, kept in zip(self.rows, wanted, strict=True) if kept])
 
+    def merged(self) -> "Rows":
+        """One row for each prompt, with the references of all that have it."""
+        merged: dict[Prompt | None, Row] = {}
+        for row in self.rows:
+            first = merged.get(row.prompt)
+            merged[row.prompt] = first._replace(target=first.target + row.target) if first else row
+        return replace(self, rows=list(merged.values()))
+
+    def one_reference_each(self) -> "Rows":
+        """For training: a row for each distinct reference."""
+        rows = [row._replace(target=(reference,)) for row in self.rows for reference in dict.fromkeys(row.target)]
+        return replace(self, rows=rows)
+
+    def shots(self, count: int) -> "Rows":
+        """A seeded sample of `count` rows of each label, or of all that it has."""
+        targets, taken = self.targets, defaultdict(list)
+        for position in stratified_ranking(targets):
+            taken[targets[position]].append(position)
+        chosen = {position for positions in taken.values() for position in positions[:count]}
+        return self.keep(position in chosen for position in range(len(self)))
+
     def divide(self, count: int) -> tuple["Rows", "Rows"]:
         """A stratified sample of `count` rows, and the rest. Both keep the table's order."""
         strata = self.targets if self.config.task_kind.has_labels else [None] * len(self)
         chosen = set(stratified_ranking(strata)[:count])
         positions = range(len(self))
         return self.keep(p in chosen for p in positions), self.keep(p not in chosen for p in positions)
+
+
+def _columns(table: Table, config: TaskConfig) -> tuple[Sequence[Prompt | None], list[bool], Sequence[Any]]:
+    """Each row's prompt, whether it has an input, and its target."""
+    kind, count = config.task_kind, len(table.places)
+    if kind.prompted:
+        prompts, answers = read_prompts(table, config)
+        return prompts, [prompt is not None for prompt in prompts], answers
+    inputs = [table.columns[table.find(column)] for column in config.input_columns]
+    read_targets = names_in if kind.has_labels else numbers_in
+    targets: Sequence[Any] = read_targets(table, config.target) if config.has_target else [""] * count
+    filled = [True] * count
+    if kind.modality == "text":
+        with within(f"column {' or '.join(config.input_columns)}"):
+            filled = [any(map(as_text, cells)) for cells in zip(*inputs, strict=True)]
+    return [None] * count, filled, targets

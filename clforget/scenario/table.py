@@ -20,6 +20,9 @@ class Table:
     #: What the user should know about how it was read.
     notes: Sequence[str] = ()
 
+    def has(self, name: str) -> bool:
+        return fold(name) in map(fold, self.columns)
+
     def find(self, name: str) -> str:
         """The column called `name`, in whatever letter case."""
         matches = [name] if name in self.columns else [own for own in self.columns if fold(own) == fold(name)]

@@ -1,6 +1,8 @@
 """What a task is, and what differs between kinds of task."""
 
+from clforget.tasks.choice import MultipleChoice, ZeroShot
 from clforget.tasks.classification import Classification
+from clforget.tasks.generation import Generation, LanguageModeling
 from clforget.tasks.kind import TaskKind
 from clforget.tasks.regression import Regression
 
@@ -9,6 +11,10 @@ KINDS: dict[str, TaskKind] = {
     for kind in (
         Classification("text-classification", "text"),
         Regression("text-regression", "text"),
+        Generation("text-generation", "text"),
+        LanguageModeling("language-modeling", "text"),
+        MultipleChoice("multiple-choice", "text"),
         Classification("image-classification", "image"),
+        ZeroShot("zero-shot-classification", "image"),
     )
 }

@@ -1,20 +1,25 @@
 """One label an example, from a softmax over the head's outputs."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from clforget.tasks.kind import TaskKind
+from clforget.tasks.kind import Form, TaskKind
 
 
 class Classification(TaskKind):
     has_labels = True
     default_metric = "accuracy"
+    forms: ClassVar[tuple[Form, ...]] = ("label",)
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(logits, targets.long(), reduction="none")
+
+    def uniform_losses(self, logits: Tensor) -> Tensor:
+        return logits.logsumexp(-1) - logits.mean(-1)
 
     def predict(self, logits: Tensor, labels: Sequence[str]) -> list[str]:
         return [labels[index] for index in logits.argmax(-1).tolist()]

@@ -7,16 +7,33 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
+Form = Literal["label", "number", "text", "likelihood"]
+
 
 @dataclass(frozen=True)
 class TaskKind(ABC):
-    """Methods take `logits` of shape [examples, outputs] and give one value an example."""
+    """Methods take `logits` of shape [rows, outputs] and give one value a row: an example, or a target token."""
 
     name: str
     modality: Literal["text", "image"]
 
+    #: All of a task's examples choose among one set of labels.
     has_labels: ClassVar[bool]
     default_metric: ClassVar[str]
+    #: What its metrics can be computed from.
+    forms: ClassVar[tuple[Form, ...]]
+    #: A row of logits is a target token, and not an example.
+    per_token: ClassVar[bool] = False
+    #: Its inputs are `Prompt`s.
+    prompted: ClassVar[bool] = False
+
+    def own_head(self, task: str) -> str | None:
+        """If the model's own head answers a task of this kind, the name under which it does."""
+        return None
+
+    def uniform_losses(self, logits: Tensor) -> Tensor:
+        """The loss against all answers alike, which label smoothing mixes in."""
+        return logits.new_zeros(len(logits))
 
     @abstractmethod
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from clforget.tasks.kind import TaskKind
 class Regression(TaskKind):
     has_labels = False
     default_metric = "pearson"
+    forms = ("number",)
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         return (logits[:, 0] - targets).square()

@@ -1,4 +1,4 @@
-"""The keys of `train`."""
+"""The keys of `train` and `generate`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,9 +9,10 @@ from clforget.options import option
 @dataclass(frozen=True)
 class TrainSettings:
     epochs: int = option(2, "passes over the task's examples", at_least=1)
+    updates: int | None = option(None, "a number of updates, in place of epochs", at_least=1)
     batch_size: int = option(16, "examples in a micro-batch", at_least=1)
     accumulate: int = option(1, "micro-batches in an update", at_least=1)
-    max_length: int = option(128, "tokens at which a text is cut", at_least=4)
+    max_length: int = option(128, "tokens at which a text, a prompt or an answer is cut", at_least=4)
     optimizer: Literal["adamw", "adam", "sgd"] = option("adamw", "a fresh one for each task")
     lr: float = option(5e-5, "learning rate of the model's own weights", at_least=0)
     head_lr: float = option(2e-3, "learning rate of the heads", at_least=0)
@@ -21,5 +22,16 @@ class TrainSettings:
     schedule: Literal["linear", "cosine", "constant"] = option("linear", "how the rates fall after warm-up")
     warmup: float = option(0.06, "a share of the task's updates or, from 1 up, their number", at_least=0)
     clip: float | None = option(1.0, "largest norm of the total gradient; 0 or null for none", at_least=0)
+    label_smoothing: float = option(0.0, "share of the target that is spread over all answers", at_least=0, at_most=1)
+    chat: bool = option(True, "put prompts through the model's chat template, if it has one")
     gradient_checkpointing: bool = option(False, "recompute activations to save memory")
     packing: bool = option(True, "put several texts in a row, where that is exact for the model")
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int | None = option(None, "by default, half as long again as the longest reference", at_least=1)
+    beams: int = option(1, "1 is greedy", at_least=1)
+    length_penalty: float = option(1.0, "a beam's log-likelihood is divided by its length to this power")
+    no_repeat_ngram: int = option(0, "no run of this many tokens comes twice; 0 for no such rule", at_least=0)
+    stop: str | None = option(None, "an output ends before this text")

@@ -8,29 +8,38 @@ from typing import Any
 
 from torch import Tensor
 
-from clforget.tasks.kind import TaskKind
-from clforget.tasks.settings import TrainSettings
+from clforget.tasks.kind import Form, TaskKind
+from clforget.tasks.metrics import METRICS
+from clforget.tasks.settings import Decoding, TrainSettings
 
 SHARED_HEAD = "shared"
 
 
 @dataclass(eq=False)
 class Task:
-    """A task or a probe, encoded for one model."""
+    """A task, a probe or a reference set, encoded for one model."""
 
     name: str
     kind: TaskKind
     #: The name of the head that answers it; None for a probe that fits its own.
     head: str | None
-    #: The labels of its training examples; none in regression.
+    #: The labels of its training examples, in classification.
     labels: tuple[str, ...] = ()
     settings: TrainSettings = field(default_factory=TrainSettings)
     metrics: tuple[str, ...] = ()
+    decoding: Decoding = field(default_factory=Decoding)
+    #: In zero-shot classification, the text that stands for each label.
+    class_prompts: tuple[str, ...] = ()
     train: list[Example] = field(default_factory=list, repr=False)
     validation: list[Example] = field(default_factory=list, repr=False)
     test: list[Example] = field(default_factory=list, repr=False)
     #: A hash of each split's rows.
     fingerprints: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def forms(self) -> list[Form]:
+        """The predictions that its metrics read."""
+        return [form for form in self.kind.forms if any(METRICS[name].form == form for name in self.metrics)]
 
     def examples(self, inputs: Sequence[Any], targets: Sequence[Any], ids: Sequence[str]) -> list[Example]:
         pairs = enumerate(zip(ids, targets, strict=True))
@@ -43,7 +52,7 @@ class Example:
 
     task: Task = field(repr=False)
     id: str
-    #: A label's name, or a number in regression.
+    #: A label's name, a number, the right choice, or the texts that are right answers.
     target: Any
     _inputs: Sequence[Any] = field(repr=False)
     _index: int = field(repr=False)
@@ -58,13 +67,19 @@ class Batch:
     """Examples as tensors on the run's device. All but `inputs` have one entry an example, packed or not."""
 
     inputs: dict[str, Tensor]
-    #: The head's output for each example's label, or the number to predict.
+    #: The head's output for each example's label or choice, or the number to predict. 0 in generation.
     targets: Tensor
-    #: Equal where two examples have the same label of the same head. Regression examples all differ.
+    #: Equal where two examples have the same label of the same head. Examples without labels all differ.
     classes: Tensor
     #: The heads that answer this batch, and each example's position among them.
     heads: tuple[tuple[str, TaskKind], ...]
     head_index: Tensor
+    #: What the batch counts for in an update. An example counts 1, or in generation its target's relative length.
+    size: float
+    #: Each example's share of that, where they differ.
+    weights: Tensor | None = None
+    #: Each example's label smoothing, where there is any.
+    smoothing: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.targets)

@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -28,20 +29,18 @@ def boundary_keys(model: str, platform: str, recipe: str, seed: int, tasks: Sequ
     """The key after each number of tasks. The first is the untouched model's, which all runs share."""
     keys = [digest(COMPUTATION, model, platform)]
     for task in tasks:
-        trained_on = (
-            task.kind.name,
-            task.head,
-            task.labels,
-            task.fingerprints["train"],
-            asdict(task.settings),
-        )
-        keys.append(digest(keys[-1], recipe, seed, task.name, trained_on))
+        keys.append(digest(keys[-1], recipe, seed, training_key(task)))
     return keys
+
+
+def training_key(task: Task) -> str:
+    return digest(task.name, task.kind.name, task.head, task.labels, task.fingerprints["train"], asdict(task.settings))
 
 
 def scoring_key(task: Task, split: str) -> str:
     fitted_on = task.fingerprints["train"] if task.head is None else None
-    return digest(task.name, task.kind.name, task.head, task.labels, task.fingerprints[split], fitted_on)
+    asked = (task.forms, asdict(task.decoding))
+    return digest(task.name, task.kind.name, task.head, task.labels, task.fingerprints[split], fitted_on, asked)
 
 
 class Checkpoint:
@@ -82,6 +81,16 @@ class Checkpoint:
 
     def save_scored(self, key: str, scored: dict[str, Any]) -> None:
         write_json(self.folder / f"predictions-{key}.json", FORMAT, scored)
+
+    def features_path(self, key: str) -> Path:
+        return self.folder / f"features-{key}.safetensors"
+
+    def features(self, key: str) -> np.ndarray:
+        return load_file(self.features_path(key))["features"].numpy()
+
+    def save_features(self, key: str, features: torch.Tensor) -> None:
+        with replacing(self.features_path(key)) as temporary:
+            save_file({"features": features}, temporary, {"format": "pt", "clforget_format": str(FORMAT)})
 
 
 def _separate(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -118,6 +118,13 @@ class RunLog:
         groups = ["score", *list(scores)[1:]]
         self._log([(f"{group}/{_key(name)}", v, step) for group, v in zip(groups, scores.values(), strict=True)])
 
+    def diagnostics(self, values: Mapping[str, float | None], step: int) -> None:
+        self._log([(f"diagnostics/{_key(name)}", value, step) for name, value in values.items()])
+
+    def layers(self, values: Mapping[str, Mapping[str, float]]) -> None:
+        """A layer's step is its position among those that changed."""
+        self._log([(f"layers/{_key(n)}", v, s) for n, layers in values.items() for s, v in enumerate(layers.values())])
+
     def summary(self, values: Mapping[str, float | None]) -> None:
         self._log([(name, value, 0) for name, value in values.items()])
 

@@ -29,6 +29,9 @@ class RunResult:
     scores_by_metric: dict[str, dict[str, list[float | None]]] = field(default_factory=dict)
     validation_scores: dict[str, float | None] = field(default_factory=dict)
     metrics: dict[str, float | None] = field(default_factory=dict)
+    samples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    diagnostics: dict[str, list[float | None]] = field(default_factory=dict)
+    layers: dict[str, dict[str, float]] = field(default_factory=dict)
     trainable_parameters: int = 0
     state_bytes: int = 0
     examples_seen: int = 0
@@ -50,6 +53,11 @@ class Results:
     score_metrics: dict[str, str]
     runs: list[RunResult]
     folder: Path
+
+    @property
+    def independent(self) -> bool:
+        """Whether several tasks were each trained alone."""
+        return len(self.tasks) > 1 and all(len(run.order) == 1 for run in self.runs)
 
     @classmethod
     def load(cls, folder: str | Path) -> "Results":

@@ -2,23 +2,21 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from clforget.models.network import Network, Output
+from clforget.models.network import Network
 from clforget.models.pretrained import Pretrained
 from clforget.seeding import Stream, derive_seed
 from clforget.strategy import Strategy
-from clforget.tasks.task import Example, Task
+from clforget.tasks.task import Task
 from clforget.training import loop
 from clforget.training.hooks import Hooks
 from clforget.training.run import Run
-
-#: Scoring keeps no activations, so it takes this many times the training batch.
-SCORING_BATCH_FACTOR = 4
 
 
 @dataclass
@@ -36,9 +34,16 @@ class Learner:
     """Every random stream is derived from the seed and the task's position, and none carries over. So the
     weights and the strategies' state are all that one task hands to the next."""
 
-    def __init__(self, pretrained: Pretrained, strategies: Sequence[Strategy], seed: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        pretrained: Pretrained,
+        strategies: Sequence[Strategy],
+        seed: int,
+        device: torch.device,
+        references: Sequence[Task] = (),
+    ) -> None:
         self.network = Network(pretrained, device)
-        self.run = Run(self.network)
+        self.run = Run(self.network, references)
         self.hooks = Hooks(strategies)
         self._seed = seed
         copies = zip(self.network.backbone.parameters(), pretrained.backbone.parameters(), strict=True)
@@ -79,22 +84,19 @@ class Learner:
             state_bytes=_bytes(self.strategy_states()),
         )
 
-    def outputs(self, task: Task, examples: Sequence[Example]) -> tuple[Tensor, Tensor | None]:
-        """The representations of `examples` and, if the task has a head, their logits. Both are on the CPU."""
+    @contextmanager
+    def scoring(self, task: Task) -> Iterator[Network]:
+        """The network as it answers `task`: with the strategies' `eval_weights`, and off the training streams."""
         self.hooks.reseed(self._seed, len(self.run.tasks), "scoring", device=self.run.device)
-        order = sorted(range(len(examples)), key=lambda index: self.network.pretrained.length(examples[index]))
         with torch.no_grad(), Stream("scoring", device=self.run.device).active():
-            outputs = list(self._passes(task, [examples[index] for index in order]))
-            back = torch.tensor(order).argsort()
-            representations = torch.cat([representation for representation, _ in outputs]).cpu()[back]
-            if task.head is None:
-                return representations, None
-            return representations, torch.cat([logits for _, logits in outputs]).cpu()[back]
+            weights = self.hooks.merged("eval_weights", run=self.run, task=task)
+            with self.network.substituted(weights):
+                yield self.network
 
     def changed_weights(self) -> dict[str, Tensor]:
         """The heads, and whatever else differs from its initial value."""
         initial = self.run.initial_weights()
-        weights = {name: weight.cpu() for name, weight in self.network.state_dict().items()}
+        weights = {name: weight.detach().cpu() for name, weight in self.network.distinct_state().items()}
         return {
             name: weight
             for name, weight in weights.items()
@@ -105,22 +107,14 @@ class Learner:
         return {strategy.name: strategy.state for strategy in self.hooks.strategies}
 
     def restore(self, changed_weights: Mapping[str, Tensor], states: Mapping[str, Any]) -> None:
-        self.network.load_state_dict({**self.run.initial_weights(), **changed_weights})
+        self.network.load_distinct_state({**self.run.initial_weights(), **changed_weights})
         for strategy in self.hooks.strategies:
             strategy.state.clear()
             strategy.state.update(states[strategy.name])
 
-    def _passes(self, task: Task, examples: Sequence[Example]) -> Iterator[tuple[Tensor, Any]]:
-        weights = self.hooks.merged("eval_weights", run=self.run, task=task)
-        size = task.settings.batch_size * SCORING_BATCH_FACTOR
-        for start in range(0, len(examples), size):
-            batch = self.network.collate(examples[start : start + size], labelled=False)
-            output: Output = self.network.extra_pass(batch, weights)
-            yield output.representation.clone(), output.logits if task.head else None
-
     def _remember_new_weights(self, originals: Mapping[Any, Tensor]) -> None:
         """A weight that still equals the pre-trained model's shares its memory."""
-        for name, weight in self.network.state_dict(keep_vars=True).items():
+        for name, weight in self.network.distinct_state().items():
             if name not in self.run._initial:
                 value, original = weight.detach().cpu(), originals.get(weight)
                 same = original is not None and original.dtype == value.dtype and torch.equal(original, value)

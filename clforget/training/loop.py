@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -35,12 +36,13 @@ def train(run: Run, hooks: Hooks, examples: Sequence[Example], order: torch.Gene
     history = History()
     if not examples or not any(weight.requires_grad for weight in network.parameters()):
         return history
-    updates = settings.epochs * math.ceil(len(examples) / (settings.batch_size * settings.accumulate))
+    updates_an_epoch = math.ceil(len(examples) / (settings.batch_size * settings.accumulate))
+    updates = settings.updates or settings.epochs * updates_an_epoch
     optimizer = Optimizer(network, run._rates, settings, updates)
     network.train()
     network.set_gradient_checkpointing(settings.gradient_checkpointing)
     unread: list[dict[str, Tensor]] = []
-    for number, micro_batches in enumerate(_shuffled(examples, settings, order), 1):
+    for number, micro_batches in enumerate(islice(_shuffled(examples, settings, order), updates), 1):
         chosen = [hooks.chained("batch_examples", micro_batch, run=run) for micro_batch in micro_batches]
         batches = [network.collate(micro_batch) for micro_batch in chosen if micro_batch]
         optimizer.schedule(number - 1)
@@ -58,7 +60,7 @@ def update(run: Run, hooks: Hooks, optimizer: Optimizer, batches: Sequence[Batch
     """One update, and its loss terms. Nothing here reads from the device or does work that depends on values."""
     terms: dict[str, Tensor] = {}
     for batch in batches:
-        step = Step(run, run._network(batch), len(batch) / sum(map(len, batches)), terms)
+        step = Step(run, run._network(batch), batch.size / sum(batch.size for batch in batches), terms)
         step.log("task", step.loss)
         extras = [term for result in hooks.call("extra_loss", step=step) for term in result.items()]
         for name, term in extras:
@@ -78,8 +80,10 @@ def _backward(step: Step, extras: list[Tensor], optimizer: Optimizer, *, apart: 
     trainable = step.run.trainable()
     if apart:
         extras = [term for term in extras if term.requires_grad]
-        found = torch.autograd.grad(step.loss, optimizer.weights, retain_graph=bool(extras), allow_unused=True)
-        own = {weight: part for weight, part in zip(optimizer.weights, found, strict=True) if part is not None}
+        own = {}
+        if step.loss.requires_grad:
+            found = torch.autograd.grad(step.loss, optimizer.weights, retain_graph=bool(extras), allow_unused=True)
+            own = {weight: part for weight, part in zip(optimizer.weights, found, strict=True) if part is not None}
         for weight, part in own.items():
             if weight.grad is None:
                 weight.grad = torch.mul(part, step._share, out=torch.empty_like(weight))
@@ -98,8 +102,8 @@ def _backward(step: Step, extras: list[Tensor], optimizer: Optimizer, *, apart: 
 def _shuffled(
     examples: Sequence[Example], settings: TrainSettings, order: torch.Generator
 ) -> Iterator[list[list[Example]]]:
-    """Each update's micro-batches. An epoch's last one may be short, and is never dropped."""
-    for _ in range(settings.epochs):
+    """Each update's micro-batches, epoch after epoch. An epoch's last one may be short, and is never dropped."""
+    while True:
         permutation = torch.randperm(len(examples), generator=order)
         for indices in permutation.split(settings.batch_size * settings.accumulate):
             yield [[examples[index] for index in part.tolist()] for part in indices.split(settings.batch_size)]

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
-from clforget.models.network import Network, Output, precision
+from clforget.models.network import Network, precision
+from clforget.models.output import Output
+from clforget.tasks.choice import CHOICE_HEAD
 from clforget.tasks.task import Example
 
 EXAMPLES_AT_ONCE = 16
@@ -60,7 +62,7 @@ def batching_is_exact(network: Network, weights: Sequence[nn.Parameter], example
     def objective(output: Output) -> Tensor:
         return output.logits[:, 0]
 
-    if len(examples) < 2:
+    if len(examples) < 2 or examples[0].task.head == CHOICE_HEAD:  # its rows depend on the choices in a batch
         return False
     _add_singly(network, expected, examples, objective, 2)
     try:
@@ -75,7 +77,7 @@ def batching_is_exact(network: Network, weights: Sequence[nn.Parameter], example
 
 def _terms(network: Network, examples: Sequence[Example], objective: Objective) -> Sequence[Tensor]:
     values = objective(network(network.collate(examples, pack=False)))
-    return values.reshape(len(examples), -1).sum(0).unbind()
+    return values.reshape(len(values), -1).sum(0).unbind()
 
 
 def _add_singly(
@@ -110,10 +112,13 @@ def _add_batched(
     for term in terms:
         outputs = [call.output for call in calls]
         gradients = torch.autograd.grad(term, outputs, retain_graph=True, allow_unused=True)
-        for call, gradient in zip(calls, gradients, strict=True):
-            if gradient is not None:
-                with torch.no_grad():
-                    _add_layer(totals, call, gradient.float(), power)
+        used = [(call, gradient) for call, gradient in zip(calls, gradients, strict=True) if gradient is not None]
+        weights = [weight for call, _ in used for weight in call.layer.parameters(recurse=False) if weight in totals]
+        if len(set(weights)) < len(weights) or any(len(call.output) != len(examples) for call, _ in used):
+            raise ValueError("a weight is used twice, or a layer's rows are not the examples")
+        for call, gradient in used:
+            with torch.no_grad():
+                _add_layer(totals, call, gradient.float(), power)
 
 
 def _add_layer(totals: Totals, call: _LayerCall, output_gradient: Tensor, power: float) -> None:

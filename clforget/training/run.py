@@ -5,18 +5,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from clforget.models.network import Network, Output
+from clforget.errors import unknown
+from clforget.models.network import Network
+from clforget.models.output import Output
 from clforget.models.targets import find_targets, fused_outputs
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
 from clforget.training.optimizer import Rate
 from clforget.training.per_example import mean_gradient_power
+from clforget.training.references import fit_head
 
 
 class Run:
     """One strategy's way through the tasks, with one seed. Weights go by the same names in every method."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, references: Sequence[Task] = ()) -> None:
         self._network = network
+        self._references = {reference.name: reference for reference in references}
         self._initial: dict[str, Tensor] = {}
         self._rates: dict[nn.Parameter, Rate] = {}
         #: The tasks begun so far, the current one last. Later ones are hidden, so nothing can depend on them.
@@ -48,7 +52,19 @@ class Run:
 
     def restart(self) -> None:
         """Set the backbone, its adapters and the heads back to their initial weights."""
-        self._network.load_state_dict(self._initial)
+        self._network.load_distinct_state(self._initial)
+
+    def reference(self, name: str) -> Task:
+        """One of the reference sets that the strategy's `references` names, with its examples in `train`.
+
+        If it has labels or numbers as targets, its head is fitted to the model as it came, and never trains.
+        """
+        if name not in self._references:
+            raise unknown("reference", name, self._references)
+        reference, network = self._references[name], self._network
+        if reference.head and not reference.kind.own_head(name) and reference.head not in network.fixed_heads:
+            network.fixed_heads[reference.head] = fit_head(network.pretrained, reference, self.device)
+        return reference
 
     def target_layers(self, targets: str | Sequence[str] | None = None) -> dict[str, nn.Module]:
         """The layers for an adapter, by their path in the backbone.
@@ -56,7 +72,7 @@ class Run:
         None means the query and value projections or, in a model without attention, every linear layer and
         convolution. "all" is every linear layer. A list gives the ends of paths, such as `output.dense`.
         """
-        return find_targets(self.backbone, targets)
+        return find_targets(self.backbone, targets, self._network.pretrained.head_paths)
 
     def fused_outputs(self, path: str) -> dict[str, Tensor]:
         """If one layer computes the "query", "key" and "value", the positions of each among its outputs."""
@@ -71,7 +87,7 @@ class Run:
         self._network.auxiliary[name] = module.to(self.device)
 
     def batches(self, examples: Sequence[Example], size: int) -> Iterator[Batch]:
-        """`examples`, of any tasks begun so far, in their order."""
+        """`examples`, of references and of any tasks begun so far, in their order."""
         for start in range(0, len(examples), size):
             yield self._network.collate(examples[start : start + size])
 
@@ -84,6 +100,7 @@ class Run:
     ) -> dict[str, Tensor]:
         """For each of `trainable()`, the mean over examples of |one example's gradient|^power, without dropout.
 
-        `objective` gives one value an example. If it gives several, [examples, terms], their powers are summed.
+        `objective` gives one value for each row of the logits; an example's target tokens are summed. If it gives
+        several, [rows, terms], their powers are summed.
         """
         return mean_gradient_power(self._network, self.trainable(), examples, objective, power)

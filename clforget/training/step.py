@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from clforget.models.network import Output
+from clforget.models.output import Output
 from clforget.tasks.task import Batch, Task
 from clforget.training.run import Run
 
@@ -65,7 +65,8 @@ class Step:
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of a loss from a further pass."""
-        (loss * self._share).backward()
+        if loss.requires_grad:  # a frozen model has nothing to train for the kinds that its own head answers
+            (loss * self._share).backward()
 
     def add_gradient(self, gradient: Mapping[str, Tensor], scale: float = 1.0) -> None:
         """Add `scale` times a gradient that was worked out by hand, by the names of `run.trainable()`."""

@@ -8,6 +8,7 @@ from clforget.models.families import IMAGE_FAMILIES, TEXT_FAMILIES
 from clforget.models.image import ImageModel, load_processor
 from clforget.models.targets import find_targets
 from clforget.models.text import TextModel
+from clforget.retention import inference
 
 LABELS = ("x", "y", "z")
 FAMILIES = [*TEXT_FAMILIES, *IMAGE_FAMILIES]
@@ -17,7 +18,7 @@ FAMILIES = [*TEXT_FAMILIES, *IMAGE_FAMILIES]
 def test_backbone_and_head_give_the_stock_classifiers_logits(tmp_path, family):
     model = tiny.load(tmp_path, family, labels=LABELS)
     task = tiny.task_for(model, head="shared")
-    _, logits = tiny.learner_for(model).outputs(task, task.test)
+    logits = inference.logits(tiny.learner_for(model), task, task.test)
 
     if family in TEXT_FAMILIES:
         stock = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
@@ -110,4 +111,4 @@ def test_batch_norm_copes_with_bf16_and_a_batch_of_one(tmp_path, strategy):
 
 def test_images_smaller_than_a_patch_are_refused(dinov2_folder):
     with pytest.raises(UserError, match="at least 14 pixels"):
-        ImageModel.load(dinov2_folder).check_fits(torch.zeros(3, 8, 8))
+        ImageModel.load(dinov2_folder).encode(None, [torch.zeros(3, 8, 8)], ["x"])

@@ -3,16 +3,18 @@ import tiny
 import torch
 from torch.nn import functional
 
+from clforget.retention import inference
+
 
 def test_a_shared_head_grows_by_name_and_keeps_its_rows(bert):
     learner = tiny.learner_for(bert)
     first = tiny.task_for(bert, "a", labels=("Spam", "ham"), head="shared")
     learner.learn(first)
-    before = learner.outputs(first, first.test)[1]
+    before = inference.logits(learner, first, first.test)
     learner.begin(tiny.task_for(bert, "b", labels=("eggs", "spam"), head="shared"))
 
     assert learner.network.head("shared").labels == ["Spam", "ham", "eggs"]
-    assert torch.equal(learner.outputs(first, first.test)[1][:, :2], before)
+    assert torch.equal(inference.logits(learner, first, first.test)[:, :2], before)
 
 
 def test_labels_that_differ_only_in_case_within_one_task_stay_apart(bert):
@@ -42,7 +44,7 @@ def test_a_mixed_batch_gives_each_example_its_own_heads_answer(bert):
     batch = learner.network.collate([example for task in tasks for example in task.train])
     mixed = learner.network(batch)
 
-    a, b, c = (learner.outputs(task, task.train)[1] for task in tasks)
+    a, b, c = (inference.logits(learner, task, task.train) for task in tasks)
     expected = [
         functional.cross_entropy(a, torch.tensor([0, 1, 0]), reduction="none"),
         functional.cross_entropy(b, torch.arange(4), reduction="none"),

@@ -28,11 +28,14 @@ def test_packed_outputs_and_gradients_equal_the_stock_padded_ones(tmp_path, fami
     model.backbone.set_attn_implementation(attention)
     texts = [text for text, _ in tiny.text_rows(18, "ab")]
     pairs = list(zip(texts[:9], texts[9:], strict=True))
-    inputs = model.collate(model.encode(pairs, 32), pack=True, few_shapes=few_shapes)
+    inputs = model.collate(tiny.encode(model, pairs, 32), pack=True, few_shapes=few_shapes)
     assert len(inputs["input_ids"]) < len(pairs)
 
     padded = transformers.AutoTokenizer.from_pretrained(tmp_path)(pairs, padding=True, return_tensors="pt")
-    found, expected = model.represent(model.backbone, inputs), model.backbone(**padded).last_hidden_state[:, 0]
+    found, expected = (
+        model.read(model.backbone, inputs).representation,
+        model.backbone(**padded).last_hidden_state[:, 0],
+    )
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
     weights = list(model.backbone.parameters())
     gradients = [torch.autograd.grad(output.sin().sum(), weights) for output in (found, expected)]
@@ -51,9 +54,9 @@ def test_training_packed_ends_where_training_padded_does(steady_bert):
 @pytest.mark.parametrize(("family", "settings"), [("deberta-v2", {}), ("bert", {"is_decoder": True})])
 def test_a_model_for_which_packing_is_not_exact_is_padded(tmp_path, family, settings):
     model = TextModel.load(tiny.save_text_model(tmp_path, family, **settings))
-    texts = model.encode(["w1", "w2", "w1 w2 w3 w4 w5 w6"], 32)
+    texts = tiny.encode(model, ["w1", "w2", "w1 w2 w3 w4 w5 w6"], 32)
     assert model.collate(texts, pack=True, few_shapes=False)["input_ids"].shape == (3, 8)
 
 
 def test_texts_are_cut_at_the_models_last_position(bert):
-    assert bert.encode(["w1 " * 500], 512)[0].shape == (2, 64)
+    assert tiny.encode(bert, ["w1 " * 500], 512)[0].passages[0].ids.shape == (64,)

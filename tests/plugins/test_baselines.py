@@ -3,6 +3,7 @@ import tiny
 import torch
 
 from clforget import Strategy, hookimpl
+from clforget.retention import inference
 
 
 def test_lora_adds_a_scaled_low_rank_update(bert):
@@ -20,9 +21,9 @@ def test_lora_adds_a_scaled_low_rank_update(bert):
 def test_frozen_trains_the_heads_alone(bert, text):
     learner, first = tiny.learner_for(bert, text), tiny.task_for(bert, "a")
     learner.learn(first)
-    before = learner.outputs(first, first.test)[1]
+    before = inference.logits(learner, first, first.test)
     assert learner.learn(tiny.task_for(bert, "b")).trainable_parameters == 0
-    assert torch.equal(learner.outputs(first, first.test)[1], before)
+    assert torch.equal(inference.logits(learner, first, first.test), before)
     assert not torch.equal(
         learner.run.initial_weights()["heads.a.blocks.0.weight"], learner.network.heads.a.blocks[0].weight
     )

@@ -28,7 +28,7 @@ def test_vefa_is_pefts_ia3_with_scales_of_one_plus_k(tmp_path, family, text):
         scale.data = (1 + layer.k.data).view_as(scale)
 
     inputs = learner.network.collate(task.train).inputs
-    ours, theirs = model.represent(learner.run.backbone, inputs), model.represent(ia3, inputs)
+    ours, theirs = model.read(learner.run.backbone, inputs).representation, model.read(ia3, inputs).representation
     torch.testing.assert_close(ours, theirs)
     our_gradients = torch.autograd.grad(ours.sin().sum(), [layer.k for layer in layers.values()])
     for found, expected in zip(our_gradients, torch.autograd.grad(theirs.sin().sum(), scales), strict=True):
@@ -39,7 +39,9 @@ def test_the_model_starts_unchanged(bert):
     learner, task = tiny.learner_for(bert, "vefa"), tiny.task_for(bert)
     learner.begin(task)
     inputs = learner.network.collate(task.train).inputs
-    assert torch.equal(bert.represent(learner.run.backbone, inputs), bert.represent(bert.backbone, inputs))
+    assert torch.equal(
+        bert.read(learner.run.backbone, inputs).representation, bert.read(bert.backbone, inputs).representation
+    )
 
 
 def test_roberta_bases_shape_has_the_papers_count_of_weights():

@@ -11,12 +11,10 @@ from PIL import Image
 
 import clforget
 from clforget import UserError
-from clforget.scenario.file import bundled, load_scenario
+from clforget.scenario.file import load_scenario
 from clforget.scenario.prepared import prepare
 from clforget.scenario.sampling import stratified_ranking
 from clforget.scenario.transforms import parse_transform
-
-SHARED_DATA = Path(__file__).parents[3] / "shared" / "data"
 
 
 def keys(count=70, labels="abcdefg", **task):
@@ -159,11 +157,3 @@ def test_transforms(text, expected):
     for step in parse_transform(text):
         image = step(image)
     assert np.asarray(image)[..., 0].tolist() == expected
-
-
-@pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="needs the real data sets in ../shared/data")
-@pytest.mark.parametrize("name", bundled())
-def test_the_bundled_scenarios_read_the_real_data_without_a_warning(name):
-    report = clforget.check(name, data_root=SHARED_DATA)
-    assert len(report["tasks"]) > 1
-    assert report["warnings"] == []

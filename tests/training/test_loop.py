@@ -5,6 +5,7 @@ import tiny
 import torch
 
 from clforget import Strategy, UserError, hookimpl
+from clforget.retention import inference
 from clforget.tasks.settings import TrainSettings
 from clforget.training.optimizer import rate_factor
 
@@ -133,7 +134,7 @@ def test_hooks_are_called_in_the_order_written(bert):
     (one, hooks), (two, _) = strategy("one"), strategy("two")
     learner, task = tiny.learner_for(bert, "naive", one, two), tiny.task_for(bert, count=4)
     learner.learn(task)
-    learner.outputs(task, task.test)
+    inference.representations(learner, task, task.test)
     assert calls == [f"{hook} {name}" for hook in hooks for name in ("one", "two")]
 
 
@@ -161,8 +162,8 @@ def test_eval_weights_are_used_for_scoring_only(bert):
     learner, task = tiny.learner_for(bert, "naive", Original()), tiny.task_for(bert)
     learner.learn(task)
     before = copy.deepcopy(tiny.weights_of(learner))
-    untouched = bert.represent(bert.backbone, learner.network.collate(task.test).inputs)
-    torch.testing.assert_close(learner.outputs(task, task.test)[0], untouched)
+    untouched = bert.read(bert.backbone, learner.network.collate(task.test).inputs).representation
+    torch.testing.assert_close(inference.representations(learner, task, task.test), untouched)
     torch.testing.assert_close(tiny.weights_of(learner), before, atol=0, rtol=0)
 
 

@@ -1,0 +1,94 @@
+"""Dual encoders, such as CLIP and SigLIP, which classify an image by comparing it with a prompt for each label."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from clforget.models.families import DUAL_FAMILIES
+from clforget.models.head import Head
+from clforget.models.image import check_fits
+from clforget.models.pretrained import Pretrained, Reading
+from clforget.models.stock import fingerprint_of, fresh_linear, load_stock, loading
+from clforget.models.tokens import load_tokenizer
+from clforget.tasks.task import Task
+
+
+class Prompted(NamedTuple):
+    pixels: Tensor
+    #: Its task's head, with the tokens of the labels' prompts. Empty where the task has a head of its own.
+    prompts: dict[str, Tensor]
+
+
+class _WithPrompts(Sequence[Prompted]):
+    def __init__(self, images: Sequence[Tensor], prompts: dict[str, Tensor]) -> None:
+        self._images, self._prompts = images, prompts
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Prompted(self._images[index], self._prompts)
+
+
+class DualEncoder(Pretrained):
+    head_paths = ("visual_projection", "text_projection", "vision_model.head", "text_model.head")
+
+    def __init__(self, stock: Any, tokenizer: Any) -> None:
+        self._config = config = stock.config
+        self.name = config.name_or_path or config.model_type
+        self.backbone = stock.eval()
+        self.fingerprint = fingerprint_of(stock)
+        self.representation_size = config.vision_config.hidden_size
+        self._family = DUAL_FAMILIES[config.model_type]
+        self._tokenizer = tokenizer
+
+    @classmethod
+    def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32") -> "DualEncoder":
+        with loading(model_id):
+            config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
+            stock, _ = load_stock(transformers.AutoModel, model_id, config, revision, dtype)
+            return cls(stock, load_tokenizer(model_id, revision))
+
+    def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> Sequence[Prompted]:
+        check_fits(self.name, self._config.vision_config, inputs[0])
+        if not task.class_prompts:
+            return _WithPrompts(inputs, {})
+        assert task.head is not None
+        longest = self._config.text_config.max_position_embeddings
+        ids = self._tokenizer(
+            list(task.class_prompts), padding=self._family.padding, truncation=True, max_length=longest
+        )["input_ids"]
+        return _WithPrompts(inputs, {task.head: torch.tensor(ids)})
+
+    def collate(self, inputs: Sequence[Prompted], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
+        return {
+            "pixel_values": torch.stack([pixels for pixels, _ in inputs]),
+            "prompted": torch.tensor([bool(prompts) for _, prompts in inputs]),
+            **{head: ids for _, prompts in inputs for head, ids in prompts.items()},
+        }
+
+    def read(self, backbone: Any, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> Reading:
+        pixels, native = inputs["pixel_values"], self._config.vision_config.image_size
+        seen = backbone.vision_model(pixels, interpolate_pos_encoding=pixels.shape[-2:] != (native, native))
+        # The stock classifier reads the mean patch, where prompts are compared with the pooled image.
+        patches = seen.last_hidden_state[:, self._family.first_patch :].mean(1)
+        representation = seen.pooler_output.where(inputs["prompted"][:, None], patches)
+        images = getattr(backbone, "visual_projection", nn.Identity())(seen.pooler_output)
+        logits = {}
+        for head in heads:
+            # No mask: SigLIP was trained without one, and CLIP reads a token that precedes the padding.
+            labels = backbone.get_text_features(input_ids=inputs[head], return_dict=True).pooler_output
+            with torch.autocast(pixels.device.type, enabled=False):  # the scale, about 100, magnifies rounding
+                cosines = normalize(images.float()) @ normalize(labels.float()).T
+                logits[head] = backbone.logit_scale.float().exp() * cosines
+        return Reading(representation, logits)
+
+    def new_head(self) -> Head:
+        return Head(nn.Identity())
+
+    def new_outputs(self, labels: Sequence[str]) -> nn.Module:
+        return fresh_linear(self.representation_size, len(labels), self._config.vision_config)

@@ -1,0 +1,95 @@
+"""A forward pass, as the loop and the strategies see it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from clforget.tasks.choice import ABSENT
+from clforget.tasks.kind import TaskKind
+from clforget.tasks.task import Batch
+
+
+class Answer(NamedTuple):
+    """One head's logits for a whole batch, and which of the examples are its own."""
+
+    kind: TaskKind
+    logits: Tensor
+    owns: Tensor
+
+
+@dataclass(frozen=True)
+class Output:
+    """It has one entry an example, but in generation `logits` and `targets` have one for each target token.
+
+    In a batch that mixes tasks, every head answers every example and masks pick the answers that count.
+    Shapes then depend on no value, which a replayed step needs.
+    """
+
+    batch: Batch
+    #: What the head reads; in generation, its mean over the target.
+    representation: Tensor
+    _answers: list[Answer]
+
+    @property
+    def logits(self) -> Tensor:
+        """Each example's logits from its own head. Narrower heads are filled up with the lowest float."""
+        if len(self._answers) == 1:
+            return self._answers[0].logits
+        if any(answer.kind.per_token for answer in self._answers):
+            raise RuntimeError("this batch mixes tokens with labels, so use its losses or divergence_from")
+        width = max(answer.logits.shape[1] for answer in self._answers)
+        logits = self.representation.new_full((len(self.batch), width), ABSENT)
+        for _, own, owns in self._answers:
+            logits[:, : own.shape[1]] = own.where(owns[:, None], logits[:, : own.shape[1]])
+        return logits
+
+    @property
+    def targets(self) -> Tensor:
+        """The right answer to each row of `logits`."""
+        return self._targets(self._answers[0]) if len(self._answers) == 1 else self.batch.targets
+
+    @property
+    def losses(self) -> Tensor:
+        """In generation, an example's loss is the mean over its target tokens."""
+        return self._pick([self._losses(answer) for answer in self._answers])
+
+    @property
+    def loss(self) -> Tensor:
+        """The mean over examples or, in generation, over all of the batch's target tokens."""
+        return self.losses.mean() if self.batch.weights is None else (self.losses * self.batch.weights).sum()
+
+    @property
+    def log_likelihoods(self) -> Tensor:
+        """log p(target | input) of each example, summed over its target tokens, without label smoothing."""
+        return self._pick(
+            [self._sums(a, a.kind.log_likelihood(a.logits, self._targets(a))) for a in self._answers],
+        )
+
+    def divergence_from(self, reference: "Output") -> Tensor:
+        """Each example's KL(reference ‖ this), with no gradient through the reference."""
+        pairs = zip(self._answers, reference._answers, strict=True)
+        return self._pick([self._means(a, a.kind.divergence(a.logits, b.logits.detach())) for a, b in pairs])
+
+    def _targets(self, answer: Answer) -> Tensor:
+        return self.batch.inputs["target_ids"] if answer.kind.per_token else self.batch.targets * answer.owns
+
+    def _losses(self, answer: Answer) -> Tensor:
+        losses = self._means(answer, answer.kind.losses(answer.logits, self._targets(answer)))
+        if self.batch.smoothing is None:
+            return losses
+        return losses.lerp(self._means(answer, answer.kind.uniform_losses(answer.logits)), self.batch.smoothing)
+
+    def _sums(self, answer: Answer, rows: Tensor) -> Tensor:
+        if not answer.kind.per_token:
+            return rows
+        return rows.new_zeros(len(self.batch)).index_add(0, self.batch.inputs["owners"], rows)
+
+    def _means(self, answer: Answer, rows: Tensor) -> Tensor:
+        if not answer.kind.per_token:
+            return rows
+        return self._sums(answer, rows) / self._sums(answer, torch.ones_like(rows)).clamp_min(1)
+
+    def _pick(self, by_head: list[Tensor]) -> Tensor:
+        return torch.stack(by_head).gather(0, self.batch.head_index[None])[0]

@@ -1,0 +1,110 @@
+"""T5: the encoder reads the prompt, and the decoder writes the answer."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import transformers
+from torch import Tensor, nn
+
+from clforget.errors import UserError
+from clforget.models import packing
+from clforget.models.generative import GenerativeModel, kept_of_prompt
+from clforget.models.head import Head
+from clforget.models.stock import fresh_linear, load_stock, loading
+from clforget.models.tokens import Passage, compute_dtype, load_tokenizer, tokens
+from clforget.tasks.prompt import Prompt
+from clforget.tasks.task import Task
+
+#: With few shapes wanted, the decoder's width is a multiple of this.
+DECODER_BUCKET = 32
+
+
+class Seq2SeqModel(GenerativeModel):
+    head_paths = ("lm_head",)
+    _padding_side = "right"
+    _most_tokens = 2**20  # its positions are relative
+
+    def __init__(self, stock: Any, tokenizer: Any) -> None:
+        super().__init__(stock, tokenizer, [tokenizer.eos_token_id])
+        self._config = stock.config
+        self.packs = self._packing_is_exact()
+
+    @classmethod
+    def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32") -> "Seq2SeqModel":
+        with loading(model_id):
+            config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
+            stock, missing = load_stock(transformers.AutoModelForSeq2SeqLM, model_id, config, revision, dtype)
+            if missing:
+                raise UserError(f"{model_id} is not a whole encoder-decoder: it came without {missing[0]}.")
+            return cls(stock, load_tokenizer(model_id, revision))
+
+    def new_head(self) -> Head:
+        size, dropout = self.representation_size, self._config.classifier_dropout
+        dense = fresh_linear(size, size, self._config)
+        return Head(nn.Sequential(nn.Dropout(dropout), dense, nn.Tanh(), nn.Dropout(dropout)))
+
+    def new_outputs(self, labels: Sequence[str]) -> nn.Module:
+        return fresh_linear(self.representation_size, len(labels), self._config)
+
+    def _whole_texts(self, task: Task, texts: Sequence[Any]) -> list[Passage]:
+        """As in the stock classifier, both halves read the text."""
+        if task.kind.per_token:
+            raise UserError(f"{self.name} models answers, not whole texts. Use text-generation, with its perplexity.")
+        rows = (row["input_ids"] for row in self._tokenized(texts, task.settings.max_length))
+        return [Passage(self._shifted(ids), source=tokens(ids)) for ids in rows]
+
+    def _answered(self, task: Task, prompt: Prompt, answer: str, *, ranked: bool) -> tuple[Passage, np.ndarray]:
+        limit = task.settings.max_length
+        source = tokens(self._tokenizer(str(prompt), verbose=False)["input_ids"])
+        source = source[kept_of_prompt(len(source), limit)]
+        ids = self._tokenizer(answer, add_special_tokens=False, verbose=False)["input_ids"]
+        ids = (ids if ranked and ids else [*ids, self._tokenizer.eos_token_id])[:limit]
+        return Passage(self._shifted(ids), np.arange(len(ids)), tokens(ids), source=source), source
+
+    def _shifted(self, ids: Sequence[int]) -> np.ndarray:
+        return tokens([self._config.decoder_start_token_id, *ids[:-1]])
+
+    def _lay_out(
+        self, passages: Sequence[Passage], *, pack: bool, few_shapes: bool
+    ) -> tuple[packing.Layout, dict[str, np.ndarray]]:
+        """The sources are packed, and each passage goes into the row of its own."""
+        lengths = [len(passage.source) for passage in passages]
+        sources = packing.lay_out(lengths, pack=pack, few_shapes=few_shapes)
+        used: Counter[int] = Counter()
+        places = []
+        for passage, start in zip(passages, sources.starts, strict=True):
+            row = start // sources.width
+            places.append((row, used[row]))
+            used[row] += len(passage.ids)
+        bucket = DECODER_BUCKET if pack and few_shapes else 1
+        width = -(-max(used.values()) // bucket) * bucket
+        return packing.Layout(sources.rows, width, [row * width + column for row, column in places]), {
+            "source_ids": packing.fill(sources, [passage.source for passage in passages], self._padding_id),
+            "source_segments": packing.segments(sources, lengths),
+        }
+
+    def _run(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Any:
+        sources, passages = inputs["source_segments"], inputs["segments"]
+        if block_mask:
+            dtype = compute_dtype(backbone)
+            encoder_mask = packing.block_mask(sources, dtype)
+            cross_mask = packing.block_mask(passages, dtype, keys=sources)
+            decoder_mask = packing.block_mask(passages, dtype, causal=True)
+        else:
+            encoder_mask = cross_mask = (sources > 0).long()
+            decoder_mask = (passages > 0).long()
+        # Apart, since the stock model would give the encoder's mask to the decoder too.
+        encoded = backbone.encoder(input_ids=inputs["source_ids"], attention_mask=encoder_mask, return_dict=True)
+        return backbone(
+            encoder_outputs=encoded,
+            attention_mask=cross_mask,
+            decoder_input_ids=inputs["input_ids"],
+            decoder_attention_mask=decoder_mask,
+            use_cache=False,
+            return_dict=True,
+        )
+
+    def _trunk(self, backbone: Any) -> nn.Module:
+        return backbone.decoder

@@ -1,0 +1,182 @@
+"""What all models of text share: texts as tokens, packed into a batch, and read where a head needs them."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+from clforget.errors import UserError
+from clforget.models import packing
+from clforget.models.pretrained import Pretrained, Reading
+from clforget.tasks.choice import ABSENT, CHOICE_HEAD
+from clforget.tasks.generation import TOKEN_HEAD
+from clforget.tasks.task import Example
+
+log = logging.getLogger(__name__)
+
+TEXTS_AT_ONCE = 4096
+
+
+def tokens(values: Any = ()) -> np.ndarray:
+    return np.asarray(values, dtype=np.int32)
+
+
+class Passage(NamedTuple):
+    """One sequence for the model, and the tokens that it is to predict."""
+
+    ids: np.ndarray
+    #: The positions that predict a token, and those tokens.
+    reads: np.ndarray = tokens()
+    targets: np.ndarray = tokens()
+    #: In multiple choice, the choice that each target belongs to.
+    choices: np.ndarray | int = 0
+    types: np.ndarray | int = 0
+    #: What the encoder of an encoder-decoder reads.
+    source: np.ndarray = tokens()
+
+
+class Encoded(NamedTuple):
+    """An example's input. Only multiple choice has several passages."""
+
+    passages: tuple[Passage, ...]
+    #: The tokens from which an answer is generated.
+    prompt: np.ndarray = tokens()
+    #: The input as it was before it was encoded.
+    original: Any = None
+
+
+class TokenModel(Pretrained):
+    #: Several passages can share a row.
+    packs: bool
+    #: The token of a text that a classification head reads.
+    _summary_position = 0
+    _first_position = 0
+    _padding_id = 0
+    _most_tokens: int
+    _tokenizer: Any
+
+    @abstractmethod
+    def _run(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Any:
+        """Call the backbone, with a mask for packed rows or else with the usual one for padding."""
+
+    def _trunk(self, backbone: Any) -> nn.Module:
+        """The part that gives the last hidden state."""
+        return backbone.base_model
+
+    def length(self, example: Example) -> int:
+        return sum(len(passage.ids) + len(passage.source) for passage in example.input.passages)
+
+    def sequences(self, encoded: Encoded) -> list[Encoded]:
+        return [Encoded((passage,)) for passage in encoded.passages]
+
+    def target_tokens(self, example: Example) -> int:
+        return sum(len(passage.targets) for passage in example.input.passages)
+
+    def collate(self, inputs: Sequence[Encoded], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
+        passages = [passage for encoded in inputs for passage in encoded.passages]
+        layout, others = self._lay_out(passages, pack=pack and self.packs, few_shapes=few_shapes)
+        lengths = [len(passage.ids) for passage in passages]
+        owners = np.repeat(np.arange(len(inputs)), [len(encoded.passages) for encoded in inputs])
+        summaries = np.add(layout.starts, np.mod(self._summary_position, lengths))
+        counts = [len(passage.targets) for passage in passages]
+        choices = np.concatenate([np.broadcast_to(p.choices, len(p.targets)) for p in passages])
+        offered = np.zeros((len(inputs), choices.max(initial=0) + 1), dtype=bool)
+        offered[:, 0] = offered[owners.repeat(counts), choices] = True
+        arrays = {
+            "input_ids": packing.fill(layout, [passage.ids for passage in passages], self._padding_id),
+            "token_type_ids": packing.fill(layout, [np.broadcast_to(p.types, len(p.ids)) for p in passages]),
+            "position_ids": packing.fill(layout, [np.arange(length) + self._first_position for length in lengths]),
+            "segments": packing.segments(layout, lengths),
+            "summaries": summaries[np.unique(owners, return_index=True)[1]],
+            # One entry for each target token.
+            "reads": np.concatenate([p.reads + start for p, start in zip(passages, layout.starts, strict=True)]),
+            "target_ids": np.concatenate([passage.targets for passage in passages]),
+            "owners": owners.repeat(counts),
+            "choices": choices,
+            **others,
+        }
+        tensors = {name: torch.from_numpy(array.astype(np.int64, copy=False)) for name, array in arrays.items()}
+        return {**tensors, "offered": torch.from_numpy(offered)}
+
+    def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> Reading:
+        return self._read(backbone, inputs, heads, block_mask=self.packs)
+
+    def _lay_out(
+        self, passages: Sequence[Passage], *, pack: bool, few_shapes: bool
+    ) -> tuple[packing.Layout, dict[str, np.ndarray]]:
+        """Where each passage goes, and any further arrays that the model needs."""
+        return packing.lay_out([len(passage.ids) for passage in passages], pack=pack, few_shapes=few_shapes), {}
+
+    def _read(self, backbone: Any, inputs: dict[str, Tensor], heads: Sequence[str], *, block_mask: bool) -> Reading:
+        states = {}
+
+        def keep_what_is_read(trunk: nn.Module, arguments: Any, output: Any) -> None:
+            # The model's own head, whatever its architecture, then computes logits at the target tokens alone.
+            hidden = output.last_hidden_state.flatten(0, 1)
+            states.update({name: hidden.index_select(0, inputs[name]) for name in ("summaries", "reads")})
+            output.last_hidden_state = states["reads"][None]
+
+        with self._trunk(backbone).register_forward_hook(keep_what_is_read):
+            output = self._run(backbone, inputs, block_mask=block_mask)
+        if not len(inputs["reads"]):
+            return Reading(states["summaries"])
+        owners, summaries = inputs["owners"], states["summaries"].float()
+        totals = torch.zeros_like(summaries).index_add(0, owners, states["reads"].float())
+        counts = summaries.new_zeros(len(summaries)).index_add(0, owners, summaries.new_ones(len(owners)))[:, None]
+        logits = {TOKEN_HEAD: output.logits[0].float()}
+        if CHOICE_HEAD in heads:
+            logits[CHOICE_HEAD] = _choice_logits(logits[TOKEN_HEAD], inputs)
+        return Reading(torch.where(counts > 0, totals / counts.clamp_min(1), summaries), logits)
+
+    def _tokenized(self, texts: Sequence[Any], max_length: int, **options: Any) -> Iterator[dict[str, list[int]]]:
+        """`texts` are single ones, or pairs."""
+        for start in range(0, len(texts), TEXTS_AT_ONCE):
+            chunk = [texts[index] for index in range(start, min(start + TEXTS_AT_ONCE, len(texts)))]
+            rows = self._tokenizer(chunk, truncation=True, max_length=min(max_length, self._most_tokens), **options)
+            yield from (dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True))
+
+    @torch.no_grad()
+    def _packing_is_exact(self) -> bool:
+        """Try it, since a configuration or a release of transformers can break what holds for the family."""
+        texts = [tokens(np.arange(length) + 5 + length)[: self._most_tokens] for length in (7, 3, 4)]
+        inputs = [Encoded((Passage(ids, source=ids[::-1]),)) for ids in texts]
+        self.packs = True
+        together = self.collate(inputs, pack=True, few_shapes=False)
+        apart = self.collate(inputs, pack=False, few_shapes=False)
+        expected = self._read(self.backbone, apart, (), block_mask=False).representation
+        found = self._read(self.backbone, together, (), block_mask=True).representation
+        tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2
+        exact = bool((found - expected).norm() <= tolerance * expected.norm())
+        if not exact:
+            log.warning("packing would change the outputs of %s, so its batches are padded", self.name)
+        return exact
+
+
+def load_tokenizer(model_id: str, revision: str | None) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_id, revision=revision)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up when there is none
+        raise UserError(f"{model_id} has no tokenizer. Save one there with tokenizer.save_pretrained.")
+    return tokenizer
+
+
+def outside_base_model(model: Any) -> tuple[str, ...]:
+    """The parts of a stock model that follow its last hidden state."""
+    return tuple(name for name, part in model.named_children() if part is not model.base_model)
+
+
+def compute_dtype(backbone: Any) -> torch.dtype:
+    device_type = backbone.device.type
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else backbone.dtype
+
+
+def _choice_logits(token_logits: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+    offered = inputs["offered"]
+    likelihoods = -nn.functional.cross_entropy(token_logits, inputs["target_ids"], reduction="none")
+    places = inputs["owners"] * offered.shape[1] + inputs["choices"]
+    sums = likelihoods.new_zeros(offered.numel()).index_add(0, places, likelihoods)
+    return sums.view_as(offered).masked_fill(~offered, ABSENT)

@@ -1,0 +1,64 @@
+"""How far each layer of a trained model has moved from the pre-trained one, and what that does to given inputs."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from clforget.models.network import Network
+from clforget.models.pretrained import Pretrained
+from clforget.models.targets import adaptable
+from clforget.retention.layers import Damage, count_intruders, effective_weight, principal_basis
+from clforget.tasks.task import Example
+
+#: By quantity, and then by the layer's path.
+LayerValues = dict[str, dict[str, float]]
+
+
+class LayerInspector:
+    """One serves all runs, since decomposing the pre-trained layers is slow."""
+
+    def __init__(self, pretrained: Pretrained) -> None:
+        self._pretrained = pretrained
+        self.layers = adaptable(pretrained.backbone, pretrained.head_paths)
+        self._bases: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def measure(self, network: Network, inputs: Mapping[str, Sequence[Example]]) -> LayerValues:
+        """For the layers that have changed. `inputs` reach them through the model as it came."""
+        values: LayerValues = defaultdict(dict)
+        untouched = Network(self._pretrained, network.device).eval()
+        changes = {}
+        for path in self.layers:
+            layer: Any = network.backbone.get_submodule(path)
+            original: Any = untouched.backbone.get_submodule(path)
+            if type(layer) is type(original) and torch.equal(layer.weight.float(), original.weight.float()):
+                continue
+            before, after = effective_weight(original, original), effective_weight(layer, original)
+            if path not in self._bases:
+                self._bases[path] = principal_basis(before)
+            values["intruders"][path] = count_intruders(self._bases[path], after)
+            changes[path] = (original, after - before, self._bases[path])
+        for name, examples in inputs.items() if changes else ():
+            damages = {path: Damage(*change) for path, change in changes.items()}
+            self._feed(untouched, damages, examples)
+            for path, damage in damages.items():
+                if damage.total is not None and damage.intruder is not None:
+                    values[f"damage/{name}"][path] = damage.total
+                    values[f"intruder_damage/{name}"][path] = damage.intruder
+        return dict(values)
+
+    def _feed(self, untouched: Network, damages: Mapping[str, Damage], examples: Sequence[Example]) -> None:
+        model = self._pretrained
+        with ExitStack() as hooks, untouched.autocast():
+            for path, damage in damages.items():
+                layer = untouched.backbone.get_submodule(path)
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, x, to=damage: to.add(x[0])))
+            for example in examples:
+                prompts = [example.task.head] if example.task.class_prompts and example.task.head else []
+                for sequence in model.sequences(example.input):  # one at a time, so that none is padded
+                    batch = model.collate([sequence], pack=False, few_shapes=False)
+                    model.read(untouched.backbone, {k: v.to(untouched.device) for k, v in batch.items()}, prompts)

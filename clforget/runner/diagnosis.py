@@ -1,0 +1,113 @@
+"""The diagnostics that a scenario switches on: measured at each task boundary, and plotted at the end."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from clforget.hashing import digest
+from clforget.models.pretrained import Pretrained
+from clforget.reporting.diagnostic_plots import plot_geometry, plot_layers, plot_tsne
+from clforget.retention import geometry, inference
+from clforget.retention.damage import LayerInspector, LayerValues
+from clforget.retention.scoring import Predictions, agreement
+from clforget.scenario.experiences import TaskSequence
+from clforget.tasks.task import Example, Task
+from clforget.tracking.checkpoints import Checkpoint, scoring_key
+from clforget.tracking.files import safe_name
+from clforget.tracking.results import RunResult
+from clforget.training.learner import Learner
+
+EXAMPLES_FOR_DAMAGE = 64
+EXAMPLES_FOR_GEOMETRY = 300
+FOLDER = "diagnostics"
+
+
+def spread(examples: Sequence[Example], count: int) -> list[Example]:
+    """At most `count`, evenly from first to last, since files are often sorted by label."""
+    return [examples[index] for index in np.linspace(0, len(examples) - 1, min(count, len(examples)), dtype=int)]
+
+
+class Diagnosis:
+    """Like scores, its measures are kept with the checkpoints, so they can be switched on after training."""
+
+    def __init__(self, model: Pretrained, wanted: Collection[str], out: Path) -> None:
+        self.wanted = wanted
+        self._inspector = LayerInspector(model)
+        self._out = out
+        self._first: Checkpoint | None = None
+
+    def measure(
+        self,
+        sequence: TaskSequence,
+        untouched: Checkpoint,
+        checkpoint: Checkpoint,
+        learner: Callable[[], Learner],
+        predictions: dict[Task, list[Predictions | None]],
+    ) -> tuple[dict[str, float | None], LayerValues]:
+        """The summary values at one boundary, and those of each layer."""
+        self._first = untouched
+        values: dict[str, float | None] = {}
+        layers = {}
+        if "layers" in self.wanted and checkpoint.folder != untouched.folder:
+            layers = self._layers(sequence, checkpoint, learner)
+            for name, by_layer in layers.items():
+                ours = name.split("/")[0] in ("intruders", "damage", "intruder_damage")
+                values[name] = sum(by_layer.values()) if ours else max(by_layer.values(), default=None)
+        for task in sequence.scored:
+            if "agreement" in self.wanted:
+                values[f"agreement/{task.name}"] = agreement(task, predictions[task][0], predictions[task][-1])
+            if {"geometry", "tsne"} & set(self.wanted) and not checkpoint.features_path(_key(task)).exists():
+                checkpoint.save_features(_key(task), inference.representations(learner(), task, _shown(task)))
+            if "geometry" in self.wanted:
+                before, now = untouched.features(_key(task)), checkpoint.features(_key(task))
+                labels = _labels(task)
+                values[f"alignment/{task.name}"] = geometry.alignment(now, labels) if labels else None
+                values[f"uniformity/{task.name}"] = geometry.uniformity(now)
+                values[f"drift/{task.name}"] = float(geometry.drift_distances(before, now).mean())
+        return {name: value for name, value in values.items() if value is not None}, layers
+
+    def plot(self, sequence: TaskSequence, runs: Sequence[RunResult], prefix: str) -> Iterator[Path]:
+        """`runs` are one order's, one for each strategy."""
+
+        def path(*parts: str) -> Path:
+            return self._out / FOLDER / f"{'-'.join(map(safe_name, filter(None, [prefix, *parts])))}.png"
+
+        by_quantity: dict[str, dict[str, Any]] = defaultdict(dict)
+        for run in runs:
+            for quantity, by_layer in run.layers.items():
+                by_quantity[quantity][run.strategy] = by_layer
+        after = f"after {' → '.join(runs[0].order)}"
+        if by_quantity:
+            yield plot_layers(by_quantity, f"Layers {after}", path("layers"), list(self._inspector.layers))
+        for name, plot in (("geometry", plot_geometry), ("tsne", plot_tsne)):
+            for task in sequence.scored if name in self.wanted else ():
+                assert self._first is not None
+                ends = {run.strategy: Checkpoint(self._out, run.checkpoints[-1]).features(_key(task)) for run in runs}
+                title = f"{task.name}, {after}"
+                yield plot(self._first.features(_key(task)), ends, _labels(task), title, path(name, task.name))
+
+    def _layers(self, sequence: TaskSequence, checkpoint: Checkpoint, learner: Callable[[], Learner]) -> LayerValues:
+        subjects = sequence.probes or sequence.tasks
+        key = digest("layers", [scoring_key(task, "test") for task in subjects])
+        if (kept := checkpoint.scored(key)) is None:
+            trained = learner()
+            inputs = {task.name: spread(task.test, EXAMPLES_FOR_DAMAGE) for task in subjects}
+            with trained.scoring(trained.run.tasks[-1]) as network:
+                layers = self._inspector.measure(network, inputs) | trained.hooks.merged("diagnose", run=trained.run)
+            checkpoint.save_scored(key, kept := {"layers": layers})
+        return kept["layers"]
+
+
+def _key(task: Task) -> str:
+    return digest(task.kind.name, task.fingerprints["test"])
+
+
+def _shown(task: Task) -> list[Example]:
+    return spread(task.test, EXAMPLES_FOR_GEOMETRY)
+
+
+def _labels(task: Task) -> list[str] | None:
+    return [example.target for example in _shown(task)] if task.kind.has_labels else None

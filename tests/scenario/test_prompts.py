@@ -1,0 +1,136 @@
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+
+from clforget import UserError
+from clforget.scenario.file import load_scenario
+from clforget.scenario.prepared import prepare
+from clforget.tasks.prompt import Turn
+
+NESTED = {
+    "question": "Who?",
+    "answers": {"text": ["Ann", " Ann Lee "]},
+    "triples": [["Ann", "born", "1950"], ["Ann", "is", "tall"]],
+    "people": [{"name": "Ann"}, {"name": "Bo"}],
+    "a.b": "dotted",
+}
+
+
+def read(rows, kind="text-generation", split="test", **keys):
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task = {"kind": kind, "data": {"train": "rows.jsonl", "test": "rows.jsonl"}, **keys}
+    rows = prepare(load_scenario({"model": "any", "tasks": [task]}), None).tasks[0].splits[split]
+    return list(zip(rows.texts(), rows.targets, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"input": "question"}, "Who?"),
+        ({"input": ["Question", "people.0.name", "a.b"]}, "Who?\nAnn\ndotted"),
+        ({"input": "triples"}, "Ann, born, 1950; Ann, is, tall"),
+        ({"prompt": "{{q}} {question} {people.name: or }"}, "{q} Who? Ann or Bo"),
+    ],
+)
+def test_prompts_reach_nested_fields_and_lists(keys, expected):
+    ((prompt, references),) = read([NESTED], target="answers.text", **keys)
+    assert (str(prompt), references) == (expected, ("Ann", "Ann Lee"))
+
+
+def test_a_cell_is_never_taken_for_a_template():
+    ((prompt, _),) = read([{"text": "{label} {", "label": "secret"}], prompt="say {text}")
+    assert str(prompt) == "say {label} {"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"prompt": "{questoin}"}, "Did you mean 'question'"),
+        ({"prompt": "{answers.txt}"}, "Did you mean 'text'"),
+        ({"prompt": "{question.__class__}"}, "unknown field '__class__'"),
+        ({"prompt": "{question"}, "a brace is not matched"),
+        ({"prompt": "the same for all"}, "names no column"),
+        ({"input": "answers"}, "has the fields text"),
+        ({"input": "people"}, "needs a role and a content"),
+        ({"input": "question", "metrics": ["accuracy"]}, "These can: exact_match"),
+        ({"input": "question", "generate": {"beam": 2}}, "Did you mean 'beams'"),
+        ({"input": "question", "letters": True}, "letters is for kind: multiple-choice"),
+    ],
+)
+def test_mistakes_are_named(keys, message):
+    with pytest.raises(UserError, match=message):
+        read([NESTED], target="answers.text", **keys)
+
+
+def test_rows_with_one_prompt_merge_for_scoring_and_each_reference_trains():
+    rows = [{"text": text, "label": label} for text, label in ["a1", "b2", "a3", "a1"]]
+    found = {
+        split: [(str(prompt), target) for prompt, target in read(rows, split=split, merge_references=True)]
+        for split in ("train", "test")
+    }
+    assert found["test"] == [("a", ("1", "3", "1")), ("b", ("2",))]
+    assert found["train"] == [("a", ("1",)), ("a", ("3",)), ("b", ("2",))]
+
+
+def test_a_conversation_is_scored_on_its_last_reply():
+    said = [("User", "hi"), ("assistant", "hello"), ("user", "2+2?"), ("assistant", "4"), ("user", "thanks")]
+    messages = [{"role": role, "content": content} for role, content in said]
+    ((prompt, references),) = read([{"messages": messages}, {"messages": messages[:1]}], system="Be brief.")
+    assert prompt.turns == (("system", "Be brief."), ("user", "hi"), Turn("assistant", "hello"), ("user", "2+2?"))
+    assert references == ("4",)
+
+
+@pytest.mark.parametrize("answers", [[0, 2], ["0", "2"], [1, 3], ["A", "c"], ["Red", "blue"]])
+def test_the_right_choice_is_given_by_its_text_letter_or_number(answers):
+    rows = [{"text": "?", "choices": ["red", "green", "blue"], "label": answer} for answer in answers]
+    assert [target for _, target in read(rows, "multiple-choice")] == ["red", "blue"]
+
+
+def test_a_number_in_json_is_a_position_even_among_numeric_choices():
+    rows = [{"text": "1+1?", "choices": ["1", "2", "3"], "label": 1}]
+    assert read(rows, "multiple-choice")[0][1] == "2"
+
+
+def test_choices_come_from_columns_and_can_be_lettered_as_in_mmlu():
+    rows = [{"text": "Sky?", "a": "red", "b": "blue", "c": None, "label": "B"}]
+    ((prompt, target),) = read(rows, "multiple-choice", choices=["a", "b", "c"], letters=True)
+    assert (str(prompt), prompt.choices, target) == ("Sky?\nA. red\nB. blue\nAnswer:", ("A", "B"), "B")
+
+
+def test_without_choices_the_labels_are_ranked():
+    rows = [{"text": "?", "label": label} for label in ("spam", "ham", "Spam", "spam")]
+    assert {(p.choices, target) for p, target in read(rows, "multiple-choice")} == {
+        (("ham", "spam"), "spam"),
+        (("ham", "spam"), "ham"),
+    }
+
+
+def test_an_answer_that_is_no_choice_names_its_row():
+    rows = [{"text": "?", "choices": ["red", "green"], "label": answer} for answer in ("red", "green", "blue")]
+    with pytest.raises(UserError, match="row 3: 'blue' is none of its choices"):
+        read(rows, "multiple-choice")
+
+
+@pytest.mark.parametrize("header", ["", "Text\r\n"])
+def test_running_text_is_read_a_line_at_a_time(header):
+    Path("general.txt").write_text(header + 'One, two; "three\r\n\r\nFour\tfive\r\n')
+    task = {"kind": "language-modeling", "data": {"train": "general.txt"}}
+    data = prepare(load_scenario({"model": "any", "tasks": [task], "references": [task]}), None)
+    assert data.references[0].splits["train"].texts() == ['One, two; "three', "Four\tfive"]
+
+
+def test_shots_are_taken_of_each_label_and_fewer_are_among_more():
+    tiny.write_csv(Path("rows.csv"), tiny.text_rows(20, ["a", "a", "a", "b"]))
+    tasks = [{"data": {"train": "rows.csv", "test": "rows.csv"}, "limit": {"shots": shots}} for shots in (2, 4)]
+    few, more = (task.splits["train"] for task in prepare(load_scenario({"model": "any", "tasks": tasks}), None).tasks)
+    assert sorted(few.targets) == ["a", "a", "b", "b"]
+    assert set(few.ids) < set(more.ids)
+
+
+def test_every_label_has_a_class_prompt_even_if_it_is_not_sampled():
+    keys = {"prompt": "the digit {}", "class_names": {0: "zero"}, "limit": {"train": 2, "test": 3}}
+    task = {"kind": "zero-shot-classification", "data": {"builtin": "digits"}, **keys}
+    prompts = prepare(load_scenario({"model": "any", "tasks": [task]}), None).tasks[0].class_prompts
+    assert list(prompts.values()) == ["the digit zero", *(f"the digit {digit}" for digit in range(1, 10))]
