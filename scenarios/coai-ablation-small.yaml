@@ -1,0 +1,22 @@
+# coai-ablation for 2 cores: MiniLM on SST-2, with banking intents as a probe.
+model: sentence-transformers/all-MiniLM-L6-v2
+train: {epochs: 2, lr: 2e-4, weight_decay: 0.01}
+
+tasks:
+  - name: sst2
+    data: {hub: nyu-mll/glue, config: sst2, test: validation}
+    input: sentence
+    limit: {train: 480}
+
+probes:
+  - name: banking77
+    data: {hub: PolyAI/banking77}
+    limit: {train: 1000, test: 500}
+
+strategies:
+  - naive
+  - coai(gamma2=0, beta=0)  # WP
+  - coai(beta=0)  # WP + CA
+  - coai
+  - coai(epsilon=0)  # the control: only dropout parts the two models
+  - coai(alignment='paper')

@@ -1,0 +1,44 @@
+# VeFA paper, Tables 2, 4 and 7: the same as vefa-glue for roberta-large.
+model: FacebookAI/roberta-large
+independent: true
+train: {batch_size: 32, max_length: 256}
+diagnostics: [layers]
+
+defaults:
+  data: {hub: nyu-mll/glue, test: validation}
+
+tasks:
+  - name: sst2
+    data: {config: sst2}
+    input: sentence
+    train: {epochs: 40, head_lr: 6e-3, head_weight_decay: 0.1}
+    options: {vefa: {lr: 1e-2, weight_decay: 0.1}}
+  - name: mrpc
+    data: {config: mrpc}
+    input: [sentence1, sentence2]
+    train: {epochs: 20, head_lr: 4e-3, head_weight_decay: 0.1}
+    options: {vefa: {lr: 2e-2, weight_decay: 0.1}}
+  - name: cola
+    data: {config: cola}
+    input: sentence
+    metrics: [mcc]
+    train: {epochs: 20, head_lr: 4e-3, head_weight_decay: 0.01}
+    options: {vefa: {lr: 1e-2, weight_decay: 0}}
+  - name: qnli
+    data: {config: qnli}
+    input: [question, sentence]
+    train: {epochs: 25, head_lr: 4e-4, head_weight_decay: 0.01}
+    options: {vefa: {lr: 1e-2, weight_decay: 0.01}}
+  - name: rte
+    data: {config: rte}
+    input: [sentence1, sentence2]
+    train: {epochs: 20, head_lr: 4e-3, head_weight_decay: 0.1}
+    options: {vefa: {lr: 2e-2, weight_decay: 0.1}}
+  - name: stsb
+    kind: text-regression
+    data: {config: stsb}
+    input: [sentence1, sentence2]
+    train: {epochs: 20, head_lr: 4e-3, head_weight_decay: 0.1}
+    options: {vefa: {lr: 4e-3, weight_decay: 0.1}}
+
+strategies: [vefa, lora(lr=4e-4)]
