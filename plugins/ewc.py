@@ -87,7 +87,9 @@ def squared_batch_gradients(run: Run, examples: Sequence[Example], batch_size: i
     weights = run.trainable()
     totals = [torch.zeros_like(weight) for weight in weights.values()]
     for batch in run.batches(examples, batch_size):
-        gradient = torch.autograd.grad(run.forward(batch).loss, list(weights.values()), materialize_grads=True)
+        if not (loss := run.forward(batch).loss).requires_grad:  # it passes no weight that trains
+            continue
+        gradient = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
         torch._foreach_addcmul_(totals, gradient, gradient, value=1 / math.ceil(len(examples) / batch_size))
     return dict(zip(weights, totals, strict=True))
 

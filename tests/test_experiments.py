@@ -76,10 +76,12 @@ def test_other_decoding_is_scored_anew_without_training(writing):
     assert len(short.samples["write"][0]["outputs"][0]) < len(greedy.samples["write"][0]["outputs"][0])
 
 
-def test_a_masked_probe_watches_a_classifier(scenario, tmp_path):
+def test_a_masked_probe_can_be_added_to_a_finished_classifier(scenario, tmp_path):
     scenario["model"] = tiny.save_masked_model(tmp_path / "masked")
+    clforget.run(scenario, strategies=["naive"])
     scenario["probes"][0]["kind"] = "language-modeling"
     frozen, naive = clforget.run(scenario, strategies=["frozen", "naive"]).runs
+    assert naive.trained_tasks == []
     assert len(set(frozen.scores["probe"])) == 1
     assert len(set(naive.scores["probe"])) == 3
 
@@ -122,8 +124,9 @@ def test_strategies_start_from_what_pretraining_left(tmp_path):
 
 
 def test_diagnostics_can_be_switched_on_after_training(scenario, bert):
-    clforget.run(scenario, strategies=["frozen", "vefa"], out="out")
-    frozen, vefa = clforget.run({**scenario, "diagnostics": "all"}, strategies=["frozen", "vefa"], out="out").runs
+    strategies = ["frozen+train(max_length=8)", "vefa"]
+    clforget.run(scenario, strategies=strategies, out="out")
+    frozen, vefa = clforget.run({**scenario, "diagnostics": "all"}, strategies=strategies, out="out").runs
     assert vefa.trained_tasks == []
     assert (frozen.diagnostics["agreement/probe"], frozen.diagnostics["drift/probe"]) == ([1, 1, 1], [0, 0, 0])
     assert frozen.layers == {}

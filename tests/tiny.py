@@ -140,7 +140,7 @@ def load(folder, family="bert", **settings):
     if family in (*PACKED_CAUSAL_FAMILIES, "opt"):
         return CausalModel.load(save_generative_model(folder, family, **settings))
     if family.startswith("masked "):
-        return TextModel.load(save_masked_model(folder, family.removeprefix("masked ")), masked=True)
+        return TextModel.load(save_masked_model(folder, family.removeprefix("masked ")))
     if family in ("vit", "dinov2", "resnet"):
         return ImageModel.load(save_image_model(folder, family, **settings))
     return TextModel.load(save_text_model(folder, family, **settings))

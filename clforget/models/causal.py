@@ -90,7 +90,7 @@ class CausalModel(GenerativeModel):
         kept = np.r_[asked, last[0] : min(last[-1] + 1, last[0] + limit)]
         ids, taught = ids[kept], np.any(in_reply, axis=0)[kept]
         reads = np.flatnonzero(taught[1:])
-        return Passage(ids[:-1], reads, ids[reads + 1]), ids[: len(asked)]
+        return Passage(ids[:-1], reads, ids[reads + 1], cut=len(kept) <= last[-1]), ids[: len(asked)]
 
     def _run(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Any:
         arguments = {"attention_mask": (inputs["segments"] > 0).long()}

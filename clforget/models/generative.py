@@ -1,5 +1,6 @@
 """What causal and encoder-decoder models share: answers as targets, choices to rank, and decoding."""
 
+import logging
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from clforget.models.tokens import Encoded, Passage, TokenModel
 from clforget.tasks.prompt import Prompt
 from clforget.tasks.settings import Decoding
 from clforget.tasks.task import Task
+
+log = logging.getLogger(__name__)
 
 
 class GenerativeModel(TokenModel):
@@ -58,6 +61,11 @@ class GenerativeModel(TokenModel):
             else:
                 passage, ids = self._answered(task, prompt, target[0], ranked=False)
                 encoded.append(Encoded((passage,), ids, prompt))
+        if cut := sum(any(passage.cut for passage in example.passages) for example in encoded):
+            log.warning(
+                "%s: %d of %d prompts or answers lose tokens at train.max_length, which is %d",
+                *(task.name, cut, len(encoded), task.settings.max_length),
+            )
         return encoded
 
     def generate(self, backbone: Any, inputs: Sequence[Encoded], decoding: Decoding) -> list[str]:
@@ -65,17 +73,17 @@ class GenerativeModel(TokenModel):
         ids = self._padded(prompts, self._padding_id).to(backbone.device)
         mask = self._padded([torch.ones_like(prompt) for prompt in prompts], 0).to(backbone.device)
         search = {"num_beams": decoding.beams, "length_penalty": decoding.length_penalty} if decoding.beams > 1 else {}
+        start = 1 if backbone.config.is_encoder_decoder else ids.shape[1]
         written = backbone.generate(
             input_ids=ids,
             attention_mask=mask,
             do_sample=False,
             use_cache=True,
             max_new_tokens=decoding.max_new_tokens,
-            no_repeat_ngram_size=decoding.no_repeat_ngram,
+            logits_processor=[_NoRepeats(decoding.no_repeat_ngram, start)] if decoding.no_repeat_ngram else None,
             **search,
         )
-        new = written[:, 1:] if backbone.config.is_encoder_decoder else written[:, ids.shape[1] :]
-        return [self._text(row, decoding.stop) for row in new.tolist()]
+        return [self._text(row, decoding.stop) for row in written[:, start:].tolist()]
 
     def room_to_write(self, inputs: Sequence[Encoded]) -> int:
         return self._most_tokens
@@ -87,6 +95,17 @@ class GenerativeModel(TokenModel):
         end = next((position for position, token in enumerate(ids) if token in self._end_ids), len(ids))
         text = self._tokenizer.decode(ids[:end], skip_special_tokens=True).strip()
         return text.partition(stop)[0].strip() if stop else text
+
+
+class _NoRepeats(transformers.NoRepeatNGramLogitsProcessor):
+    """Among the new tokens alone. The stock rule counts the prompt, and so forbids copying a name from it."""
+
+    def __init__(self, size: int, start: int) -> None:
+        super().__init__(size)
+        self._start = start
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return super().__call__(input_ids[:, self._start :], scores)
 
 
 def kept_of_prompt(length: int, limit: int) -> np.ndarray:

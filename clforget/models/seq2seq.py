@@ -57,11 +57,13 @@ class Seq2SeqModel(GenerativeModel):
 
     def _answered(self, task: Task, prompt: Prompt, answer: str, *, ranked: bool) -> tuple[Passage, np.ndarray]:
         limit = task.settings.max_length
-        source = tokens(self._tokenizer(str(prompt), verbose=False)["input_ids"])
-        source = source[kept_of_prompt(len(source), limit)]
-        ids = self._tokenizer(answer, add_special_tokens=False, verbose=False)["input_ids"]
-        ids = (ids if ranked and ids else [*ids, self._tokenizer.eos_token_id])[:limit]
-        return Passage(self._shifted(ids), np.arange(len(ids)), tokens(ids), source=source), source
+        asked = tokens(self._tokenizer(str(prompt), verbose=False)["input_ids"])
+        source = asked[kept_of_prompt(len(asked), limit)]
+        whole = self._tokenizer(answer, add_special_tokens=False, verbose=False)["input_ids"]
+        if not (ranked and whole):
+            whole.append(self._tokenizer.eos_token_id)
+        ids, cut = whole[:limit], max(len(asked), len(whole)) > limit
+        return Passage(self._shifted(ids), np.arange(len(ids)), tokens(ids), source=source, cut=cut), source
 
     def _shifted(self, ids: Sequence[int]) -> np.ndarray:
         return tokens([self._config.decoder_start_token_id, *ids[:-1]])

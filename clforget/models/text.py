@@ -43,25 +43,25 @@ class TextModel(StockModel, TokenModel):
         self.packs = family.packs and self._packing_is_exact()
 
     @classmethod
-    def load(
-        cls, model_id: str, revision: str | None = None, dtype: str = "float32", *, masked: bool = False
-    ) -> "TextModel":
+    def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32") -> "TextModel":
         with loading(model_id):
             config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
             family_of(config, TEXT_FAMILIES, "text")
             tokenizer = load_tokenizer(model_id, revision)
             auto_class = transformers.AutoModelForSequenceClassification
             stock, missing = load_stock(auto_class, model_id, config, revision, dtype)
-            filler = None
-            if masked:
-                filler, lacking = load_stock(transformers.AutoModelForMaskedLM, model_id, config, revision, dtype)
-                if lacking or tokenizer.mask_token_id is None:
-                    raise UserError(f"{model_id} came without its head for masked tokens, so it has no perplexity.")
-        return cls(stock, tokenizer, missing, filler)
+            # Whether or not a task needs it, so that a probe added later finds the same model.
+            if any(name.endswith(("ForMaskedLM", "ForPreTraining")) for name in config.architectures or []):
+                masked, lacking = load_stock(transformers.AutoModelForMaskedLM, model_id, config, revision, dtype)
+                if not lacking and tokenizer.mask_token_id is not None:
+                    return cls(stock, tokenizer, missing, masked)
+        return cls(stock, tokenizer, missing)
 
     def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Encoded]:
         if task.kind.prompted:
             raise UserError(f"{self.name} is an encoder, and cannot run {task.kind.name}. GPT-2, Llama and T5 can.")
+        if task.kind.per_token and not self.head_paths:
+            raise UserError(f"{self.name} came without its head for masked tokens, so it has no perplexity.")
         passages = []
         for row in self._tokenized(inputs, task.settings.max_length, return_special_tokens_mask=True):
             passage = Passage(tokens(row["input_ids"]), types=tokens(row.get("token_type_ids", 0)))

@@ -38,6 +38,8 @@ class Passage(NamedTuple):
     types: np.ndarray | int = 0
     #: What the encoder of an encoder-decoder reads.
     source: np.ndarray = tokens()
+    #: Whether its prompt or its answer was too long.
+    cut: bool = False
 
 
 class Encoded(NamedTuple):

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from clforget.hashing import digest
-from clforget.models.pretrained import Pretrained
 from clforget.reporting.diagnostic_plots import plot_geometry, plot_layers, plot_tsne
 from clforget.retention import geometry, inference
 from clforget.retention.damage import LayerInspector, LayerValues
@@ -33,32 +32,30 @@ def spread(examples: Sequence[Example], count: int) -> list[Example]:
 class Diagnosis:
     """Like scores, its measures are kept with the checkpoints, so they can be switched on after training."""
 
-    def __init__(self, model: Pretrained, wanted: Collection[str], out: Path) -> None:
+    def __init__(self, inspector: LayerInspector, wanted: Collection[str], sequence: TaskSequence) -> None:
+        """`sequence` is one order, free of any strategy's `train(…)`, so that all are measured on the same inputs."""
         self.wanted = wanted
-        self._inspector = LayerInspector(model)
-        self._out = out
-        self._first: Checkpoint | None = None
+        self._inspector = inspector
+        self._sequence = sequence
 
     def measure(
         self,
-        sequence: TaskSequence,
         untouched: Checkpoint,
         checkpoint: Checkpoint,
         learner: Callable[[], Learner],
         predictions: dict[Task, list[Predictions | None]],
     ) -> tuple[dict[str, float | None], LayerValues]:
         """The summary values at one boundary, and those of each layer."""
-        self._first = untouched
         values: dict[str, float | None] = {}
         layers = {}
         if "layers" in self.wanted and checkpoint.folder != untouched.folder:
-            layers = self._layers(sequence, checkpoint, learner)
+            layers = self._layers(checkpoint, learner)
             for name, by_layer in layers.items():
                 ours = name.split("/")[0] in ("intruders", "damage", "intruder_damage")
                 values[name] = sum(by_layer.values()) if ours else max(by_layer.values(), default=None)
-        for task in sequence.scored:
-            if "agreement" in self.wanted:
-                values[f"agreement/{task.name}"] = agreement(task, predictions[task][0], predictions[task][-1])
+        for task, series in predictions.items() if "agreement" in self.wanted else ():
+            values[f"agreement/{task.name}"] = agreement(task, series[0], series[-1])
+        for task in self._sequence.scored:
             if {"geometry", "tsne"} & set(self.wanted) and not checkpoint.features_path(_key(task)).exists():
                 checkpoint.save_features(_key(task), inference.representations(learner(), task, _shown(task)))
             if "geometry" in self.wanted:
@@ -69,11 +66,11 @@ class Diagnosis:
                 values[f"drift/{task.name}"] = float(geometry.drift_distances(before, now).mean())
         return {name: value for name, value in values.items() if value is not None}, layers
 
-    def plot(self, sequence: TaskSequence, runs: Sequence[RunResult], prefix: str) -> Iterator[Path]:
+    def plot(self, untouched: Checkpoint, runs: Sequence[RunResult], out: Path, prefix: str) -> Iterator[Path]:
         """`runs` are one order's, one for each strategy."""
 
         def path(*parts: str) -> Path:
-            return self._out / FOLDER / f"{'-'.join(map(safe_name, filter(None, [prefix, *parts])))}.png"
+            return out / FOLDER / f"{'-'.join(map(safe_name, filter(None, [prefix, *parts])))}.png"
 
         by_quantity: dict[str, dict[str, Any]] = defaultdict(dict)
         for run in runs:
@@ -83,14 +80,13 @@ class Diagnosis:
         if by_quantity:
             yield plot_layers(by_quantity, f"Layers {after}", path("layers"), list(self._inspector.layers))
         for name, plot in (("geometry", plot_geometry), ("tsne", plot_tsne)):
-            for task in sequence.scored if name in self.wanted else ():
-                assert self._first is not None
-                ends = {run.strategy: Checkpoint(self._out, run.checkpoints[-1]).features(_key(task)) for run in runs}
+            for task in self._sequence.scored if name in self.wanted else ():
+                ends = {run.strategy: Checkpoint(out, run.checkpoints[-1]).features(_key(task)) for run in runs}
                 title = f"{task.name}, {after}"
-                yield plot(self._first.features(_key(task)), ends, _labels(task), title, path(name, task.name))
+                yield plot(untouched.features(_key(task)), ends, _labels(task), title, path(name, task.name))
 
-    def _layers(self, sequence: TaskSequence, checkpoint: Checkpoint, learner: Callable[[], Learner]) -> LayerValues:
-        subjects = sequence.probes or sequence.tasks
+    def _layers(self, checkpoint: Checkpoint, learner: Callable[[], Learner]) -> LayerValues:
+        subjects = self._sequence.probes or self._sequence.tasks
         key = digest("layers", [scoring_key(task, "test") for task in subjects])
         if (kept := checkpoint.scored(key)) is None:
             trained = learner()

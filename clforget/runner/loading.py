@@ -46,8 +46,7 @@ def load_model(benchmark: Any, model: str | Path | nn.Module | None, head: str |
     # Encoders are listed among the causal models too, since they can serve as decoders.
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not _is_encoder(config):
         return CausalModel.load(*source)
-    masked = scenario is not None and any(entry.kind == "language-modeling" for entry in scenario.entries)
-    return TextModel.load(*source, masked=masked)
+    return TextModel.load(*source)
 
 
 def _is_encoder(config: Any) -> bool:

@@ -66,6 +66,7 @@ class SequenceRun:
         method = digest(recipe.fingerprint(), list(map(training_key, self._references)))
         self._keys = boundary_keys(setting.model.fingerprint, platform, method, seed, self._tasks)
         self.result.checkpoints = self._keys[1:]
+        self.untouched = self._checkpoint(0)
 
     def execute(self, name: str) -> RunResult:
         """`name` is what the run is called in MLflow and in progress lines."""
@@ -136,8 +137,8 @@ class SequenceRun:
 
     def _diagnose(self, diagnosis: Diagnosis, position: int, log: RunLog) -> None:
         learner = partial(self._learner_after, position, with_strategies=position > 0)
-        checkpoints = self._checkpoint(0), self._checkpoint(position)
-        values, self.result.layers = diagnosis.measure(self._sequence, *checkpoints, learner, self._predictions)
+        checkpoint = self._checkpoint(position)
+        values, self.result.layers = diagnosis.measure(self.untouched, checkpoint, learner, self._predictions)
         log.diagnostics(values, position)
         for name, value in values.items():
             self.result.diagnostics.setdefault(name, [None] * len(self._keys))[position] = value

@@ -12,6 +12,7 @@ from clforget.models.pretrained import Pretrained
 from clforget.recipe import Recipe
 from clforget.reporting.plot import plot_retention
 from clforget.reporting.samples import write_samples
+from clforget.retention.damage import LayerInspector
 from clforget.runner.diagnosis import Diagnosis
 from clforget.runner.sequence import SequenceRun, Setting
 from clforget.scenario.experiences import BenchmarkReader, TaskSequence
@@ -43,12 +44,13 @@ def run_study(
         _try_adapters(setting.model, recipe)
     if first.pretraining():
         setting = replace(setting, model=_pretrained(setting, first.pretraining()))
-    if diagnostics:
-        setting = replace(setting, diagnosis=Diagnosis(setting.model, diagnostics, setting.out))
+    inspector = LayerInspector(setting.model)
     _warn_of_an_unused_head(setting.model, sequence)
     results = Results(name, setting.model.name, [], [], {}, [], setting.out)
     try:
         for order, reader in orders.items():
+            if diagnostics:
+                setting = replace(setting, diagnosis=Diagnosis(inspector, diagnostics, reader.read({})))
             for recipe, seed in product(recipes, seeds):
                 sequence = reader.read(recipe.train)
                 results.tasks += [task.name for task in sequence.tasks if task.name not in results.tasks]
@@ -59,9 +61,9 @@ def run_study(
                 results.runs.append(run.execute(", ".join([recipe.text, *details])))
                 results.save()
             if setting.diagnosis:
-                runs = [run for run in results.runs if run.order_name == order]
-                plotted = [run for run in runs if run.seed == seeds[0]]
-                _attach(setting, runs, setting.diagnosis.plot(reader.read({}), plotted, order * (len(orders) > 1)))
+                runs = [result for result in results.runs if result.order_name == order]
+                plotted, prefix = [result for result in runs if result.seed == seeds[0]], order * (len(orders) > 1)
+                _attach(setting, runs, setting.diagnosis.plot(run.untouched, plotted, setting.out, prefix))
     finally:
         if results.runs:
             files = [plot_retention(results, setting.out / PLOT), setting.out / FILE]

@@ -216,6 +216,8 @@ class TaskConfig(Section):
                 raise UserError(f"{key} is for kind: {' or '.join(kinds)}, and this is {self.kind}.")
         if self.prompt and not kind.prompted and not set(Template.parse(self.prompt).fields) <= {"", "label"}:
             raise UserError("a class prompt has one field, {label}.")
+        if kind.prompted and (unused := set(self.input or ()) - set(self.input_columns)):
+            raise UserError(f"prompt takes the place of input, and leaves out {min(unused)}. Add it, or remove input.")
         if not kind.prompted and len(self.input_columns) > (2 if kind.modality == "text" and self.has_target else 1):
             raise UserError("input takes one column, or two for a pair of texts to classify.")
         if kind.modality != "image" and (self.transform or (self.cut and self.cut.transforms)):

@@ -62,6 +62,11 @@ def labels_of(rows: Rows) -> list[str]:
     return natural_order(rows.targets, _declared(rows, rows.config.target))
 
 
+def all_labels(splits: Splits) -> list[str]:
+    first = next(iter(splits.values()))
+    return natural_order((t for rows in splits.values() for t in rows.targets), _declared(first, first.config.target))
+
+
 def _declared(rows: Rows, column: str) -> Sequence[str]:
     return rows.table.class_names.get(rows.table.find(column), ())
 

@@ -12,10 +12,14 @@ from pydantic import ValidationError
 from clforget.errors import UserError, unknown, within
 from clforget.scenario.config import KINDS_WITH_KEY, Scenario, TaskConfig
 from clforget.scenario.decoding import read_text
+from clforget.tasks import KINDS
+from clforget.tasks.metrics import METRICS
 
 MOST_PROBLEMS_SHOWN = 5
 LARGEST_FILE = 2**20
 MOST_VALUES = 100_000
+#: Either of these takes the place of the other.
+ASKING = {"input", "prompt"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -139,10 +143,16 @@ def _with_defaults(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def _defaults_for(entry: dict[str, Any], group: str, defaults: dict[str, Any]) -> dict[str, Any]:
-    """Only tasks are cut, and an entry of another kind takes nothing that belongs to the defaults' kind."""
+    """Only tasks are cut, and an entry with its own kind takes nothing that belongs to other kinds."""
     left_out = {"cut"} if group != "tasks" else set()
-    if "kind" in defaults and entry.get("kind", defaults["kind"]) != defaults["kind"]:
-        left_out |= {"metrics", *KINDS_WITH_KEY}
+    if kind := KINDS.get(str(entry.get("kind")).lower()):
+        left_out |= {key for key, kinds in KINDS_WITH_KEY.items() if kind.name not in kinds}
+        metrics = defaults.get("metrics")
+        named = [METRICS.get(str(name).lower()) for name in (metrics if isinstance(metrics, list) else [metrics])]
+        if any(metric and metric.form not in kind.forms for metric in named):
+            left_out.add("metrics")
+    if (kind := kind or KINDS.get(str(defaults.get("kind")).lower())) and kind.prompted and entry.keys() & ASKING:
+        left_out |= ASKING
     return {key: value for key, value in defaults.items() if key not in left_out}
 
 

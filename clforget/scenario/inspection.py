@@ -2,11 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from clforget.scenario.prepared import Prepared, TaskData
-from clforget.tasks.labels import match_labels
+from clforget.tasks.labels import fold, match_labels
 from clforget.tasks.metrics import METRICS
+from clforget.tasks.ngrams import words
+
+#: With more distinct targets than this, they are taken for free text.
+MOST_LABELS = 20
 
 
 def describe(prepared: Prepared) -> dict[str, Any]:
@@ -31,6 +36,12 @@ def warnings(prepared: Prepared) -> Iterator[str]:
     for task in [*prepared.pretraining, *prepared.tasks, *prepared.probes]:
         if "train" in task.splits:
             yield from (f"{task.name}: {doubt}" for doubt in _doubts(task, shared_head=shared))
+    for source, task in product([*prepared.references, *prepared.pretraining], [*prepared.tasks, *prepared.probes]):
+        if repeated := _repeated(source, task, "test"):
+            yield f"{task.name}: {repeated} test rows are also rows of {source.name}, so scores will flatter"
+    for task in [*prepared.tasks, *prepared.probes]:
+        if task.metrics[0].startswith(("rouge", "meteor", "cider")) and _alike_as_words(task):
+            yield f"{task.name}: {task.metrics[0]} ignores the signs that tell its targets apart. Use exact_match"
     for group in (prepared.tasks, prepared.probes):
         scores = {task.metrics[0] for task in group}
         if len({METRICS[score].scale for score in scores}) > 1:
@@ -53,10 +64,20 @@ def _describe(task: TaskData) -> dict[str, Any]:
     }
 
 
+def _repeated(source: TaskData, task: TaskData, split: str) -> int:
+    trained_on = set(source.contents["train"])
+    return sum(content in trained_on for content in task.contents[split])
+
+
+def _alike_as_words(task: TaskData) -> bool:
+    """Whether the targets are labels such as -1 and 1, or + and -."""
+    targets = {fold(references[0]) for references in task.splits["test"].targets}
+    return len(targets) <= MOST_LABELS and len({tuple(words(target)) for target in targets} - {()}) < len(targets)
+
+
 def _doubts(task: TaskData, *, shared_head: bool) -> Iterator[str]:
-    trained_on = set(task.contents["train"])
     for split in task.splits.keys() - {"train"}:
-        if repeated := sum(content in trained_on for content in task.contents[split]):
+        if repeated := _repeated(task, task, split):
             yield f"{repeated} of {len(task.splits[split])} {split} rows are also training rows, so scores will flatter"
     labels = task.labels
     if not labels:

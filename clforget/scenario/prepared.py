@@ -9,12 +9,12 @@ from pathlib import Path
 from clforget.errors import UserError, unknown, within
 from clforget.hashing import digest
 from clforget.scenario.cells import commonest_spellings
+from clforget.scenario.choices import as_asked, chooses_among_labels, with_right_choices
 from clforget.scenario.config import Scenario, TaskConfig
-from clforget.scenario.cuts import Piece, Splits, cut, labels_of, select
+from clforget.scenario.cuts import Piece, Splits, all_labels, cut, labels_of, select
 from clforget.scenario.fields import Template, with_fields
 from clforget.scenario.images import open_image
-from clforget.scenario.prompts import lettered
-from clforget.scenario.rows import Row, Rows
+from clforget.scenario.rows import Rows
 from clforget.scenario.sources import read_splits
 from clforget.tasks.labels import fold, match_labels
 
@@ -76,6 +76,8 @@ def prepare(scenario: Scenario, data_root: Path | None) -> Prepared:
                 raise UserError(f"{count} tasks or probes are called {name!r}. Give each its own name.")
         names = [task.name for task in tasks]
         _check_orders(scenario.orders, names)
+        if scenario.heads == "shared" and not scenario.independent and sum(bool(t.class_prompts) for t in tasks) > 1:
+            raise UserError("each zero-shot task ranks its own labels, so they cannot share a head. Remove heads.")
     usual = {name: [name] for name in names} if scenario.independent else {DEFAULT_ORDER: names}
     return Prepared(scenario, tasks, probes, references, pretraining, scenario.orders or usual, warnings)
 
@@ -93,10 +95,12 @@ def _read(config: TaskConfig, folder: Path, data_root: Path | None, warn: Callab
         if not config.needs_test_rows:
             tables = {"train": tables["train"]}
         read = {split: Rows.read(with_fields(table, wanted), split, config, warn) for split, table in tables.items()}
-        if config.task_kind.has_labels or _chooses_among_labels(read):
+        if config.ranks_choices and not chooses_among_labels(read):
+            read = with_right_choices(read, warn)
+        elif config.ranks_choices or config.task_kind.has_labels:
             read = _one_spelling(read)
         if config.merge_references:
-            read = {split: rows.merged() for split, rows in read.items()}
+            read = {split: rows.merged([*config.where, *cut_by]) for split, rows in read.items()}
         # Before any cut, so that a row is on the same side in every task.
         if "test" not in read and config.needs_test_rows:
             held_out = max(1, round(len(read["train"]) * config.data.holdout))
@@ -121,9 +125,9 @@ def _one_spelling(splits: Mapping[str, Rows]) -> dict[str, Rows]:
 
 
 def _sampled(piece: Piece, config: TaskConfig) -> TaskData:
-    splits = _with_choices(piece.splits, config) if config.ranks_choices else dict(piece.splits)
+    splits = as_asked(piece.splits, letters=config.letters) if config.ranks_choices else dict(piece.splits)
     zero_shot = config.task_kind.has_labels and config.uses_own_head
-    class_prompts = _class_prompts(_all_labels(splits), config) if zero_shot else {}
+    class_prompts = _class_prompts(all_labels(splits), config) if zero_shot else {}
     if config.limit.validation and config.needs_test_rows and "validation" not in splits and "train" in splits:
         spare = len(splits["train"]) - config.limit.validation
         if spare < 1:
@@ -142,27 +146,6 @@ def _sampled(piece: Piece, config: TaskConfig) -> TaskData:
             for position in range(len(rows)):
                 open_image(rows, position)
     return TaskData(piece.name, config, splits, piece.transform, class_prompts)
-
-
-def _all_labels(splits: Splits) -> list[str]:
-    return labels_of(replace(next(iter(splits.values())), rows=[row for rows in splits.values() for row in rows.rows]))
-
-
-def _chooses_among_labels(splits: Splits) -> bool:
-    first = next((row for rows in splits.values() for row in rows.rows if rows.config.ranks_choices), None)
-    return first is not None and first.prompt is not None and not first.prompt.choices
-
-
-def _with_choices(splits: Splits, config: TaskConfig) -> dict[str, Rows]:
-    labels = tuple(_all_labels(splits)) if _chooses_among_labels(splits) else ()
-
-    def asked(row: Row) -> Row:
-        assert row.prompt is not None
-        prompt = replace(row.prompt, choices=labels or row.prompt.choices)
-        prompt, target = lettered(prompt, row.target) if config.letters else (prompt, row.target)
-        return row._replace(prompt=prompt, target=target)
-
-    return {split: replace(rows, rows=list(map(asked, rows.rows))) for split, rows in splits.items()}
 
 
 def _class_prompts(labels: list[str], config: TaskConfig) -> dict[str, str]:

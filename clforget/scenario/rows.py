@@ -12,6 +12,7 @@ from clforget.scenario.config import TaskConfig
 from clforget.scenario.prompts import read_prompts
 from clforget.scenario.sampling import stratified_ranking
 from clforget.scenario.table import Table
+from clforget.tasks.labels import fold
 from clforget.tasks.prompt import Prompt
 
 Text = str | tuple[str, ...] | Prompt
@@ -98,12 +99,12 @@ class Rows:
     def keep(self, wanted: Iterable[bool]) -> "Rows":
         return replace(self, rows=[row for row, kept in zip(self.rows, wanted, strict=True) if kept])
 
-    def merged(self) -> "Rows":
-        """One row for each prompt, with the references of all that have it."""
-        merged: dict[Prompt | None, Row] = {}
-        for row in self.rows:
-            first = merged.get(row.prompt)
-            merged[row.prompt] = first._replace(target=first.target + row.target) if first else row
+    def merged(self, columns: Sequence[str]) -> "Rows":
+        """One row for those that agree in their prompt and in `columns`, with the references of them all."""
+        merged: dict[Any, Row] = {}
+        for row, *cells in zip(self.rows, *map(self.names, columns), strict=True):
+            key = (row.prompt, *(cell and fold(cell) for cell in cells))
+            merged[key] = merged[key]._replace(target=merged[key].target + row.target) if key in merged else row
         return replace(self, rows=list(merged.values()))
 
     def one_reference_each(self) -> "Rows":

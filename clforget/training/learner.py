@@ -69,7 +69,9 @@ class Learner:
         started = time.perf_counter()
         hooks.call("before_task", run=run, task=task)
         examples = hooks.chained("task_examples", task.train, run=run, task=task)
-        trainable = [*run.trainable(head=False).values(), *self.network.auxiliary.parameters()]
+        own_head = tuple(f"backbone.{path}." for path in self.network.pretrained.head_paths)
+        trainable = [weight for name, weight in run.trainable(head=False).items() if not name.startswith(own_head)]
+        trainable += self.network.auxiliary.parameters()
         with Stream(*place, "dropout", device=run.device).active():
             order = torch.Generator().manual_seed(derive_seed(*place, "order"))
             history = loop.train(run, hooks, examples, order, progress)

@@ -52,7 +52,7 @@ def train(run: Run, hooks: Hooks, examples: Sequence[Example], order: torch.Gene
             history.losses += _read(unread)
             unread = []
         progress(number, updates, history.losses[-1].get("task") if history.losses else None)
-    network.eval()
+    network.eval().set_gradient_checkpointing(False)
     return history
 
 

@@ -77,7 +77,8 @@ def batching_is_exact(network: Network, weights: Sequence[nn.Parameter], example
 
 def _terms(network: Network, examples: Sequence[Example], objective: Objective) -> Sequence[Tensor]:
     values = objective(network(network.collate(examples, pack=False)))
-    return values.reshape(len(values), -1).sum(0).unbind()
+    # Without a gradient, these examples pass no weight that trains.
+    return values.reshape(len(values), -1).sum(0).unbind() if values.requires_grad else ()
 
 
 def _add_singly(

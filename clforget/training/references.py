@@ -12,6 +12,7 @@ from clforget.tasks.task import Task
 
 MOST_EXAMPLES = 2000
 UPDATES = 300
+RATE = 2e-3
 
 
 def fit_head(pretrained: Pretrained, reference: Task, device: torch.device) -> Head:
@@ -26,7 +27,7 @@ def fit_head(pretrained: Pretrained, reference: Task, device: torch.device) -> H
     targets = torch.cat([batch.targets for batch in batches])
     head = network.head(reference.head)
     assert head is not None
-    optimizer = torch.optim.Adam(head.eval().parameters(), lr=reference.settings.head_lr)
+    optimizer = torch.optim.Adam(head.eval().parameters(), lr=RATE)
     with torch.enable_grad():
         for _ in range(UPDATES):
             reference.kind.losses(head(features), targets).mean().backward()

@@ -12,7 +12,6 @@ from clforget import UserError
 from clforget.models.causal import CausalModel
 from clforget.models.families import PACKED_CAUSAL_FAMILIES, SEQ2SEQ_FAMILIES
 from clforget.models.targets import find_targets
-from clforget.models.text import TextModel
 from clforget.retention import inference
 from clforget.retention.scoring import predict, score
 from clforget.tasks.prompt import Prompt, Turn
@@ -115,7 +114,7 @@ def test_every_turn_of_the_assistants_is_taught_and_nothing_else(tmp_path, famil
     )
 
 
-def test_a_long_prompt_keeps_its_start_its_cue_and_its_whole_answer(tmp_path):
+def test_a_long_prompt_keeps_its_start_its_cue_and_its_whole_answer(tmp_path, caplog):
     model = tiny.load(tmp_path, "gpt2")
     task = tiny.task_for(model, kind="text-generation", max_length=16)
     (encoded,) = model.encode(task, [Prompt((Turn("user", "yes" + " x" * 900),))], [("no no",)])
@@ -124,6 +123,35 @@ def test_a_long_prompt_keeps_its_start_its_cue_and_its_whole_answer(tmp_path):
     assert decode(encoded.prompt).startswith("yes x")
     assert decode(encoded.prompt).endswith("x\nAnswer:")
     assert decode(encoded.passages[0].targets) == " no no</s>"
+    assert "1 of 1 prompts or answers lose tokens" in caplog.text
+
+
+@pytest.mark.parametrize("answer", ["no", "5"])
+def test_the_prompt_is_the_templates_own_whatever_the_answer_or_the_day(tmp_path, answer):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.save_generative_model(tmp_path, "llama"))
+    # Like Mistral's, it writes some text only while a turn is the last, and a space before a reply.
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% if m.role == 'user' %}[{% if loop.last %}{{ strftime_now('%Y') }} {% endif %}"
+        "{{ m.content }}]{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    tokenizer.save_pretrained(tmp_path)
+    model = CausalModel.load(str(tmp_path))
+    (encoded,) = model.encode(tiny.task_for(model, **GENERATION), [Prompt((Turn("user", "yes or no?"),))], [(answer,)])
+    assert tokenizer.decode(encoded.prompt) == "[2025 yes or no?]"
+    assert tokenizer.decode(encoded.passages[0].targets).strip() == f"{answer}</s>"
+
+
+def test_a_ban_on_repeats_still_lets_the_model_copy_from_its_prompt(tmp_path):
+    model = tiny.load(tmp_path, "gpt2")
+    task, learner = tiny.task_for(model, count=4, epochs=40, **GENERATION), tiny.learner_for(model)
+    prompts, answers = [Prompt((Turn("user", "a x y z"),)), Prompt((Turn("user", "?"),))], [("x y z",), ("x x x x",)]
+    task.train = task.examples(model.encode(task, prompts, answers), answers, "ab")
+    learner.learn(task)
+    assert inference.texts(learner, task, task.train) == ["x y z", "x x x x"]
+    task.decoding = Decoding(no_repeat_ngram=2)
+    copied, repeated = inference.texts(learner, task, task.train)
+    assert copied == "x y z"
+    assert "x x x" not in repeated
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
@@ -214,10 +242,10 @@ def test_a_causal_classifier_brings_its_head(tmp_path):
         tiny.task_for(model, **GENERATION)
 
 
-def test_kinds_that_a_model_cannot_run_are_refused(tmp_path, bert, bert_folder):
+def test_kinds_that_a_model_cannot_run_are_refused(tmp_path, bert):
     with pytest.raises(UserError, match="is an encoder, and cannot run text-generation"):
         tiny.task_for(bert, **GENERATION)
     with pytest.raises(UserError, match="without its head for masked tokens"):
-        TextModel.load(bert_folder, masked=True)
+        tiny.task_for(bert, kind="language-modeling")
     with pytest.raises(UserError, match="Use text-generation"):
         tiny.task_for(tiny.load(tmp_path, "t5"), kind="language-modeling")

@@ -40,6 +40,22 @@ def test_every_task_of_a_mixed_sequence_is_learnt(models, family, strategy):
         assert loss_on(learner, task) < loss_on(untrained, task)
 
 
+@pytest.mark.parametrize("fisher", ["sampled", "batched"])
+def test_ewc_passes_over_a_task_that_reaches_nothing_it_holds(models, fisher):
+    learner = tiny.learner_for(models["gpt2"], f"frozen+ewc(fisher='{fisher}')")
+    learner.learn(tiny.task_for(models["gpt2"], head="shared"))
+    before = dict(learner.strategy_states()["ewc"]["penalties"][0]["fisher"])
+    learner.learn(tiny.task_for(models["gpt2"], **GENERATION))
+    torch.testing.assert_close(learner.strategy_states()["ewc"]["penalties"][0]["fisher"], before)
+
+
+def test_a_references_head_learns_whatever_the_scenarios_rate(bert):
+    reference = tiny.task_for(bert, "known", count=30, head_lr=0)
+    run = tiny.learner_for(bert, references=[reference]).run
+    output = run.forward(next(run.batches(run.reference("known").train, 30)))
+    assert (output.logits.argmax(1) == output.targets).float().mean() > 0.8
+
+
 def test_frozen_leaves_a_generative_model_as_it_came(models):
     learner = tiny.learner_for(models["gpt2"], "frozen+coai")
     for kind in SEQUENCES["gpt2"]:
@@ -143,6 +159,7 @@ def test_bf16_with_gradient_checkpointing_trains_as_bf16_without(tmp_path, strat
         learner = tiny.learner_for(model, strategy)
         task = tiny.task_for(model, gradient_checkpointing=recompute, **GENERATION)
         learner.learn(task)
+        assert not learner.network._recomputes  # or a model made from this one would recompute through it
         ends.append((learner.changed_weights(), inference.texts(learner, task, task.test)))
     torch.testing.assert_close(ends[0][0], ends[1][0])
     assert ends[0][1] == ends[1][1]

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import tiny
 
+import clforget
 from clforget import UserError
 from clforget.scenario.file import load_scenario
 from clforget.scenario.prepared import prepare
@@ -134,3 +135,50 @@ def test_every_label_has_a_class_prompt_even_if_it_is_not_sampled():
     task = {"kind": "zero-shot-classification", "data": {"builtin": "digits"}, **keys}
     prompts = prepare(load_scenario({"model": "any", "tasks": [task]}), None).tasks[0].class_prompts
     assert list(prompts.values()) == ["the digit zero", *(f"the digit {digit}" for digit in range(1, 10))]
+
+
+def checked(**keys):
+    return clforget.check({"model": "any", **keys})
+
+
+def test_a_target_takes_the_place_of_a_conversations_last_reply():
+    messages = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "4"}]
+    ((prompt, references),) = read([{"messages": messages, "answer": "four"}], target="answer")
+    assert (str(prompt), references) == ("2+2?", ("four",))
+
+
+def test_all_splits_count_their_answers_from_the_same_number():
+    for split, answers in {"train": "123", "test": "12"}.items():
+        tiny.write_csv(Path(f"{split}.csv"), [(split, *"xyz", a) for a in answers], ("text", *"abc", "label"))
+    task = {"kind": "multiple-choice", "choices": list("abc"), "data": {"train": "train.csv", "test": "test.csv"}}
+    assert prepare(load_scenario({"model": "any", "tasks": [task]}), None).tasks[0].splits["test"].targets == ["x", "y"]
+    (warning,) = checked(tasks=[task], probes=[{**task, "data": {"test": "test.csv"}}])["warnings"]
+    assert "could count from 0 or from 1" in warning
+
+
+def test_references_merge_only_within_a_cut():
+    rows = [{"text": "a", "label": f"{language}-a", "language": language} for language in ("de", "fr")]
+    assert read(rows, merge_references=True, cut={"column": "language"})[0][1] == ("de-a",)
+
+
+def test_check_warns_of_a_reference_that_is_scored_and_of_labels_that_rouge_cannot_tell_apart():
+    data = {"train": tiny.write_csv(Path("rows.csv"), [(f"text {n}", (-1) ** n) for n in range(50)])}
+    general = {"kind": "language-modeling", "data": data}
+    found = checked(tasks=[{"kind": "text-generation", "data": data}], references=[general])["warnings"]
+    assert [("10 test rows are also rows of reference-1" in w, "Use exact_match" in w) for w in found] == [
+        (True, False),
+        (False, True),
+    ]
+
+
+def test_zero_shot_tasks_do_not_pretend_to_share_a_head():
+    task = {"kind": "zero-shot-classification", "data": {"builtin": "digits"}, "cut": {"column": "label"}}
+    with pytest.raises(UserError, match="cannot share a head"):
+        checked(heads="shared", tasks=[task])
+
+
+def test_an_entry_takes_only_the_defaults_that_fit_it():
+    defaults = {"data": {"train": "any.csv"}, "metrics": ["bleu"], "prompt": "say {text}"}
+    tasks = [{"kind": "text-generation"}, {"kind": "text-generation", "input": "other"}, {"kind": "language-modeling"}]
+    found = load_scenario({"model": "any", "defaults": defaults, "tasks": tasks}).tasks
+    assert [(task.prompt, task.metrics) for task in found] == [("say {text}", ["bleu"]), (None, ["bleu"]), (None, [])]
