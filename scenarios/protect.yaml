@@ -28,3 +28,4 @@ probes:
 strategies:
   - naive
   - ewc(protect='general', samples=48)
+  - ewc(protect='general', samples=48, strength=10)
