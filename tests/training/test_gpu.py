@@ -3,6 +3,7 @@ import tiny
 import torch
 
 from clforget.models.network import precision
+from clforget.retention.scoring import predict
 from clforget.training.device import pick_device
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -20,3 +21,21 @@ def test_a_gpu_follows_the_cpus_losses(tmp_path, family, text):
         records = [learner.learn(tiny.task_for(model, name, lr=1e-4)) for name in "ab"]
         losses.append([terms["task"] for record in records for terms in record.losses])
     assert losses[1] == pytest.approx(losses[0], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        ("gpt2", "text-generation"),
+        ("t5", "text-generation"),
+        ("llama", "multiple-choice"),
+        ("clip", "zero-shot-classification"),
+    ],
+)
+def test_the_models_own_head_learns_and_is_scored_on_cuda(tmp_path, family, kind):
+    model = tiny.load(tmp_path, family)
+    task = tiny.task_for(model, kind=kind, epochs=8, lr=1e-3)
+    learner = tiny.learner_for(model, "ewc+coai", device=torch.device("cuda"))
+    losses = [terms["task"] for terms in learner.learn(task).losses]
+    assert sum(losses[-3:]) < sum(losses[:3])
+    assert len(predict(learner, task, task.test, probe=False)[task.forms[0]]) == len(task.test)

@@ -63,6 +63,27 @@ def test_built_in_updates_are_replayable(bert, text):
     assert reads_back(once) == []
 
 
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        ("gpt2", "text-generation"),
+        ("llama", "multiple-choice"),
+        ("t5", "text-generation"),
+        ("masked bert", "language-modeling"),
+        ("siglip", "zero-shot-classification"),
+    ],
+)
+def test_the_models_own_head_reads_nothing_back(tmp_path, family, kind):
+    model = tiny.load(tmp_path, family)
+    learner, task = tiny.learner_for(model, "vefa+coai"), tiny.task_for(model, kind=kind, label_smoothing=0.1)
+    learner.learn(task)
+    optimizer = Optimizer(learner.network.train(), learner.run._rates, task.settings, updates=1)
+    batch = learner.network.collate(task.train)
+    with Operations() as operations:
+        update(learner.run, learner.hooks, optimizer, [batch])
+    assert reads_back(operations.seen) == []
+
+
 def test_the_recording_notices_a_branch_on_a_value(bert):
     class Curious(Strategy):
         name = "curious"
@@ -78,6 +99,7 @@ def test_the_loop_and_the_strategies_import_without_the_data_and_tracking_librar
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['avalanche', 'mlflow', 'datasets', 'pydantic']));"
         "import clforget.training.learner, clforget.models.text, clforget.models.image, clforget.registry;"
+        "import clforget.models.causal, clforget.models.seq2seq, clforget.models.dual;"
         "print(*clforget.registry.Registry().strategies)"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
