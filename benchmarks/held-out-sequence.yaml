@@ -18,4 +18,4 @@ tasks:
   - name: imdb
     data: {hub: stanfordnlp/imdb}
 
-strategies: [naive, vefa, ewc, coai, frozen]
+strategies: [naive, vefa, ewc, coai]

@@ -1,9 +1,9 @@
-# coai-classification for 2 cores: MiniLM for one epoch on 320 rows of each task.
+# coai-classification for 2 cores: MiniLM for one epoch on 160 rows of each task.
 model: sentence-transformers/all-MiniLM-L6-v2
 independent: true
 train: {epochs: 1, max_length: 48, lr: 2e-4, weight_decay: 0.01}
 
-defaults: {metrics: [f1_macro], limit: {train: 320, test: 300}}
+defaults: {metrics: [f1_macro], limit: {train: 160, test: 200}}
 
 tasks:
   - {name: pheme, data: {hub: local/pheme}}

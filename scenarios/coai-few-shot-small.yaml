@@ -10,7 +10,7 @@ defaults:
 
 tasks:
   - {name: cola-100, limit: {train: 100}}
-  - {name: cola-300, limit: {train: 300}}
+  - {name: cola-200, limit: {train: 200}}
 
 strategies:
   - naive

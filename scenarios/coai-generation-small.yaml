@@ -1,4 +1,4 @@
-# coai-generation for 2 cores: 96 rows of each task, cut short, and greedy decoding.
+# coai-generation for 2 cores: 48 rows of each task, cut short, and greedy decoding.
 model: google-t5/t5-small
 independent: true
 train: {epochs: 1, batch_size: 8, max_length: 96, lr: 3e-4, weight_decay: 0.01}
@@ -8,7 +8,7 @@ defaults:
   kind: text-generation
   data: {test: validation}
   generate: {max_new_tokens: 32}
-  limit: {train: 96, test: 64}
+  limit: {train: 48, test: 32}
 
 tasks:
   - name: squad-questions

@@ -1,11 +1,11 @@
-# coai-glue for 2 cores: MiniLM on 320 rows of two tasks.
+# coai-glue for 2 cores: MiniLM on 160 rows of two tasks.
 model: sentence-transformers/all-MiniLM-L6-v2
 independent: true
 train: {epochs: 2, max_length: 64, lr: 2e-4, weight_decay: 0.01}
 
 defaults:
   data: {hub: nyu-mll/glue, test: validation}
-  limit: {train: 320, test: 400}
+  limit: {train: 160, test: 400}
 
 tasks:
   - name: qqp

@@ -32,4 +32,3 @@ strategies:
   - vefa
   - ewc
   - coai
-  - joint
