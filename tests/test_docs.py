@@ -15,8 +15,9 @@ import tiny
 from PIL import Image
 
 import clforget
-from clforget.scenario.config import Scenario, TaskConfig
-from clforget.tasks.settings import TrainSettings
+from clforget.scenario.config import KINDS_WITH_KEY, Scenario, TaskConfig
+from clforget.tasks import KINDS
+from clforget.tasks.settings import Decoding, TrainSettings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -59,10 +60,15 @@ def users_folder(mirror, bert_folder, dinov2_folder, monkeypatch):
     # transformers takes a folder before a hub id of the same name.
     shutil.copytree(bert_folder, "sentence-transformers/all-MiniLM-L6-v2")
     shutil.copytree(dinov2_folder, "facebook/dinov2-small")
+    tiny.save_generative_model("HuggingFaceTB/SmolLM2-135M-Instruct", "llama")
+    tiny.save_generative_model("distilbert/distilgpt2", "gpt2")
+    tiny.save_generative_model("google-t5/t5-small", "t5")
+    tiny.save_dual_encoder("google/siglip-base-patch16-224", "siglip")
     shutil.copytree(ROOT / "benchmarks", "benchmarks")
     for split, count in {"train": 40, "test": 10}.items():
         rows = tiny.text_rows(count, ["billing", "faults", "other"], count)
         tickets = [("w1", text, queue, ["north", "south"][row % 2]) for row, (text, queue) in enumerate(rows)]
+        tiny.write_csv(Path(f"news-{split}.csv"), rows)
         tiny.write_csv(Path("tickets", f"{split}.csv"), tickets, ("subject", "body", "queue", "region"))
 
 
@@ -114,6 +120,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_has_every_key_and_the_true_defaults():
-    page = (ROOT / "docs/scenarios.md").read_text()
-    assert [key for key in [*Scenario.model_fields, *TaskConfig.model_fields] if f"| `{key}` |" not in page] == []
+    page, kinds = ((ROOT / "docs" / name).read_text() for name in ("scenarios.md", "kinds.md"))
+    common = {*Scenario.model_fields, *TaskConfig.model_fields} - KINDS_WITH_KEY.keys()
+    assert [key for key in common if f"| `{key}` |" not in page] == []
+    assert [key for key in [*KINDS, *KINDS_WITH_KEY, *vars(Decoding())] if f"`{key}" not in kinds] == []
     assert [f.name for f in fields(TrainSettings) if f"| `{f.name}` | `{f.default}` |" not in page] == []
