@@ -26,5 +26,4 @@ probes:
 
 strategies:
   - naive
-  - coai(alignment='paper')
-  - coai
+  - coai  # without labels, this is Eq. 13

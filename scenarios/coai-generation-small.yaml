@@ -29,5 +29,4 @@ tasks:
 
 strategies:
   - naive
-  - coai(alignment='paper')
-  - coai
+  - coai  # without labels, this is Eq. 13
