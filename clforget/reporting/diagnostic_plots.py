@@ -17,12 +17,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from clforget.reporting.plot import MARKERS
 from clforget.retention import geometry
 from clforget.tracking.files import replacing
 
 AS_IT_CAME = "as it came"
 GREY = "0.45"
-MARKERS = "osD^vPX"
 MOST_COLUMNS = 4
 MOST_TICKS = 40
 LONGEST_TICK = 30

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from clforget.models.targets import CONVOLUTIONS
+
 #: α: the share of Σσ² that the principal singular vectors hold.
 PRINCIPAL_SHARE = 0.99
 #: ε: an intruder has less than this of its squared length inside the pre-trained principal subspace.
 INTRUDER_OVERLAP = 0.5
 ROWS_AT_ONCE = 256
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def effective_weight(layer: nn.Module, original: nn.Module) -> Tensor:
