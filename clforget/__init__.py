@@ -9,24 +9,40 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from clforget.api import benchmark, catalog, check, new_scenario, run
+    from clforget.adapting import adapt, merge
+    from clforget.api import benchmark, check, run
     from clforget.errors import UserError
     from clforget.hookspecs import hookimpl
+    from clforget.listing import catalog
     from clforget.models.output import Output
     from clforget.options import option
+    from clforget.scaffold import new_plugin, new_scenario
+    from clforget.source import Source
     from clforget.strategy import Strategy
+    from clforget.tasks.classification import Classification
+    from clforget.tasks.kind import TaskKind
+    from clforget.tasks.metrics import Metric
+    from clforget.tasks.regression import Regression
     from clforget.tasks.task import Batch, Example, Task
     from clforget.tracking.results import Results
     from clforget.training.run import Run
     from clforget.training.step import Step
 
 _HOMES = {
-    "api": ["benchmark", "catalog", "check", "new_scenario", "run"],
+    "adapting": ["adapt", "merge"],
+    "api": ["benchmark", "check", "run"],
     "errors": ["UserError"],
     "hookspecs": ["hookimpl"],
+    "listing": ["catalog"],
     "models.output": ["Output"],
     "options": ["option"],
+    "scaffold": ["new_plugin", "new_scenario"],
+    "source": ["Source"],
     "strategy": ["Strategy"],
+    "tasks.classification": ["Classification"],
+    "tasks.kind": ["TaskKind"],
+    "tasks.metrics": ["Metric"],
+    "tasks.regression": ["Regression"],
     "tasks.task": ["Batch", "Example", "Task"],
     "tracking.results": ["Results"],
     "training.run": ["Run"],
@@ -35,18 +51,26 @@ _HOMES = {
 
 __all__ = [
     "Batch",
+    "Classification",
     "Example",
+    "Metric",
     "Output",
+    "Regression",
     "Results",
     "Run",
+    "Source",
     "Step",
     "Strategy",
     "Task",
+    "TaskKind",
     "UserError",
+    "adapt",
     "benchmark",
     "catalog",
     "check",
     "hookimpl",
+    "merge",
+    "new_plugin",
     "new_scenario",
     "option",
     "run",

@@ -1,16 +1,13 @@
-"""The Python API. Each command of the CLI is a call of one function here.
+"""Running and checking a scenario, from Python. The commands of the same names call these functions.
 
 Heavy libraries are imported inside the functions, after the input has been checked, so a slip is reported fast.
 """
 
 from __future__ import annotations
 
-import inspect
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import MISSING, fields
-from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +17,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from clforget.recipe import Recipe
-    from clforget.registry import Plugin
+    from clforget.registry import Plugin, Registry
     from clforget.scenario.config import Scenario
     from clforget.scenario.prepared import Prepared
     from clforget.tracking.results import Results
@@ -54,7 +51,7 @@ def run(
         out: the folder for results and checkpoints, by default `runs/<scenario name>`. Work found there is reused.
         overrides: values for the scenario's keys, by dotted path, such as {"train.epochs": 3}.
         data_root: a local mirror in which hub ids are looked up first; by default $CLFORGET_DATA_ROOT.
-        plugins: Python files, modules or `Strategy` classes with further strategies.
+        plugins: Python files or modules, or strategies, metrics, kinds and sources themselves.
         device: "auto", "cpu", "cuda" or "cuda:N".
         model: a hub id, a folder or an `nn.Module`, in place of the scenario's. A module is copied, not changed.
         head: the name of a module's last part. Without it, all of the module is backbone.
@@ -71,8 +68,9 @@ def run(
     if not is_benchmark and isinstance(model, str | Path):  # its image processor must come with it
         source = str(Path(model).resolve()) if Path(model).is_dir() else str(model)
         overrides, model = {**(overrides or {}), "model.id": source, "model.revision": None}, None
-    config = getattr(scenario, "description", None) if is_benchmark else _load(scenario, overrides)
-    recipes = _recipes(strategies, config, plugins)
+    known = _registry(plugins)
+    config = getattr(scenario, "description", None) if is_benchmark else _load(scenario, overrides, known)
+    recipes = _recipes(strategies, config, known)
     settings = checked_options(TrainSettings, train or {}, "train setting")
     chosen_device = pick_device(device)
     if not (distinct_seeds := list(dict.fromkeys(map(int, seeds)))):
@@ -111,8 +109,9 @@ def check(
     plugins: Iterable[Plugin] = (),
 ) -> dict[str, Any]:
     """Validate a scenario, read its data, and say what was read. No model is loaded."""
-    config = _load(scenario, overrides)
-    _recipes(None, config, plugins)
+    known = _registry(plugins)
+    config = _load(scenario, overrides, known)
+    _recipes(None, config, known)
     prepared = _prepare(config, data_root)
 
     from clforget.scenario.inspection import describe
@@ -126,9 +125,10 @@ def benchmark(
     order: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     data_root: str | Path | None = None,
+    plugins: Iterable[Plugin] = (),
 ) -> Any:
     """The scenario as an Avalanche `CLScenario`, in the named order or else the first."""
-    prepared = _prepare(_load(scenario, overrides), data_root)
+    prepared = _prepare(_load(scenario, overrides, _registry(plugins)), data_root)
     if order is not None and order not in prepared.orders:
         raise unknown("order", order, prepared.orders)
 
@@ -137,48 +137,26 @@ def benchmark(
     return build_benchmarks(prepared)[order or next(iter(prepared.orders))]
 
 
-def catalog(*, plugins: Iterable[Plugin] = ()) -> dict[str, Any]:
-    """The strategies with their options, the bundled scenarios, and the metrics."""
+def _registry(plugins: Iterable[Plugin]) -> Registry:
     from clforget.registry import Registry
-    from clforget.scenario.file import bundled
-    from clforget.tasks.metrics import METRICS
 
-    return {
-        "strategies": {name: _about(strategy) for name, strategy in sorted(Registry(plugins).strategies.items())},
-        "scenarios": {name: _headline(file.read_text(encoding="utf-8")) for name, file in bundled().items()},
-        "metrics": {name: metric.description for name, metric in METRICS.items()},
-    }
+    return Registry(plugins)
 
 
-def new_scenario(name: str) -> Path:
-    """Write a scenario that runs as it is to `NAME.yaml`, and return its path."""
-    path = Path(name if name.lower().endswith((".yaml", ".yml")) else f"{name}.yaml")
-    template = resources.files("clforget.scenario").joinpath("template.yaml").read_text(encoding="utf-8")
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(template)
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror}. Choose another name.") from None
-    return path
-
-
-def _load(scenario: ScenarioSource, overrides: Mapping[str, Any] | None) -> Scenario:
+def _load(scenario: ScenarioSource, overrides: Mapping[str, Any] | None, known: Registry) -> Scenario:
     from clforget.scenario.file import load_scenario
 
-    return load_scenario(scenario, overrides)
+    return load_scenario(scenario, overrides, known)
 
 
-def _recipes(texts: str | Sequence[str] | None, config: Scenario | None, plugins: Iterable[Plugin]) -> list[Recipe]:
+def _recipes(texts: str | Sequence[str] | None, config: Scenario | None, registry: Registry) -> list[Recipe]:
     from clforget.recipe import Recipe
-    from clforget.registry import Registry
     from clforget.validation import checked_options
 
-    known = Registry(plugins).strategies
+    known = registry.strategies
     for task in config.tasks if config else []:
         with within(f"{task.name}: options"):
             for name, options in task.options.items():
-                if name not in known:
-                    raise unknown("strategy", name, known)
                 checked_options(known[name], options, f"{name} option")
     references = [reference.name for reference in config.references] if config else []
     if texts:
@@ -209,18 +187,3 @@ def _made(folder: Path) -> Path:
     except OSError as error:
         raise UserError(f"results cannot be written to {folder}: {error.strerror}. Choose another --out.") from None
     return folder
-
-
-def _about(strategy: Any) -> dict[str, Any]:
-    options = {
-        field.name: {
-            "default": None if field.default is MISSING else field.default,
-            "description": field.metadata.get("description", ""),
-        }
-        for field in fields(strategy)
-    }
-    return {"description": _headline(inspect.getdoc(strategy) or ""), "options": options}
-
-
-def _headline(text: str) -> str:
-    return text.partition("\n")[0].lstrip("# ")

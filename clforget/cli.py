@@ -11,7 +11,8 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from clforget import __version__, api
+import clforget
+from clforget import __version__
 from clforget.errors import UserError, within
 from clforget.process import tune_process
 
@@ -32,7 +33,7 @@ Assignments = Annotated[
 DataRoot = Annotated[
     Path | None, typer.Option(help="A mirror in which hub ids are looked up first. Also $CLFORGET_DATA_ROOT.")
 ]
-Plugins = Annotated[list[Path] | None, typer.Option("--plugin", help="A Python file with further strategies.")]
+Plugins = Annotated[list[Path] | None, typer.Option("--plugin", help="A Python file that registers its own parts.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -60,7 +61,7 @@ def run(
     if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", seeds):
         raise UserError(f"--seeds takes whole numbers with commas between them, such as 0,1,2, not {seeds!r}.")
     tune_process()
-    results = api.run(
+    results = clforget.run(
         scenario,
         strategies=strategies,
         seeds=map(int, seeds.split(",")),
@@ -87,7 +88,7 @@ def check(
     plugins: Plugins = None,
 ) -> None:
     """Validate a scenario, and say what was read. Loads no model."""
-    report = api.check(scenario, overrides=_overrides(assignments), data_root=data_root, plugins=plugins or ())
+    report = clforget.check(scenario, overrides=_overrides(assignments), data_root=data_root, plugins=plugins or ())
     if as_json:
         print(json.dumps(report, indent=1))
     else:
@@ -98,17 +99,24 @@ def check(
 
 @app.command("list")
 def list_all(plugins: Plugins = None) -> None:
-    """Show the strategies with their options, the bundled scenarios, and the metrics."""
+    """Show the strategies, scenarios, metrics, kinds and sources, with their options and where each is from."""
     from clforget.reporting.tables import catalog_tables
 
-    _show(*catalog_tables(api.catalog(plugins=plugins or ())))
+    _show(*catalog_tables(clforget.catalog(plugins=plugins or ())))
 
 
 @new.command("scenario")
 def new_scenario(name: str) -> None:
     """Write a scenario to ./NAME.yaml."""
-    path = api.new_scenario(name)
+    path = clforget.new_scenario(name)
     print(f"Wrote {path}. Try it with: clforget run {path}")
+
+
+@new.command("plugin")
+def new_plugin(name: str) -> None:
+    """Write a package to ./NAME/, with a strategy called NAME and its tests."""
+    folder = clforget.new_plugin(name)
+    print(f"Wrote {folder}/. Install it with: pip install -e './{folder}[test]'. Test it with: pytest {folder}")
 
 
 def _overrides(assignments: list[str] | None) -> dict[str, Any]:

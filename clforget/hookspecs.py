@@ -10,7 +10,7 @@ import pluggy
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from clforget import Example, Run, Step, Strategy, Task
+    from clforget import Example, Metric, Run, Source, Step, Strategy, Task, TaskKind
 
 PROJECT = "clforget"
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -24,6 +24,18 @@ class PluginHooks:
     def register_strategies(self, register: Callable[[type[Strategy]], None]) -> None:
         """Call `register` with each strategy class."""
 
+    @hookspec
+    def register_metrics(self, register: Callable[[Metric], None]) -> None:
+        """Call `register` with each metric."""
+
+    @hookspec
+    def register_kinds(self, register: Callable[[TaskKind], None]) -> None:
+        """Call `register` with each kind of task."""
+
+    @hookspec
+    def register_sources(self, register: Callable[[type[Source]], None]) -> None:
+        """Call `register` with each data source class."""
+
 
 class StrategyHooks:
     """Implemented by a strategy. Strategies joined by `+` are called in the order written."""
@@ -33,8 +45,12 @@ class StrategyHooks:
         """Once, before any optimiser exists: add adapters and decide what trains."""
 
     @hookspec
+    def check_task(self, run: Run, task: Task) -> None:
+        """For every task, before anything trains: raise `UserError` if the strategy cannot learn it."""
+
+    @hookspec
     def before_task(self, run: Run, task: Task) -> None:
-        """The task's head exists; its optimiser is built afterwards."""
+        """The task's head exists; its optimiser is built afterwards. Fresh adapters may be added."""
 
     @hookspec
     def task_examples(self, run: Run, task: Task, examples: Sequence[Example]) -> Sequence[Example] | None:
@@ -71,3 +87,9 @@ class StrategyHooks:
     @hookspec
     def diagnose(self, run: Run) -> Mapping[str, Mapping[str, float]] | None:
         """With the `layers` diagnostics on: return measures of the strategy's own, by name and then by layer path."""
+
+
+PLUGIN_HOOKS, STRATEGY_HOOKS = (
+    {name: spec for name, spec in vars(hooks).items() if not name.startswith("_")}
+    for hooks in (PluginHooks, StrategyHooks)
+)

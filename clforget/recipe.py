@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import MISSING, asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from clforget.calls import parse_calls
+from clforget.conformance import RESERVED_NAME, check_combination
 from clforget.errors import UserError, unknown, within
 from clforget.hashing import digest
-from clforget.registry import RESERVED_NAME
+from clforget.registry import Shelf
 from clforget.strategy import Strategy
 from clforget.tasks.settings import TrainSettings
-from clforget.validation import checked_options
+from clforget.validation import checked_options, complete_options
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ class Recipe:
     train: dict[str, Any]
 
     @classmethod
-    def parse(cls, text: str, known: Mapping[str, type[Strategy]], references: Collection[str] = ()) -> "Recipe":
+    def parse(cls, text: str, known: Shelf[type[Strategy]], references: Collection[str] = ()) -> "Recipe":
         parts, train = [], {}
         with within(f"strategy {text[:200]!r}"):
             calls = parse_calls(text)
@@ -32,12 +33,10 @@ class Recipe:
                     raise UserError(f"{name} is there twice. Write it once, with all its options.")
                 if name == RESERVED_NAME:
                     train = checked_options(TrainSettings, options, "train setting")
-                elif name in known:
-                    parts.append((known[name], _checked(known[name], options)))
                 else:
-                    raise unknown("strategy", name, [*known, RESERVED_NAME])
+                    parts.append((known[name], complete_options(known[name], options)))
             recipe = cls(text, parts, train)
-            _check_combination(recipe.instantiate())
+            check_combination(recipe.instantiate())
             for name in recipe.references():
                 if name not in references:
                     raise UserError(f"{unknown('reference', name, references)} They are listed under references.")
@@ -50,7 +49,7 @@ class Recipe:
 
     def with_defaults(self, options: Mapping[str, Mapping[str, Any]]) -> "Recipe":
         """`options`, by strategy, hold wherever the text is silent."""
-        parts = [(part, _checked(part, {**options.get(part.name, {}), **own})) for part, own in self.parts]
+        parts = [(part, complete_options(part, {**options.get(part.name, {}), **own})) for part, own in self.parts]
         return replace(self, parts=parts)
 
     def instantiate(self) -> list[Strategy]:
@@ -66,24 +65,3 @@ class Recipe:
     def fingerprint(self) -> str:
         """Changes with the parts' order, options and code, but not with the way the text is spelt."""
         return digest(list(self.options().items()), [strategy._code for strategy, _ in self.parts])
-
-
-def _checked(strategy: type[Strategy], options: Mapping[str, Any]) -> dict[str, Any]:
-    checked = checked_options(strategy, options, f"{strategy.name} option")
-    for field in fields(strategy):  # type: ignore[arg-type]
-        if field.default is MISSING and field.default_factory is MISSING and field.name not in checked:
-            raise UserError(f"{field.name} has no default. Write {strategy.name}({field.name}=…).")
-    return checked
-
-
-def _check_combination(strategies: list[Strategy]) -> None:
-    selecting = [strategy.name for strategy in strategies if strategy.selects_weights]
-    if len(selecting) > 1:
-        raise UserError(f"{selecting[0]} and {selecting[1]} both decide which weights train. Keep one.")
-    for anchored in (strategy for strategy in strategies if strategy.anchored):
-        for other in strategies:
-            if other.resets_weights and other is not anchored:
-                raise UserError(
-                    f"{anchored.name} holds the weights near those that earlier tasks left, but "
-                    f"{other.name} resets them at every task. Keep one."
-                )

@@ -1,89 +1,135 @@
-"""Finding strategies: installed plugins, plugin files, and classes handed over from Python."""
+"""Finding what plugins bring: installed ones, plugin files, and objects handed over from Python."""
 
 import importlib.util
-import inspect
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
+from typing import Any, Generic, TypeVar
 
 import pluggy
 
-from clforget.errors import UserError, first_line, unknown, within
+from clforget import conformance
+from clforget.errors import UserError, first_line, unknown
 from clforget.hashing import digest
-from clforget.hookspecs import PROJECT, PluginHooks, StrategyHooks
+from clforget.hookspecs import PLUGIN_HOOKS, PROJECT, PluginHooks
+from clforget.source import Source
 from clforget.strategy import Strategy
+from clforget.tasks import KINDS
+from clforget.tasks.kind import TaskKind
+from clforget.tasks.metrics import METRICS, Metric
 
 log = logging.getLogger(__name__)
 
-Plugin = str | Path | ModuleType | type[Strategy]
-RESERVED_NAME = "train"
+Plugin = str | Path | ModuleType | type[Strategy] | Metric | TaskKind | type[Source]
+BUILT_IN = "built in"
+T = TypeVar("T")
+
+
+class Shelf(dict[str, T], Generic[T]):
+    """The things of one sort that can be named. Asking for any other raises an error that says why it is missing."""
+
+    def __init__(self, sort: str, problems: list[str], built_in: Mapping[str, T] | None = None) -> None:
+        super().__init__(built_in or {})
+        self.sort = sort
+        self.origins = dict.fromkeys(self, BUILT_IN)
+        self.refusals: dict[str, str] = {}
+        self._problems = problems
+
+    def __missing__(self, name: str) -> T:
+        if name in self.refusals:
+            raise UserError(self.refusals[name])
+        raise UserError("\n  ".join([str(unknown(self.sort, name, self)), *self._problems]))
 
 
 class Registry:
-    """The strategies that can be named in one command."""
+    """What one command can name. A faulty plugin is reported and left out, and the others load."""
 
-    def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
-        self.strategies: dict[str, type[Strategy]] = {}
-        for entry in entry_points(group=PROJECT):
-            try:
-                self._add_module(entry.load())
-            except Exception as error:  # one broken package must not take the others down
-                log.warning("plugin %r could not be loaded: %s", entry.name, first_line(error))
-        for plugin in plugins:
-            with within(f"plugin {getattr(plugin, '__name__', plugin)}"):
-                if isinstance(plugin, type):
-                    self._add_strategy(plugin)
-                else:
-                    self._add_module(plugin if isinstance(plugin, ModuleType) else _import(Path(plugin)))
+    def __init__(self, plugins: Iterable[Plugin] = (), *, installed: bool = True) -> None:
+        self.problems: list[str] = []
+        self.strategies: Shelf[type[Strategy]] = Shelf("strategy", self.problems)
+        self.metrics: Shelf[Metric] = Shelf("metric", self.problems, METRICS)
+        self.kinds: Shelf[TaskKind] = Shelf("kind", self.problems, KINDS)
+        self.sources: Shelf[type[Source]] = Shelf("source", self.problems)
+        # Ours come first, so that no installed package can take one of their names.
+        packages = [(entry.dist.name if entry.dist else entry.module, entry) for entry in entry_points(group=PROJECT)]
+        for package, entry in sorted(packages if installed else [], key=lambda pair: (pair[0] != PROJECT, pair[0])):
+            origin = BUILT_IN if package == PROJECT else f"{package} {entry.dist.version if entry.dist else ''}"
+            with self._reporting(f"{entry.name} ({origin})"):
+                self._add(entry.load(), origin, f"{entry.name} ({origin})", asked_for=False)
+        for plugin in [plugins] if isinstance(plugins, str) or not isinstance(plugins, Iterable) else plugins:
+            is_file = isinstance(plugin, str | Path)
+            if is_file and not (Path(str(plugin)).is_file() and str(plugin).endswith(".py")):
+                raise UserError(f"plugin {plugin}: there is no such Python file.")
+            label = str(plugin if is_file else getattr(plugin, "__name__", getattr(plugin, "name", plugin)))
+            with self._reporting(label):
+                self._add(_import(Path(label)) if is_file else plugin, label if is_file else "Python", label)
 
-    def _add_module(self, module: ModuleType) -> None:
+    @contextmanager
+    def _reporting(self, label: str) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {first_line(error)}"
+            self.problems.append(f"plugin {label}: {cause}")
+            log.warning("%s", self.problems[-1])
+
+    def _add(self, plugin: Any, origin: str, label: str, *, asked_for: bool = True) -> None:
+        register = partial(self._shelve, origin=origin, label=label, asked_for=asked_for)
+        if not isinstance(plugin, ModuleType):
+            register(plugin)
+            return
+        conformance.check_hooks(plugin, PLUGIN_HOOKS)
+        if not any(hasattr(plugin, hook) for hook in PLUGIN_HOOKS):
+            raise UserError(f"it needs a function marked with @hookimpl, one of: {', '.join(PLUGIN_HOOKS)}.")
         manager = pluggy.PluginManager(PROJECT)
         manager.add_hookspecs(PluginHooks)
-        manager.register(module)
-        if not manager.hook.register_strategies.get_hookimpls():
-            raise UserError("it needs a function register_strategies(register), marked with @hookimpl.")
-        manager.hook.register_strategies(register=self._add_strategy)
+        manager.register(plugin)
+        for hook in PLUGIN_HOOKS:
+            getattr(manager.hook, hook)(register=register)
 
-    def _add_strategy(self, strategy: type[Strategy]) -> None:
-        name = getattr(strategy, "name", "")
-        if not (issubclass(strategy, Strategy) and name.isidentifier() and name.islower()):
-            raise UserError(f"{strategy.__name__} must be a Strategy with a lower-case name, like 'my_idea'.")
-        if name == RESERVED_NAME or self.strategies.get(name, strategy) is not strategy:
-            raise UserError(f"the name {name!r} is taken. Give {strategy.__name__} another.")
-        with within(f"strategy {name}"):
-            _check_hooks(strategy)
-        self.strategies[name] = strategy
+    def _shelve(self, item: Any, origin: str, label: str, *, asked_for: bool) -> None:
+        with self._reporting(label):
+            shelf, check = self._place_for(item)
+            name: Any = getattr(item, "name", None)
+            try:
+                check(item)
+                if name in shelf and not _same(shelf[name], item):
+                    raise UserError(f"the name is taken ({shelf.origins[name]}). Give it another.")
+            except UserError as error:
+                refusal = f"{shelf.sort} {name or item.__name__}: {error}"
+                # Whoever passed it in means this one by the name, and must not get the other's results.
+                if isinstance(name, str) and (asked_for or name not in shelf):
+                    shelf.pop(name, None)
+                    shelf.refusals[name] = f"plugin {label}: {refusal}"
+                raise UserError(refusal) from None
+            shelf[item.name], shelf.origins[item.name] = item, origin
+
+    def _place_for(self, item: Any) -> tuple[Shelf[Any], Callable[[Any], None]]:
+        if isinstance(item, type) and issubclass(item, Strategy):
+            return self.strategies, conformance.check_strategy
+        if isinstance(item, type) and issubclass(item, Source):
+            return self.sources, conformance.check_source
+        if isinstance(item, Metric):
+            return self.metrics, conformance.check_metric
+        if isinstance(item, TaskKind):
+            return self.kinds, conformance.check_kind
+        raise UserError(f"{item!r:.80} is not a subclass of Strategy or Source, nor an instance of Metric or TaskKind.")
+
+
+def _same(known: Any, item: Any) -> bool:
+    """A strategy may come twice: installed, and by its file."""
+    return known is item or (hasattr(known, "_code") and (known._code, known.__name__) == (item._code, item.__name__))
 
 
 def _import(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"clforget_plugin_{digest(str(path.resolve()))}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise UserError("there is no such Python file.")
+    assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(f"importing it raised {error!r}.") from error
+    # From the source: a cached compilation goes by the second, and would miss a quick edit.
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     return module
-
-
-def _check_hooks(strategy: type[Strategy]) -> None:
-    """Refuse the slips that pluggy passes over in silence, each of which would train plain `naive`."""
-    hooks = {name: spec for name, spec in vars(StrategyHooks).items() if not name.startswith("_")}
-    for name, method in inspect.getmembers(strategy, inspect.isfunction):
-        marked = hasattr(method, f"{PROJECT}_impl")
-        if marked and name not in hooks:
-            raise unknown("hook", name, hooks)
-        if name not in hooks:
-            continue
-        if not marked:
-            raise UserError(f"{name} would never be called. Mark it with @hookimpl.")
-        offered = list(inspect.signature(hooks[name]).parameters)[1:]
-        for argument in list(inspect.signature(method).parameters.values())[1:]:
-            if argument.name not in offered:
-                raise unknown(f"argument of {name}", argument.name, offered)
-            if argument.default is not argument.empty:
-                raise UserError(f"{name} would never receive {argument.name}. Remove its default.")

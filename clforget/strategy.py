@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, dataclass_transform
 
 from clforget.hashing import source_of
+from clforget.hookspecs import STRATEGY_HOOKS
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True)
@@ -12,7 +13,7 @@ class Strategy:
     """A way to train on a sequence of tasks: typed options, a few hooks, and tensors as its state.
 
     A subclass is a dataclass whose fields are its options. Whatever it must remember from one task to the
-    next goes into `state`, which is checkpointed: tensors, nested in dicts with text keys and in lists.
+    next goes into `state`, which is checkpointed: tensors and examples, in dicts with text keys and in lists.
     Inside a hook, torch's global generator is the strategy's own random stream.
     """
 
@@ -23,6 +24,10 @@ class Strategy:
     selects_weights: ClassVar[bool] = False
     #: It sets trained weights back between tasks, so it cannot be joined with an anchored strategy.
     resets_weights: ClassVar[bool] = False
+    #: It holds the weights near earlier values, or builds on what they computed.
+    anchored: ClassVar[bool] = False
+    #: What it adds to a layer is linear, starts as no change, and so can be folded into the layer's weight.
+    mergeable: ClassVar[bool] = True
 
     _code: ClassVar[tuple[str, ...]] = ()
 
@@ -32,14 +37,15 @@ class Strategy:
         dataclass(cls, eq=False, kw_only=True)  # pluggy needs instances to be hashable
 
     @property
-    def anchored(self) -> bool:
-        """Whether it holds the weights near values that an earlier task left."""
-        return False
-
-    @property
     def references(self) -> Sequence[str]:
         """The names of the scenario's reference sets that it reads. Its checkpoints depend on their rows."""
         return ()
+
+    @property
+    def needs_loop(self) -> bool:
+        """Whether it does more than adapt the model. If not, `clforget.adapt` can take it to any training loop."""
+        outside = ("adapt_model", "check_task", "diagnose")
+        return any(hasattr(self, hook) for hook in STRATEGY_HOOKS if hook not in outside)
 
     @property
     def state(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from typing import Annotated, Any, get_type_hints
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -26,4 +26,13 @@ def checked_options(owner: type, values: Mapping[str, Any], what: str = "option"
             raise UserError(f"{name} should be {expected}, not {value!r}.") from None
         if isinstance(checked[name], float) and not math.isfinite(checked[name]):
             raise UserError(f"{name} should be a finite number, not {value!r}.")
+    return checked
+
+
+def complete_options(plugin: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The checked options of a strategy or a source, none of which lacks a value."""
+    checked = checked_options(plugin, values, f"{plugin.name} option")
+    for field in fields(plugin):
+        if field.default is MISSING and field.default_factory is MISSING and field.name not in checked:
+            raise UserError(f"the option {field.name} of {plugin.name} has no default. Give it a value.")
     return checked

@@ -37,7 +37,7 @@ class CoAi(Strategy):
     projector: bool = option(False, "pass z^A through a trained linear layer")
 
     @property
-    def anchored(self) -> bool:
+    def anchored(self) -> bool:  # type: ignore[override]
         return self.anchor == "previous"
 
     @hookimpl
@@ -47,18 +47,17 @@ class CoAi(Strategy):
         run.add_module("coai_projector", self.project)
 
     @hookimpl
-    def before_task(self, run: Run) -> None:
-        theta = run.trainable(head=False)
-        if self.anchor == "previous":
-            self.theta_pre = [weight.detach().clone() for weight in theta.values()]
-        else:
-            self.theta_pre = [run.initial_weights()[name].to(run.device) for name in theta]
+    def before_task(self) -> None:
+        self.theta_pre: list[Tensor] = []  # found at the first step, when every part has added its weights
 
     @hookimpl
     def after_backward(self, step: Step) -> None:
         theta = step.run.trainable(head=False)
         if not theta:
             return
+        if not self.theta_pre:
+            anchor = theta if self.anchor == "previous" else step.run.initial_weights()
+            self.theta_pre = [anchor[name].detach().to(step.run.device, copy=anchor is theta) for name in theta]
         g = [step.gradient[name] for name in theta]
         epsilon = self.epsilon if self.direction == "ascent" else -self.epsilon
         scale = epsilon / nn.utils.get_total_norm(g, foreach=True).clamp_min(1e-12)

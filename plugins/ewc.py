@@ -19,6 +19,7 @@ class EWC(Strategy):
 
     name = "ewc"
     replayable = True
+    anchored = True
 
     strength: float = option(1e4, "λ", at_least=0)
     fisher: Literal["sampled", "exact", "empirical", "batched"] = option("sampled", "how F is computed")
@@ -28,31 +29,24 @@ class EWC(Strategy):
     protect: str | None = option(None, "a reference set, treated as a task that came first")
 
     @property
-    def anchored(self) -> bool:
-        return True
-
-    @property
     def references(self) -> list[str]:
         return [self.protect] if self.protect else []
 
     @hookimpl
-    def before_task(self, run: Run, task: Task) -> None:
-        protected = [run.reference(self.protect)] if self.protect and len(run.tasks) == 1 else []
+    def check_task(self, run: Run, task: Task) -> None:
+        protected = [run.reference(name, inputs_only=True) for name in self.references]
         if self.fisher == "exact" and any(earlier.kind.per_token for earlier in [*protected, task]):
             raise UserError('fisher="exact" would take a pass for each token of the vocabulary. Use "sampled".')
-        for reference in protected:
-            self.after_task(run, reference)
+
+    @hookimpl
+    def before_task(self, run: Run) -> None:
+        if self.protect and len(run.tasks) == 1:
+            self.after_task(run, run.reference(self.protect))
 
     @hookimpl
     def before_update(self, step: Step) -> None:
-        weights = step.run.trainable()
         for penalty in self.state.get("penalties", []):
-            anchor, fisher = penalty["anchor"], penalty["fisher"]
-            drift = torch._foreach_sub([weights[name].detach() for name in anchor], list(anchor.values()))
-            pull = torch._foreach_mul(drift, [fisher[name] for name in anchor])
-            step.add_gradient(dict(zip(anchor, pull, strict=True)), self.strength)
-            torch._foreach_mul_(drift, pull)
-            step.log("ewc", self.strength / 2 * torch.stack(torch._foreach_norm(drift, 1)).sum())
+            step.add_penalty("ewc", self.strength, penalty["anchor"], penalty["fisher"])
 
     @hookimpl
     def after_task(self, run: Run, task: Task) -> None:

@@ -4,10 +4,11 @@ A frozen layer W₀ becomes W₀ + (α / rank) B A, with A of shape [rank, in] a
 B starts at 0. One adapter is carried through the whole sequence.
 """
 
-import re
 from collections.abc import Callable
 
 from clforget import Run, Strategy, hookimpl, option
+
+from ._peft import inject, targeting
 
 
 class LoRA(Strategy):
@@ -26,20 +27,15 @@ class LoRA(Strategy):
 
     @hookimpl
     def adapt_model(self, run: Run) -> None:
-        from peft import LoraConfig, inject_adapter_in_model  # slow to import, and listing needs none of it
-        from transformers.pytorch_utils import Conv1D
-
         layers = run.target_layers(self.targets)
-        config = LoraConfig(
-            r=self.rank,
-            lora_alpha=self.alpha,
-            lora_dropout=self.dropout,
-            # As a pattern, which must match a whole path: PEFT would match a list by the paths' ends.
-            target_modules="|".join(map(re.escape, layers)),
-            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
-        )
-        inject_adapter_in_model(config, run.backbone)
-        run.set_rate(run.trainable(head=False).values(), lr=self.lr, weight_decay=self.weight_decay)
+        self.paths, self.targeting = list(layers), targeting(layers)
+        self.add_adapter(run, "default")
+
+    def add_adapter(self, run: Run, name: str) -> None:
+        from peft import LoraConfig, LoraModel  # slow to import, and listing needs none of it
+
+        config = LoraConfig(r=self.rank, lora_alpha=self.alpha, lora_dropout=self.dropout, **self.targeting)
+        run.set_rate(inject(run, LoraModel, config, name), lr=self.lr, weight_decay=self.weight_decay)
 
 
 @hookimpl

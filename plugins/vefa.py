@@ -12,44 +12,33 @@ from torch import Tensor, nn
 
 from clforget import Run, Strategy, hookimpl, option
 
-
-def matrix(layer: Any) -> Tensor:
-    """W₀, as [outputs, inputs]. GPT-2's linear layers store it transposed."""
-    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+from ._layers import Wrapper, matrix
 
 
-class ScaledInputs(nn.Module):
+class ScaledInputs(Wrapper):
     """A linear layer or a convolution whose inputs are multiplied by 1 + k."""
 
     def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self.layer = layer
-        linear = layer.weight.ndim == 2
-        shape = matrix(layer).shape[1:] if linear else (layer.in_channels, *(1 for _ in layer.kernel_size))
-        self.k = nn.Parameter(torch.zeros(shape, device=layer.weight.device))
+        super().__init__(layer)
+        pixels = [1] * (layer.weight.ndim - 2)
+        self.k = nn.Parameter(torch.zeros(self.inputs, *pixels, device=layer.weight.device))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layer(x * (1 + self.k))
-
-    @property
-    def weight(self) -> Tensor:
-        """Models read this to learn the layer's dtype."""
-        return self.layer.weight
+        return self.layer((x * (1 + self.k)).to(x.dtype))
 
 
-class ScaledParts(nn.Module):
+class ScaledParts(Wrapper):
     """A fused projection, in which each part, given by its outputs, has a k of its own."""
 
     def __init__(self, layer: Any, parts: list[Tensor]) -> None:
-        super().__init__()
-        self.layer = layer
-        self.outputs = nn.Buffer(torch.stack(parts).to(layer.weight.device), persistent=False)
-        self.k = nn.Parameter(torch.zeros(len(parts), matrix(layer).shape[1], device=layer.weight.device))
+        super().__init__(layer)
+        self.parts = nn.Buffer(torch.stack(parts).to(layer.weight.device), persistent=False)
+        self.k = nn.Parameter(torch.zeros(len(parts), self.inputs, device=layer.weight.device))
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.layer(x)
-        for outputs, k in zip(self.outputs, self.k, strict=True):
-            y = y.index_add(-1, outputs, (x * k) @ matrix(self.layer)[outputs].T)
+        for outputs, k in zip(self.parts, self.k, strict=True):
+            y = y.index_add(-1, outputs, (x * k).to(x.dtype) @ matrix(self.layer)[outputs].T)
         return y
 
 
@@ -64,6 +53,10 @@ class VeFA(Strategy):
     lr: float = option(1e-2, "learning rate of k", at_least=0)
     weight_decay: float = option(0.0, "pulls k to 0, and so the layer back to W₀", at_least=0)
     max_scale: float | None = option(None, "bound on ‖k‖∞, and so on each layer's damage", at_least=0)
+
+    @property
+    def needs_loop(self) -> bool:
+        return self.max_scale is not None
 
     @hookimpl
     def adapt_model(self, run: Run) -> None:

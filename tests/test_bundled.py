@@ -7,6 +7,7 @@ from clforget_scenarios import vefa_line
 
 import clforget
 from clforget.api import _recipes
+from clforget.registry import Registry
 from clforget.scenario.file import bundled, load_scenario
 
 MIRROR = Path(__file__).parents[2] / "shared/data"
@@ -15,7 +16,7 @@ MIRROR = Path(__file__).parents[2] / "shared/data"
 @pytest.mark.parametrize("name", bundled())
 def test_every_bundled_scenario_has_valid_keys_and_strategies(name):
     written = yaml.safe_load(bundled()[name].read_text())["strategies"]
-    assert [recipe.text for recipe in _recipes(None, load_scenario(name), ())] == written
+    assert [recipe.text for recipe in _recipes(None, load_scenario(name), Registry())] == written
 
 
 @pytest.mark.skipif(not MIRROR.is_dir(), reason="needs the data in ../shared/data")

@@ -15,7 +15,8 @@ import tiny
 from PIL import Image
 
 import clforget
-from clforget.scenario.config import KINDS_WITH_KEY, Scenario, TaskConfig
+from clforget.scenario.config import Scenario
+from clforget.scenario.task_config import KINDS_WITH_KEY, TaskConfig
 from clforget.tasks import KINDS
 from clforget.tasks.settings import Decoding, TrainSettings
 

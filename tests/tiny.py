@@ -6,6 +6,7 @@ import random
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from torch import nn
 
 from clforget.calls import parse_calls
 from clforget.models.causal import CausalModel
@@ -17,6 +18,7 @@ from clforget.models.text import TextModel
 from clforget.models.tokens import TokenModel
 from clforget.registry import Registry
 from clforget.tasks import KINDS
+from clforget.tasks.metrics import METRICS
 from clforget.tasks.prompt import Prompt, Turn
 from clforget.tasks.settings import TrainSettings
 from clforget.tasks.task import Task
@@ -183,7 +185,7 @@ def task_for(model, name="a", *, count=12, labels=("x", "y", "z"), head=None, se
         targets = [(target,) for target in targets] if kind.per_token else targets
     train = TrainSettings(**{"epochs": 1, "batch_size": 4, "lr": 1e-2, "max_length": 32, **settings})
     head = kind.own_head(name) or head or name
-    task = Task(name, kind, head, tuple(labels) if kind.has_labels else (), train, (kind.default_metric,))
+    task = Task(name, kind, head, tuple(labels) if kind.has_labels else (), train, (METRICS[kind.default_metric],))
     if kind.name == "zero-shot-classification":
         task.class_prompts = tuple(f"a photo of {label}" for label in labels)
     ids = [f"{name}:{row}" for row in range(count)]
@@ -200,3 +202,26 @@ def learner_for(model, text="naive", *extra, seed=0, device=CPU, references=()):
 
 def weights_of(learner):
     return {name: weight.clone() for name, weight in learner.network.state_dict().items()}
+
+
+def joined(tensors):
+    """Those of a dict, as one vector."""
+    return torch.cat([tensor.detach().flatten() for tensor in tensors.values()])
+
+
+def blobs(tasks=3, task_labels=False, **options):
+    """Six classes, each far out on an axis of its own."""
+    from avalanche.benchmarks import nc_benchmark
+
+    generator, splits = torch.Generator().manual_seed(0), []
+    for count in (240, 60):
+        classes = torch.arange(count) % 6
+        points = 4 * torch.eye(6)[classes] + 0.3 * torch.randn(count, 6, generator=generator)
+        splits.append(torch.utils.data.TensorDataset(points, classes))
+        splits[-1].targets = classes.tolist()
+    return nc_benchmark(*splits, tasks, task_labels=task_labels, seed=0, **options)
+
+
+def mlp(outputs=6):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 16), nn.ReLU(inplace=True), nn.Linear(16, outputs))

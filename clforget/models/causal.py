@@ -12,8 +12,9 @@ from clforget.models import dialogue, packing
 from clforget.models.families import PACKED_CAUSAL_FAMILIES
 from clforget.models.generative import GenerativeModel, kept_of_prompt
 from clforget.models.head import Head
+from clforget.models.passages import Encoded, Passage, tokens
 from clforget.models.stock import fresh_linear, head_of, load_stock, loading
-from clforget.models.tokens import Encoded, Passage, compute_dtype, load_tokenizer, outside_base_model, tokens
+from clforget.models.tokens import compute_dtype, load_tokenizer, outside_base_model
 from clforget.tasks.prompt import Prompt
 from clforget.tasks.task import Task
 

@@ -64,6 +64,12 @@ class DualEncoder(Pretrained):
         )["input_ids"]
         return _WithPrompts(inputs, {task.head: torch.tensor(ids)})
 
+    def stored_input(self, encoded: Prompted) -> dict[str, Any]:
+        return encoded._asdict()
+
+    def revived_input(self, stored: dict[str, Any]) -> Prompted:
+        return Prompted(**stored)
+
     def collate(self, inputs: Sequence[Prompted], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
         return {
             "pixel_values": torch.stack([pixels for pixels, _ in inputs]),

@@ -11,8 +11,9 @@ import torch
 import transformers
 from torch import Tensor
 
+from clforget.models.passages import Encoded, Passage
 from clforget.models.stock import fingerprint_of
-from clforget.models.tokens import Encoded, Passage, TokenModel
+from clforget.models.tokens import TokenModel
 from clforget.tasks.prompt import Prompt
 from clforget.tasks.settings import Decoding
 from clforget.tasks.task import Task

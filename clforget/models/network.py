@@ -1,8 +1,8 @@
 """The model that one run trains: a copy of the backbone, and the heads made so far."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from statistics import fmean
 from typing import Any
 
@@ -22,11 +22,11 @@ from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
 
 
 class Network(nn.Module):
-    def __init__(self, pretrained: Pretrained, device: torch.device) -> None:
+    def __init__(self, pretrained: Pretrained, device: torch.device, *, in_place: bool = False) -> None:
         super().__init__()
         self.pretrained = pretrained
         self.device = device
-        self.backbone = copy.deepcopy(pretrained.backbone).to(device)
+        self.backbone = pretrained.backbone if in_place else copy.deepcopy(pretrained.backbone).to(device)
         self.heads = nn.ModuleDict()
         #: Modules that a strategy trains for its own use.
         self.auxiliary = nn.ModuleDict()
@@ -34,6 +34,8 @@ class Network(nn.Module):
             self.heads[SHARED_HEAD] = copy.deepcopy(pretrained.own_head).to(device)
         #: The heads of reference sets. They never train, and so are kept out of the network's state.
         self.fixed_heads: dict[str, Head] = {}
+        #: A strategy's body for all heads, and its width.
+        self._head_body: tuple[nn.Module, int] | None = None
         self._mean_target_tokens: dict[Task, float] = {}
         self._mixed_precision = precision(pretrained, device) == "bf16"
         self._substitutes: Mapping[str, Tensor] = {}
@@ -48,21 +50,34 @@ class Network(nn.Module):
         assert task.head is not None
         if task.kind.own_head(task.name):
             return
-        head = self.head(task.head) or self.pretrained.new_head()
+        body, width = self._head_body or (None, 0)
+        head = self.head(task.head) or (self.pretrained.new_head() if body is None else Head(body))
         if head.labels and task.kind.has_labels == (head.labels == [VALUE]):
             raise UserError(f"{task.name} cannot share a head with a different kind. Use heads: per-task.")
         labels = task.labels if task.kind.has_labels else (VALUE,)
         known = match_labels(labels, head.labels)
         if new := [label for label in labels if label not in known]:
-            head.grow(new, self.pretrained.new_outputs(new))
+            head.grow(new, self.pretrained.new_outputs(new) if body is None else nn.Linear(width, len(new), bias=False))
         self.heads[task.head] = head.to(self.device)
+
+    def replace_heads(self, body: nn.Module, width: int) -> None:
+        self.heads.clear()
+        self._head_body = body, width
+
+    def outputs(self, task: Task) -> dict[str, int]:
+        """The head's output for each of the task's labels."""
+        if task.class_prompts:
+            return {label: output for output, label in enumerate(task.labels)}
+        head = self.head(task.head)
+        assert head is not None, f"{task.name} has not started, so it has no head"
+        return match_labels(task.labels, head.labels)
 
     def collate(self, examples: Sequence[Example], *, pack: bool = True, labelled: bool = True) -> Batch:
         """Without `labelled`, the batch is for scoring: its labels may be ones that no head has."""
         tasks = list(dict.fromkeys(example.task for example in examples))
         heads = dict(sorted({task.head: task.kind for task in tasks if task.head is not None}.items()))
         places = {task: list(heads).index(task.head) if task.head else 0 for task in tasks}
-        outputs = {task: self._outputs(task) for task in tasks if labelled and task.kind.has_labels}
+        outputs = {task: self.outputs(task) for task in tasks if labelled and task.kind.has_labels}
         targets: list[float] = []
         classes: list[float] = []
         for position, example in enumerate(examples):
@@ -116,6 +131,18 @@ class Network(nn.Module):
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, self._mixed_precision, cache_enabled=False)
 
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        """A block in which the network computes as it does when scored."""
+        training = [module for module in self.modules() if module.training]
+        for module in training:
+            module.training = False
+        try:
+            yield
+        finally:
+            for module in training:
+                module.training = True
+
     def substituted(self, weights: Mapping[str, Tensor]) -> AbstractContextManager[Any]:
         """A block in which `weights` stand in for the network's own."""
         return _reparametrize_module(self, dict(weights), tie_weights=True) if weights else nullcontext()
@@ -126,7 +153,7 @@ class Network(nn.Module):
         return {name: state[name] for name, first in self._first_names().items() if name == first}
 
     def load_distinct_state(self, state: Mapping[str, Tensor]) -> None:
-        self.load_state_dict({**state, **{name: state[first] for name, first in self._first_names().items()}})
+        self.load_state_dict({name: state[first] for name, first in self._first_names().items()})
 
     def extra_pass(self, batch: Batch, weights: Mapping[str, Tensor] | None = None) -> Output:
         """A forward pass with `weights` in place of the network's own, which leaves BatchNorm's statistics."""
@@ -195,13 +222,6 @@ class Network(nn.Module):
         if task not in self._mean_target_tokens:
             self._mean_target_tokens[task] = fmean(map(count, task.train or task.test))
         return count(example) / self._mean_target_tokens[task]
-
-    def _outputs(self, task: Task) -> dict[str, int]:
-        if task.class_prompts:
-            return {label: output for output, label in enumerate(task.labels)}
-        head = self.head(task.head)
-        assert head is not None, f"{task.name} has not started, so it has no head"
-        return match_labels(task.labels, head.labels)
 
     def _send(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor

@@ -67,10 +67,22 @@ class Output:
             [self._sums(a, a.kind.log_likelihood(a.logits, self._targets(a))) for a in self._answers],
         )
 
-    def divergence_from(self, reference: "Output") -> Tensor:
-        """Each example's KL(reference ‖ this), with no gradient through the reference."""
-        pairs = zip(self._answers, reference._answers, strict=True)
-        return self._pick([self._means(a, a.kind.divergence(a.logits, b.logits.detach())) for a, b in pairs])
+    def divergence_from(self, reference: "Output", *, temperature: float = 1.0, detach: bool = True) -> Tensor:
+        """Each example's KL(reference ‖ this). With `detach`, no gradient passes through the reference."""
+        by_head = []
+        for answer, other in zip(self._answers, reference._answers, strict=True):
+            logits = [answer.logits, other.logits.detach() if detach else other.logits]
+            if temperature != 1:  # the logit of an absent choice must not overflow
+                logits = [(part / temperature).clamp_min(ABSENT) for part in logits]
+            by_head.append(self._means(answer, answer.kind.divergence(*logits)))
+        return self._pick(by_head)
+
+    @property
+    def from_own_head(self) -> Tensor:
+        """For each example, whether the model's own head answers it, as in generation."""
+        names = (name for name, _ in self.batch.heads)
+        owned = [a.owns for name, a in zip(names, self._answers, strict=True) if a.kind.own_head(name)]
+        return torch.stack(owned).any(0) if owned else torch.zeros_like(self._answers[0].owns)
 
     def _targets(self, answer: Answer) -> Tensor:
         return self.batch.inputs["target_ids"] if answer.kind.per_token else self.batch.targets * answer.owns

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from clforget.errors import UserError, first_line, unknown
 from clforget.hashing import digest, methods_of
 from clforget.models.head import VALUE, Head
-from clforget.models.pretrained import Pretrained, Reading
+from clforget.models.pretrained import Entrance, Pretrained, Reading
 
 
 class PlainModel(Pretrained):
@@ -42,6 +42,10 @@ class PlainModel(Pretrained):
             return Reading(backbone(inputs["x"]))
         finally:
             torch.backends.mha.set_fastpath_enabled(fused)
+
+    def entrance(self, backbone: nn.Module, inputs: dict[str, Tensor]) -> Entrance:
+        tables = (layer for layer in backbone.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
+        return Entrance("x", None if inputs["x"].is_floating_point() else next(tables, None))
 
     def new_head(self) -> Head:
         return Head(copy.deepcopy(self._body))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from clforget.errors import UserError
@@ -18,6 +19,17 @@ class Reading(NamedTuple):
     representation: Tensor
     #: The answers of the model's own head, by the names that the kinds give it.
     logits: Mapping[str, Tensor] = MappingProxyType({})
+
+
+class Entrance(NamedTuple):
+    """Where a batch enters the model."""
+
+    #: The name of the input.
+    name: str
+    #: What embeds it, unless it is real numbers already.
+    table: nn.Module | None = None
+    #: Each position's example, counted from 1, and 0 for padding. None if each row is an example.
+    owners: Tensor | None = None
 
 
 class Pretrained(ABC):
@@ -48,6 +60,24 @@ class Pretrained(ABC):
     def sequences(self, encoded: Any) -> list[Any]:
         """An input as inputs of one sequence each."""
         return [encoded]
+
+    def stored_input(self, encoded: Any) -> Any:
+        """An encoded input as tensors, numbers and text, for a checkpoint."""
+        return torch.as_tensor(encoded).clone()
+
+    def revived_input(self, stored: Any) -> Any:
+        return stored
+
+    def entrance(self, backbone: Any, inputs: dict[str, Tensor]) -> Entrance:
+        return Entrance("pixel_values")
+
+    def shape(self, sequence: Any) -> tuple[int, ...]:
+        """Equal for those of `sequences` that fill a batch without padding."""
+        return ()
+
+    def check_answers(self, task: Task) -> None:
+        """Refuse a task that needs a head of the model's own, if it came without."""
+        return
 
     def target_tokens(self, example: Example) -> int:
         return 0

@@ -12,8 +12,10 @@ from clforget.errors import UserError
 from clforget.models import packing
 from clforget.models.generative import GenerativeModel, kept_of_prompt
 from clforget.models.head import Head
+from clforget.models.passages import Passage, tokens
+from clforget.models.pretrained import Entrance
 from clforget.models.stock import fresh_linear, load_stock, loading
-from clforget.models.tokens import Passage, compute_dtype, load_tokenizer, tokens
+from clforget.models.tokens import compute_dtype, load_tokenizer
 from clforget.tasks.prompt import Prompt
 from clforget.tasks.task import Task
 
@@ -107,6 +109,9 @@ class Seq2SeqModel(GenerativeModel):
             use_cache=False,
             return_dict=True,
         )
+
+    def entrance(self, backbone: Any, inputs: dict[str, Tensor]) -> Entrance:
+        return Entrance("source_ids", backbone.encoder.embed_tokens, inputs["examples"][inputs["source_segments"]])
 
     def _trunk(self, backbone: Any) -> nn.Module:
         return backbone.decoder

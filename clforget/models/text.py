@@ -11,16 +11,9 @@ from clforget.errors import UserError
 from clforget.hashing import digest
 from clforget.models import packing
 from clforget.models.families import TEXT_FAMILIES
+from clforget.models.passages import Encoded, Passage, tokens
 from clforget.models.stock import StockModel, family_of, load_stock, loading
-from clforget.models.tokens import (
-    Encoded,
-    Passage,
-    TokenModel,
-    compute_dtype,
-    load_tokenizer,
-    outside_base_model,
-    tokens,
-)
+from clforget.models.tokens import TokenModel, compute_dtype, load_tokenizer, outside_base_model
 from clforget.tasks.task import Task
 
 MASKED_SHARE = 0.15
@@ -60,13 +53,17 @@ class TextModel(StockModel, TokenModel):
     def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Encoded]:
         if task.kind.prompted:
             raise UserError(f"{self.name} is an encoder, and cannot run {task.kind.name}. GPT-2, Llama and T5 can.")
-        if task.kind.per_token and not self.head_paths:
-            raise UserError(f"{self.name} came without its head for masked tokens, so it has no perplexity.")
-        passages = []
+        if not task.is_reference:  # of which a strategy may need the inputs alone
+            self.check_answers(task)
+        passages, masks = [], task.kind.per_token and self.head_paths
         for row in self._tokenized(inputs, task.settings.max_length, return_special_tokens_mask=True):
             passage = Passage(tokens(row["input_ids"]), types=tokens(row.get("token_type_ids", 0)))
-            passages.append(self._masked(passage, row["special_tokens_mask"]) if task.kind.per_token else passage)
+            passages.append(self._masked(passage, row["special_tokens_mask"]) if masks else passage)
         return [Encoded((passage,)) for passage in passages]
+
+    def check_answers(self, task: Task) -> None:
+        if task.kind.per_token and not self.head_paths:
+            raise UserError(f"{self.name} came without its head for masked tokens, so it cannot model {task.name}.")
 
     def _masked(self, passage: Passage, special: Sequence[int]) -> Passage:
         """The text itself seeds the choice, so that every model is asked the same."""

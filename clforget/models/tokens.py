@@ -3,7 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from clforget.errors import UserError
 from clforget.models import packing
-from clforget.models.pretrained import Pretrained, Reading
+from clforget.models.passages import Encoded, Passage, revived, stored, tokens
+from clforget.models.pretrained import Entrance, Pretrained, Reading
 from clforget.tasks.choice import ABSENT, CHOICE_HEAD
 from clforget.tasks.generation import TOKEN_HEAD
 from clforget.tasks.task import Example
@@ -20,36 +21,6 @@ from clforget.tasks.task import Example
 log = logging.getLogger(__name__)
 
 TEXTS_AT_ONCE = 4096
-
-
-def tokens(values: Any = ()) -> np.ndarray:
-    return np.asarray(values, dtype=np.int32)
-
-
-class Passage(NamedTuple):
-    """One sequence for the model, and the tokens that it is to predict."""
-
-    ids: np.ndarray
-    #: The positions that predict a token, and those tokens.
-    reads: np.ndarray = tokens()
-    targets: np.ndarray = tokens()
-    #: In multiple choice, the choice that each target belongs to.
-    choices: np.ndarray | int = 0
-    types: np.ndarray | int = 0
-    #: What the encoder of an encoder-decoder reads.
-    source: np.ndarray = tokens()
-    #: Whether its prompt or its answer was too long.
-    cut: bool = False
-
-
-class Encoded(NamedTuple):
-    """An example's input. Only multiple choice has several passages."""
-
-    passages: tuple[Passage, ...]
-    #: The tokens from which an answer is generated.
-    prompt: np.ndarray = tokens()
-    #: The input as it was before it was encoded.
-    original: Any = None
 
 
 class TokenModel(Pretrained):
@@ -76,6 +47,19 @@ class TokenModel(Pretrained):
     def sequences(self, encoded: Encoded) -> list[Encoded]:
         return [Encoded((passage,)) for passage in encoded.passages]
 
+    def stored_input(self, encoded: Encoded) -> dict[str, Any]:
+        return stored(encoded)
+
+    def revived_input(self, stored: dict[str, Any]) -> Encoded:
+        return revived(stored)
+
+    def entrance(self, backbone: Any, inputs: dict[str, Tensor]) -> Entrance:
+        return Entrance("input_ids", backbone.get_input_embeddings(), inputs["examples"][inputs["segments"]])
+
+    def shape(self, sequence: Encoded) -> tuple[int, ...]:
+        (passage,) = sequence.passages
+        return len(passage.ids), len(passage.source)
+
     def target_tokens(self, example: Example) -> int:
         return sum(len(passage.targets) for passage in example.input.passages)
 
@@ -95,6 +79,8 @@ class TokenModel(Pretrained):
             "position_ids": packing.fill(layout, [np.arange(length) + self._first_position for length in lengths]),
             "segments": packing.segments(layout, lengths),
             "summaries": summaries[np.unique(owners, return_index=True)[1]],
+            # By segment, so that 0 is padding here too.
+            "examples": np.r_[0, owners + 1],
             # One entry for each target token.
             "reads": np.concatenate([p.reads + start for p, start in zip(passages, layout.starts, strict=True)]),
             "target_ids": np.concatenate([passage.targets for passage in passages]),

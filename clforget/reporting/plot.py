@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from clforget.reporting.tables import by_order_and_strategy
-from clforget.tasks.metrics import METRICS
+from clforget.tasks.metrics import UNIT_SCALE
 from clforget.tracking.files import replacing
 from clforget.tracking.results import Results, RunResult
 
@@ -50,7 +50,7 @@ def plot_retention(results: Results, path: Path) -> Path:
 
 
 def _draw(axes: Axes, name: str, strategies: Mapping[str, Sequence[RunResult]], results: Results) -> None:
-    percent = METRICS[results.score_metrics[name]].is_share
+    percent = results.scales[results.score_metrics[name]] == UNIT_SCALE
     order = next(iter(strategies.values()))[0].order
     steps = np.arange(len(order) + 1)
     for index, (strategy, seeds) in enumerate(strategies.items()):

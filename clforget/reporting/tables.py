@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from clforget.tasks.metrics import METRICS, UNIT_SCALE, Metric
+from clforget.tasks.metrics import INVERSE_SCALE, SHARE_SCALES, UNIT_SCALE
 from clforget.tracking.results import Results, RunResult
 
 SUMMARY_COLUMNS = {
@@ -36,32 +36,34 @@ def results_tables(results: Results) -> Iterator[Table]:
     for group in [orders] if results.independent else [{name: runs} for name, runs in orders.items()]:
         runs = [run for strategies in group.values() for seeds in strategies.values() for run in seeds]
         tasks = "each task alone" if results.independent else " → ".join(runs[0].order)
-        yield _summary_table(f"{results.scenario}: {tasks}", runs, [METRICS[m] for m in results.score_metrics.values()])
+        scales = {results.scales[metric] for metric in results.score_metrics.values()}
+        yield _summary_table(f"{results.scenario}: {tasks}", runs, scales)
         metrics = [metric for by_metric in runs[0].scores_by_metric.values() for metric in by_metric]
-        plain = len(metrics) == len(runs[0].order) and all(METRICS[metric].is_share for metric in metrics)
+        plain = len(metrics) == len(runs[0].order) and all(results.scales[metric] == UNIT_SCALE for metric in metrics)
         if results.independent or not plain:
             yield _scores_table(group, results)
 
 
-def _summary_table(title: str, runs: Sequence[RunResult], metrics: Sequence[Metric]) -> Table:
+def _summary_table(title: str, runs: Sequence[RunResult], scales: set[str]) -> Table:
     """A row a strategy. A seed's independent tasks are averaged, and their seconds added."""
     strategies: dict[str, dict[int, list[RunResult]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         strategies[run.strategy][run.seed].append(run)
-    percent, count = all(metric.scale == UNIT_SCALE for metric in metrics), len({run.seed for run in runs})
+    percent, count = scales.issubset(SHARE_SCALES), len({run.seed for run in runs})
     shown = [name for name in SUMMARY_COLUMNS if any(run.metrics.get(name) is not None for run in runs)]
     table = _table(title, "strategy")
     notes = ["scores in %" if percent else "errors are negated, so a higher average is better"]
-    notes += ["perplexity enters as its inverse"] * (METRICS["perplexity"] in metrics)
+    notes += ["perplexity enters as its inverse"] * (INVERSE_SCALE in scales)
     notes.append(f"mean ± standard deviation over {count} seeds" if count > 1 else "one seed")
     table.caption = "; ".join(notes)
-    for heading in [*(SUMMARY_COLUMNS[name] for name in shown), "weights", "seconds"]:
+    for heading in [*(SUMMARY_COLUMNS[name] for name in shown), "weights", "stored MB", "seconds"]:
         table.add_column(heading, justify="right", no_wrap=True)
     for strategy, seeds in strategies.items():
         cells = [_spread([_mean_of(own, name) for own in seeds.values()], percent) for name in shown]
         seconds = fmean(sum(run.train_seconds for run in own) for own in seeds.values())
         weights = next(iter(seeds.values()))[0].trainable_parameters
-        table.add_row(Text(strategy), *cells, f"{weights:,}", f"{seconds:.0f}")
+        stored = max(run.state_bytes for own in seeds.values() for run in own) / 1e6
+        table.add_row(Text(strategy), *cells, f"{weights:,}", f"{stored:.2f}", f"{seconds:.0f}")
     return table
 
 
@@ -74,7 +76,7 @@ def _scores_table(orders: Mapping[str, Mapping[str, Sequence[RunResult]]], resul
         for name, by_metric in next(iter(strategies.values()))[0].scores_by_metric.items():
             for metric, series in by_metric.items():
                 ends = [[run.scores_by_metric[name][metric][-1] for run in seeds] for seeds in strategies.values()]
-                cells = [_spread(values, METRICS[metric].is_share) for values in [series[:1], *ends]]
+                cells = [_spread(values, results.scales[metric] == UNIT_SCALE) for values in [series[:1], *ends]]
                 table.add_row(*[Text(order)] * (len(orders) > 1), Text(name), metric, *cells)
     return table
 
@@ -103,17 +105,17 @@ def check_table(report: Mapping[str, Any]) -> Table:
 
 
 def catalog_tables(catalog: Mapping[str, Any]) -> Iterator[Table]:
-    table = _table("Strategies", "name and options", "meaning")
-    for name, strategy in catalog["strategies"].items():
-        table.add_row(Text(name, "bold"), Text(strategy["description"], "bold"))
-        for option, about in strategy["options"].items():
-            table.add_row(Text(f"  {option}={about['default']!r}"), Text(about["description"]))
-    yield table
-    for group in ("scenarios", "metrics"):
-        table = _table(group.capitalize(), "name", "meaning")
-        for name, description in catalog[group].items():
-            table.add_row(Text(name, "bold"), Text(description))
-        yield table
+    for group, entries in catalog.items():
+        table = _table(group.capitalize(), "name", "meaning", "from")
+        for name, entry in entries.items():
+            options = entry.get("options")
+            style = "" if options is None else "bold"
+            table.add_row(Text(name, "bold"), Text(entry["description"], style), Text(entry["origin"]))
+            for option, about in (options or {}).items():
+                default = repr(about["default"]) if "default" in about else "(required)"
+                table.add_row(Text(f"  {option}={default}"), Text(about["description"]))
+        if entries:
+            yield table
 
 
 def _table(title: str, *headings: str) -> Table:

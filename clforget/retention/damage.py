@@ -2,16 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from clforget.models.layer_inputs import received
+from clforget.models.merging import effective_weight
 from clforget.models.network import Network
 from clforget.models.pretrained import Pretrained
 from clforget.models.targets import adaptable
-from clforget.retention.layers import Damage, count_intruders, effective_weight, principal_basis
+from clforget.retention.layers import Damage, count_intruders, principal_basis
 from clforget.tasks.task import Example
 
 #: By quantity, and then by the layer's path.
@@ -44,21 +45,11 @@ class LayerInspector:
             changes[path] = (original, after - before, self._bases[path])
         for name, examples in inputs.items() if changes else ():
             damages = {path: Damage(*change) for path, change in changes.items()}
-            self._feed(untouched, damages, examples)
+            for paths, x in received(untouched, damages, examples):
+                for path in paths:
+                    damages[path].add(x)
             for path, damage in damages.items():
                 if damage.total is not None and damage.intruder is not None:
                     values[f"damage/{name}"][path] = damage.total
                     values[f"intruder_damage/{name}"][path] = damage.intruder
         return dict(values)
-
-    def _feed(self, untouched: Network, damages: Mapping[str, Damage], examples: Sequence[Example]) -> None:
-        model = self._pretrained
-        with ExitStack() as hooks, untouched.autocast():
-            for path, damage in damages.items():
-                layer = untouched.backbone.get_submodule(path)
-                hooks.enter_context(layer.register_forward_pre_hook(lambda _, x, to=damage: to.add(x[0])))
-            for example in examples:
-                prompts = [example.task.head] if example.task.class_prompts and example.task.head else []
-                for sequence in model.sequences(example.input):  # one at a time, so that none is padded
-                    batch = model.collate([sequence], pack=False, few_shapes=False)
-                    model.read(untouched.backbone, {k: v.to(untouched.device) for k, v in batch.items()}, prompts)

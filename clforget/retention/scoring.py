@@ -9,7 +9,6 @@ from clforget.errors import UserError
 from clforget.retention import inference, ridge
 from clforget.tasks.kind import Form
 from clforget.tasks.labels import match_labels
-from clforget.tasks.metrics import METRICS
 from clforget.tasks.task import Example, Task
 from clforget.training.learner import Learner
 
@@ -25,23 +24,23 @@ def predict(learner: Learner, task: Task, examples: Sequence[Example], *, probe:
 
 def score(task: Task, examples: Sequence[Example], predictions: Predictions | None) -> dict[str, float | None]:
     if predictions is None:
-        return dict.fromkeys(task.metrics)
+        return {metric.name: None for metric in task.metrics}
     targets = [example.target for example in examples]
-    return {name: METRICS[name].compute(targets, predictions[METRICS[name].form], task.labels) for name in task.metrics}
+    return {metric.name: metric(targets, predictions[metric.form], task.labels) for metric in task.metrics}
 
 
 def agreement(task: Task, before: Predictions | None, now: Predictions | None) -> float | None:
     """The task's first metric of answers, with those of the model as it came in place of the targets."""
-    metric = next((METRICS[name] for name in task.metrics if METRICS[name].form != "likelihood"), None)
+    metric = next((metric for metric in task.metrics if metric.form != "likelihood"), None)
     if metric is None or before is None or now is None:
         return None
     targets = [(answer,) if metric.form == "text" else answer for answer in before[metric.form]]
-    return metric.compute(targets, now[metric.form], task.labels)
+    return metric(targets, now[metric.form], task.labels)
 
 
 def oriented(task: Task, value: float | None) -> float | None:
     """A value of the task's score, turned round if lower is better."""
-    return None if value is None else METRICS[task.metrics[0]].oriented(value)
+    return None if value is None else task.metrics[0].oriented(value)
 
 
 def _answers(learner: Learner, task: Task, examples: Sequence[Example], form: Form, *, probe: bool) -> list[Any] | None:

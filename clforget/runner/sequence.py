@@ -22,7 +22,7 @@ from clforget.retention.summary import summarise
 from clforget.runner.diagnosis import Diagnosis, spread
 from clforget.scenario.experiences import TaskSequence
 from clforget.tasks.task import SHARED_HEAD, Task
-from clforget.tracking.checkpoints import Checkpoint, boundary_keys, scoring_key, training_key
+from clforget.tracking.checkpoints import Checkpoint, boundary_keys, resume, scoring_key, training_key
 from clforget.tracking.files import safe_name
 from clforget.tracking.mlflow_log import RunLog, Tracker
 from clforget.tracking.results import RunResult, write_predictions
@@ -71,7 +71,7 @@ class SequenceRun:
     def execute(self, name: str) -> RunResult:
         """`name` is what the run is called in MLflow and in progress lines."""
         result = self.result
-        scored = [(task.fingerprints, task.name, task.metrics, task.decoding) for task in self._sequence.scored]
+        scored = [(task.fingerprints, task.name, _names(task), task.decoding) for task in self._sequence.scored]
         key = digest(self._keys[-1], result.strategy, result.order_name, scored)
         done = len(list(takewhile(Checkpoint.exists, map(self._checkpoint, range(1, len(self._keys))))))
         with within(name), self._setting.tracker.run(key, name, self._parameters(), done) as log:
@@ -128,7 +128,7 @@ class SequenceRun:
             predictions = self._predict(position, task, "test")
             scores = score(task, task.test, predictions)
             log.scores(task.name, scores, position)
-            self.result.scores.setdefault(task.name, []).append(scores[task.metrics[0]])
+            self.result.scores.setdefault(task.name, []).append(scores[task.metrics[0].name])
             for metric, value in scores.items():
                 self.result.scores_by_metric.setdefault(task.name, {}).setdefault(metric, []).append(value)
             self._predictions[task].append(predictions)
@@ -166,7 +166,7 @@ class SequenceRun:
         validated = [task for task in self._tasks if task.validation]
         for task in validated:
             predictions = self._predict(len(self._tasks), task, "validation")
-            result.validation_scores[task.name] = score(task, task.validation, predictions)[task.metrics[0]]
+            result.validation_scores[task.name] = score(task, task.validation, predictions)[task.metrics[0].name]
         if validated:
             final = [oriented(task, result.validation_scores[task.name]) for task in validated]
             result.metrics["validation_average"] = fmean(value for value in final if value is not None)
@@ -192,9 +192,7 @@ class SequenceRun:
             )
         learner = self._learner
         if len(learner.run.tasks) < position:
-            for task in self._tasks[len(learner.run.tasks) : position]:
-                learner.begin(task)
-            learner.restore(*self._checkpoint(position).load(self._setting.device))
+            resume(learner, self._tasks[:position], [self._checkpoint(done) for done in range(1, position + 1)])
         return learner
 
     def _checkpoint(self, position: int) -> Checkpoint:
@@ -221,6 +219,10 @@ class SequenceRun:
                     for form, answers in (predictions or {}).items():
                         row |= answers[index] if form == "likelihood" else {"prediction": answers[index]}
                     yield row
+
+
+def _names(task: Task) -> list[str]:
+    return [metric.name for metric in task.metrics]
 
 
 def _train_options(tasks: list[Task]) -> dict[str, Any]:

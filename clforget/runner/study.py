@@ -40,13 +40,13 @@ def run_study(
     """`results.json` is rewritten as each run ends, so an interrupted command leaves those that finished."""
     first = next(iter(orders.values()))
     sequence = first.read({})
-    for recipe in recipes if first.pretraining() else recipes[1:]:
-        _try_adapters(setting.model, recipe)
-    if first.pretraining():
-        setting = replace(setting, model=_pretrained(setting, first.pretraining()))
+    for recipe in recipes:
+        _try_out(setting.model, recipe, orders.values())
+    if pretraining := first.pretraining():
+        setting = replace(setting, model=_pretrained(setting, pretraining))
     inspector = LayerInspector(setting.model)
     _warn_of_an_unused_head(setting.model, sequence)
-    results = Results(name, setting.model.name, [], [], {}, [], setting.out)
+    results = Results(name, setting.model.name, [], [], {}, {}, [], setting.out)
     try:
         for order, reader in orders.items():
             if diagnostics:
@@ -55,7 +55,8 @@ def run_study(
                 sequence = reader.read(recipe.train)
                 results.tasks += [task.name for task in sequence.tasks if task.name not in results.tasks]
                 results.probes += [probe.name for probe in sequence.probes if probe.name not in results.probes]
-                results.score_metrics |= {task.name: task.metrics[0] for task in sequence.scored}
+                results.score_metrics |= {task.name: task.metrics[0].name for task in sequence.scored}
+                results.scales |= {metric.name: metric.scale for task in sequence.scored for metric in task.metrics}
                 details = [order] * (len(orders) > 1) + [f"seed {seed}"] * (list(seeds) != [0])
                 run = SequenceRun(setting, sequence, order, recipe.with_defaults(reader.options), seed)
                 results.runs.append(run.execute(", ".join([recipe.text, *details])))
@@ -88,11 +89,15 @@ def _attach(setting: Setting, runs: Sequence[RunResult], files: Iterable[Path]) 
         setting.tracker.attach(run.mlflow_run_id, file)
 
 
-def _try_adapters(model: Pretrained, recipe: Recipe) -> None:
-    """So that a misspelt target is reported now, and not after the strategies before it have trained."""
-    if adapters := [strategy for strategy in recipe.instantiate() if strategy.selects_weights]:
-        with within(recipe.text):
-            Learner(model, adapters, 0, CPU)
+def _try_out(model: Pretrained, recipe: Recipe, orders: Iterable[BenchmarkReader]) -> None:
+    """So that a misspelt target, or a task that a strategy cannot learn, is reported before anything trains."""
+    strategies = recipe.instantiate()
+    if any(strategy.selects_weights or hasattr(strategy, "check_task") for strategy in strategies):
+        with within(f"strategy {recipe.text!r}"):
+            learner = Learner(model, strategies, 0, CPU)
+            for task in (task for reader in orders for task in reader.read(recipe.train).tasks):
+                with within(task.name):
+                    learner.check(task)
 
 
 def _warn_of_an_unused_head(model: Pretrained, sequence: TaskSequence) -> None:

@@ -13,6 +13,7 @@ from clforget.scenario.prepared import Prepared, TaskData
 from clforget.scenario.transforms import parse_transform
 from clforget.tasks.kind import TaskKind
 from clforget.tasks.labels import match_labels
+from clforget.tasks.metrics import Metric
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Description:
 
     name: str
     kind: TaskKind
-    metrics: tuple[str, ...]
+    metrics: tuple[Metric, ...]
     #: The name of each class number, with the task's own labels first and in their order.
     labels: Mapping[int, str] = field(default_factory=dict)
     #: The scenario's `train`, overridden by the task's.
@@ -74,7 +75,7 @@ def build_benchmarks(prepared: Prepared) -> dict[str, Any]:
                     Description(
                         task.name,
                         task.config.task_kind,
-                        tuple(task.metrics),
+                        task.metrics,
                         labels={number: label for label, number in numbers.items()},
                         train={**scenario.train, **task.config.train},
                         options=task.config.options,

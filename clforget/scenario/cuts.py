@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from clforget.errors import UserError, unknown
 from clforget.scenario.cells import commonest_spellings, natural_order
-from clforget.scenario.config import Cut, TaskConfig
 from clforget.scenario.rows import Rows
+from clforget.scenario.task_config import Cut, TaskConfig
 from clforget.tasks.labels import fold, match_labels
 
 Splits = Mapping[str, Rows]

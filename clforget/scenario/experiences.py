@@ -9,11 +9,12 @@ import torch
 
 from clforget.errors import UserError, within
 from clforget.hashing import digest, digest_each
+from clforget.models.passages import Encoded
 from clforget.models.pretrained import Pretrained
-from clforget.models.tokens import Encoded
 from clforget.scenario.benchmark import Description
 from clforget.seeding import Stream
 from clforget.tasks import KINDS
+from clforget.tasks.metrics import METRICS
 from clforget.tasks.settings import Decoding, TrainSettings
 from clforget.tasks.task import SHARED_HEAD, Task
 
@@ -61,11 +62,9 @@ class BenchmarkReader:
         self._references = _grouped(streams, "reference_")
         self._pretraining = _grouped(streams, "pretraining_")
         labels = [_task_label(splits["train"]) for splits in self._tasks]
-        if hasattr(benchmark, "description"):
-            shared_head = shared_head or benchmark.description.heads == "shared"
-        else:
-            shared_head = shared_head or len(set(labels)) == 1
-        self._shared_head = shared_head
+        ours = getattr(benchmark, "description", None)
+        self._has_task_ids = ours.heads != "shared" if ours else len(set(labels)) > 1
+        self._shared_head = shared_head = shared_head or not self._has_task_ids
         self._heads = [SHARED_HEAD if shared_head else str(label) for label in labels]
 
     def read(self, train: Mapping[str, Any]) -> TaskSequence:
@@ -81,7 +80,7 @@ class BenchmarkReader:
         references = []
         for splits in self._references:
             about = splits["train"].description
-            references.append(self._task(splits, about, f"reference {digest(about.name)}", train))
+            references.append(self._task(splits, about, f"reference {digest(about.name)}", train, reference=True))
         return TaskSequence(tasks, probes, references)
 
     @property
@@ -96,13 +95,22 @@ class BenchmarkReader:
             for number, splits in enumerate(self._pretraining)
         ]
 
-    def _task(self, splits: Mapping[str, Any], about: Description, head: str | None, train: Mapping[str, Any]) -> Task:
+    def _task(
+        self,
+        splits: Mapping[str, Any],
+        about: Description,
+        head: str | None,
+        train: Mapping[str, Any],
+        *,
+        reference: bool = False,
+    ) -> Task:
         settings = TrainSettings(**{**about.train, **self._train, **train})
         classes = _classes(splits.get("train") or splits["test"]) if about.kind.has_labels else set()
         labels = tuple(about.class_prompts or (label for number, label in about.labels.items() if number in classes))
         head = about.kind.own_head(about.name) or head
         task = Task(about.name, about.kind, head, labels, settings, about.metrics, Decoding(**about.generate))
         task.class_prompts = tuple(about.class_prompts.values())
+        task.has_task_id, task.is_reference = self._has_task_ids, reference
         for split, experience in splits.items():
             key = (id(experience), settings.max_length, settings.chat)
             if key not in self._encoded:
@@ -150,10 +158,12 @@ def _grouped(streams: Mapping[str, list[Any]], prefix: str) -> list[dict[str, An
 def _paired(streams: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
     """A stock benchmark's experiences, by position."""
     train, test = streams.get("train", []), streams.get("test", [])
+    if len(test) == 1:  # as in Avalanche's benchmarks of new instances
+        test = test * len(train)
     if not train or len(train) != len(test):
         raise UserError(
             f"the benchmark has {len(train)} training and {len(test)} test experiences. "
-            "Retention needs a test experience for each training one."
+            "Retention needs a test experience for each training one, or one for them all."
         )
     splits = {"train": train, "test": test}
     if len(streams.get("valid", [])) == len(train):
@@ -165,10 +175,10 @@ def _describe(splits: Mapping[str, Any], number: int) -> Description:
     if hasattr(splits["train"], "description"):
         return splits["train"].description
     if any(float(target) % 1 for target in _targets(splits["train"].dataset)):
-        return Description(f"experience-{number}", KINDS["text-regression"], ("mse",))
+        return Description(f"experience-{number}", KINDS["text-regression"], (METRICS["mse"],))
     classes = sorted(set().union(*map(_classes, splits.values())))
     labels = {class_number: str(class_number) for class_number in classes}
-    return Description(f"experience-{number}", KINDS["image-classification"], ("accuracy",), labels)
+    return Description(f"experience-{number}", KINDS["image-classification"], (METRICS["accuracy"],), labels)
 
 
 def _targets(dataset: Any) -> Sequence[Any]:

@@ -10,10 +10,10 @@ import yaml
 from pydantic import ValidationError
 
 from clforget.errors import UserError, unknown, within
-from clforget.scenario.config import KINDS_WITH_KEY, Scenario, TaskConfig
+from clforget.registry import Registry
+from clforget.scenario.config import Scenario
 from clforget.scenario.decoding import read_text
-from clforget.tasks import KINDS
-from clforget.tasks.metrics import METRICS
+from clforget.scenario.task_config import KINDS_WITH_KEY, NAMED_SOURCES, TaskConfig
 
 MOST_PROBLEMS_SHOWN = 5
 LARGEST_FILE = 2**20
@@ -45,8 +45,11 @@ def bundled() -> dict[str, Path]:
     return {file.stem: file for file in files}
 
 
-def load_scenario(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Scenario:
+def load_scenario(
+    source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None, known: Registry | None = None
+) -> Scenario:
     """`source` is a path, a bundled name, or the keys themselves. `overrides` go by dotted path."""
+    known = known or Registry(installed=False)
     file = None if isinstance(source, Mapping) else _locate(source)
     with within(file or "scenario"):
         written = source if file is None else parse_yaml(_text(file))
@@ -57,7 +60,7 @@ def load_scenario(source: str | Path | Mapping[str, Any], overrides: Mapping[str
             with within(f"cannot set {path}"):
                 _assign(keys, path.split("."), value)
         try:
-            scenario = Scenario.model_validate(_with_defaults(keys))
+            scenario = Scenario.model_validate(_with_defaults(keys, known), context=known)
         except ValidationError as error:
             raise UserError(_explain(error)) from None
     scenario._file = file
@@ -126,7 +129,7 @@ def _assign(container: Any, path: list[str], value: Any) -> None:
     _assign(container[key], path[1:], value)
 
 
-def _with_defaults(keys: dict[str, Any]) -> dict[str, Any]:
+def _with_defaults(keys: dict[str, Any], known: Registry) -> dict[str, Any]:
     defaults = keys.get("defaults") or {}
     if not isinstance(defaults, dict):
         return keys
@@ -138,20 +141,20 @@ def _with_defaults(keys: dict[str, Any]) -> dict[str, Any]:
         for index, entry in enumerate(entries if isinstance(entries, list) else []):
             if isinstance(entry, dict):
                 name = f"{group.removesuffix('s')}-{index + 1}"
-                keys[group][index] = {"name": name, **_merge(_defaults_for(entry, group, defaults), entry)}
+                keys[group][index] = {"name": name, **_merge(_defaults_for(entry, group, defaults, known), entry)}
     return keys
 
 
-def _defaults_for(entry: dict[str, Any], group: str, defaults: dict[str, Any]) -> dict[str, Any]:
+def _defaults_for(entry: dict[str, Any], group: str, defaults: dict[str, Any], known: Registry) -> dict[str, Any]:
     """Only tasks are cut, and an entry with its own kind takes nothing that belongs to other kinds."""
     left_out = {"cut"} if group != "tasks" else set()
-    if kind := KINDS.get(str(entry.get("kind")).lower()):
+    if kind := known.kinds.get(str(entry.get("kind")).lower()):
         left_out |= {key for key, kinds in KINDS_WITH_KEY.items() if kind.name not in kinds}
         metrics = defaults.get("metrics")
-        named = [METRICS.get(str(name).lower()) for name in (metrics if isinstance(metrics, list) else [metrics])]
+        named = [known.metrics.get(str(name).lower()) for name in (metrics if isinstance(metrics, list) else [metrics])]
         if any(metric and metric.form not in kind.forms for metric in named):
             left_out.add("metrics")
-    if (kind := kind or KINDS.get(str(defaults.get("kind")).lower())) and kind.prompted and entry.keys() & ASKING:
+    if (kind := kind or known.kinds.get(str(defaults.get("kind")).lower())) and kind.prompted and entry.keys() & ASKING:
         left_out |= ASKING
     return {key: value for key, value in defaults.items() if key not in left_out}
 
@@ -161,12 +164,18 @@ def _merge(defaults: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
     for key in ("data", "limit", "train", "generate", "where"):
         general, own = defaults.get(key), entry.get(key)
         if isinstance(general, dict) and isinstance(own, dict):
+            if key == "data" and "options" in general and "options" in own:
+                own = {**own, "options": _both(general["options"], own["options"])}
             # One data set's config and split names mean nothing in another.
-            named = [source for source in ("hub", "builtin") if source in own]
-            other_source = key == "data" and named and general.keys() & {"hub", "builtin"}
+            named = [source for source in NAMED_SOURCES if source in own]
+            other_source = key == "data" and named and general.keys() & NAMED_SOURCES
             if not (other_source and any(general.get(source) != own[source] for source in named)):
                 merged[key] = {**general, **own}
     return merged
+
+
+def _both(general: Any, own: Any) -> Any:
+    return {**general, **own} if isinstance(general, dict) and isinstance(own, dict) else own
 
 
 def _explain(error: ValidationError) -> str:

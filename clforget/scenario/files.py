@@ -1,7 +1,7 @@
-"""Tables from the user's own files and folders."""
+"""Tables from the user's own files, folders and objects."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,31 @@ def from_arrow(table: pa.Table, origin: str) -> Table:
     return Table(origin, columns, range(len(table)), names)
 
 
+def from_python(rows: Any, origin: str) -> Table:
+    """A split as a plugin's source returns it."""
+    import datasets
+    import pandas
+
+    if isinstance(rows, datasets.Dataset):
+        return from_arrow(rows.with_format("arrow")[:], origin)
+    if isinstance(rows, pandas.DataFrame):
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("list")
+    if isinstance(rows, Mapping):
+        columns = {str(name): list(cells) for name, cells in rows.items()}
+        if len(lengths := set(map(len, columns.values()))) > 1:
+            raise UserError(f"{origin}: its columns differ in length.")
+        return Table(origin, columns, range(max(lengths, default=0)))
+    records = dict(enumerate(rows if isinstance(rows, Iterable) else [rows]))
+    if not all(isinstance(record, Mapping) for record in records.values()):
+        raise UserError(f"{origin}: give a list of dicts, a dict of columns, a DataFrame or a Dataset.")
+    return _from_records(records, origin)
+
+
+def _from_records(records: Mapping[int, Mapping[str, Any]], origin: str) -> Table:
+    names = dict.fromkeys(name for record in records.values() for name in record)
+    return Table(origin, {name: [record.get(name) for record in records.values()] for name in names}, list(records))
+
+
 class _ArrowColumn(Sequence[Any]):
     """Cells become Python objects only when they are read, so a large split costs no memory."""
 
@@ -88,8 +113,7 @@ def _json_lines(text: str, origin: str) -> Table:
                 raise UserError(f"line {number}: {error.msg}. JSON Lines has one whole object a line.") from None
             if not isinstance(records[number], dict):
                 raise UserError(f"line {number} is not an object. JSON Lines has one object a line.")
-    names = dict.fromkeys(name for record in records.values() for name in record)
-    return Table(origin, {name: [record.get(name) for record in records.values()] for name in names}, list(records))
+    return _from_records(records, origin)
 
 
 def _image_folder(folder: Path) -> Table:

@@ -7,7 +7,7 @@ from typing import Any
 
 from clforget.scenario.prepared import Prepared, TaskData
 from clforget.tasks.labels import fold, match_labels
-from clforget.tasks.metrics import METRICS
+from clforget.tasks.metrics import SHARE_SCALES
 from clforget.tasks.ngrams import words
 
 #: With more distinct targets than this, they are taken for free text.
@@ -40,11 +40,12 @@ def warnings(prepared: Prepared) -> Iterator[str]:
         if repeated := _repeated(source, task, "test"):
             yield f"{task.name}: {repeated} test rows are also rows of {source.name}, so scores will flatter"
     for task in [*prepared.tasks, *prepared.probes]:
-        if task.metrics[0].startswith(("rouge", "meteor", "cider")) and _alike_as_words(task):
-            yield f"{task.name}: {task.metrics[0]} ignores the signs that tell its targets apart. Use exact_match"
+        score = task.metrics[0].name
+        if task.metrics[0].form == "text" and score.startswith(("rouge", "meteor", "cider")) and _alike_as_words(task):
+            yield f"{task.name}: {score} ignores the signs that tell its targets apart. Use exact_match"
     for group in (prepared.tasks, prepared.probes):
-        scores = {task.metrics[0] for task in group}
-        if len({METRICS[score].scale for score in scores}) > 1:
+        scores = {task.metrics[0].name: task.metrics[0].scale for task in group}
+        if len({scale in SHARE_SCALES or scale for scale in scores.values()}) > 1:
             yield (
                 f"{' and '.join(sorted(scores))} are on different scales. The summary metrics average them as "
                 "they are, with errors negated, so read each one's own scores"
@@ -59,7 +60,7 @@ def _describe(task: TaskData) -> dict[str, Any]:
         "kind": task.config.kind,
         **{split: len(task.splits.get(split, ())) for split in ("train", "validation", "test")},
         "labels": {label: counts[label] if "train" in task.splits else 0 for label in task.labels},
-        "metrics": task.metrics,
+        "metrics": [metric.name for metric in task.metrics],
         **({"example": {"prompt": str(first.prompt), "target": first.target}} if first.prompt else {}),
     }
 

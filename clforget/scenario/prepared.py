@@ -10,13 +10,15 @@ from clforget.errors import UserError, unknown, within
 from clforget.hashing import digest
 from clforget.scenario.cells import commonest_spellings
 from clforget.scenario.choices import as_asked, chooses_among_labels, with_right_choices
-from clforget.scenario.config import Scenario, TaskConfig
+from clforget.scenario.config import Scenario
 from clforget.scenario.cuts import Piece, Splits, all_labels, cut, labels_of, select
 from clforget.scenario.fields import Template, with_fields
 from clforget.scenario.images import open_image
 from clforget.scenario.rows import Rows
 from clforget.scenario.sources import read_splits
+from clforget.scenario.task_config import TaskConfig
 from clforget.tasks.labels import fold, match_labels
+from clforget.tasks.metrics import Metric
 
 DEFAULT_ORDER = "default"
 CLASS_PROMPT = "a photo of a {label}."
@@ -38,8 +40,8 @@ class TaskData:
         return list(self.class_prompts) or labels_of(self.splits.get("train") or self.splits["test"])
 
     @property
-    def metrics(self) -> list[str]:
-        return self.config.metrics or [self.config.task_kind.default_metric]
+    def metrics(self) -> tuple[Metric, ...]:
+        return self.config.task_metrics
 
     @cached_property
     def contents(self) -> dict[str, list[str]]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from clforget.errors import UserError, unknown, within
 from clforget.scenario.cells import as_text, names_in
-from clforget.scenario.config import TaskConfig
 from clforget.scenario.fields import Template, leaves, written_out
 from clforget.scenario.table import Table
+from clforget.scenario.task_config import TaskConfig
 from clforget.tasks.prompt import ASSISTANT, SYSTEM, USER, Prompt, Turn
 
 ROLES = (SYSTEM, USER, ASSISTANT, "tool")

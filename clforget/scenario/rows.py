@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from clforget.errors import UserError, within
 from clforget.scenario.cells import as_text, names_in, numbers_in
-from clforget.scenario.config import TaskConfig
 from clforget.scenario.prompts import read_prompts
 from clforget.scenario.sampling import stratified_ranking
 from clforget.scenario.table import Table
+from clforget.scenario.task_config import TaskConfig
 from clforget.tasks.labels import fold
 from clforget.tasks.prompt import Prompt
 

@@ -10,9 +10,10 @@ from typing import Any
 from PIL import Image
 
 from clforget.errors import UserError, first_line, unknown, within
-from clforget.scenario.config import DataConfig
-from clforget.scenario.files import from_arrow, read_file
+from clforget.scenario.files import from_arrow, from_python, read_file
 from clforget.scenario.table import Table
+from clforget.scenario.task_config import DataConfig
+from clforget.source import Source
 
 SPLITS = ("train", "validation", "test")
 #: Well-known ids that hold only a loading script, which `datasets` no longer runs, and their Parquet copies.
@@ -24,6 +25,9 @@ def read_splits(data: DataConfig, wanted: Sequence[str], folder: Path, data_root
     named = {split: name for split in SPLITS if (name := getattr(data, split))}
     if data.builtin:
         return _pick({"train": _digits()}, named)
+    if data.plugin:
+        with within(f"source {data.source}"):
+            return _pick(_from_plugin(data.plugin, folder), named)
     if data.hub:
         with within(data.hub):
             return _pick(_hub(data, data_root), named)
@@ -36,6 +40,16 @@ def _pick(available: Mapping[str, Table], named: Mapping[str, str]) -> dict[str,
             raise unknown("split", name, available)
     usual = {split: split for split in ("train", "test") if split in available and split not in named.values()}
     return {split: available[name] for split, name in {**usual, **named}.items()}
+
+
+def _from_plugin(source: Source, folder: Path) -> dict[str, Table]:
+    try:
+        splits = source.read(folder)
+    except OSError as error:
+        raise UserError(f"its rows cannot be read: {first_line(error)}") from error
+    if not isinstance(splits, Mapping):
+        raise UserError("read must return the splits by name, such as {'train': rows}.")
+    return {name: from_python(rows, f"{source.name}, split {name}") for name, rows in splits.items()}
 
 
 def _hub(data: DataConfig, data_root: Path | None) -> dict[str, Table]:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from clforget.tasks.kind import Form, TaskKind
-from clforget.tasks.metrics import METRICS
+from clforget.tasks.metrics import Metric
 from clforget.tasks.settings import Decoding, TrainSettings
 
 SHARED_HEAD = "shared"
@@ -26,10 +26,13 @@ class Task:
     #: The labels of its training examples, in classification.
     labels: tuple[str, ...] = ()
     settings: TrainSettings = field(default_factory=TrainSettings)
-    metrics: tuple[str, ...] = ()
+    metrics: tuple[Metric, ...] = ()
     decoding: Decoding = field(default_factory=Decoding)
     #: In zero-shot classification, the text that stands for each label.
     class_prompts: tuple[str, ...] = ()
+    #: Whether the model is told which task an example is from when it is scored.
+    has_task_id: bool = True
+    is_reference: bool = False
     train: list[Example] = field(default_factory=list, repr=False)
     validation: list[Example] = field(default_factory=list, repr=False)
     test: list[Example] = field(default_factory=list, repr=False)
@@ -39,7 +42,7 @@ class Task:
     @property
     def forms(self) -> list[Form]:
         """The predictions that its metrics read."""
-        return [form for form in self.kind.forms if any(METRICS[name].form == form for name in self.metrics)]
+        return [form for form in self.kind.forms if any(metric.form == form for metric in self.metrics)]
 
     def examples(self, inputs: Sequence[Any], targets: Sequence[Any], ids: Sequence[str]) -> list[Example]:
         pairs = enumerate(zip(ids, targets, strict=True))

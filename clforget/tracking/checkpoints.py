@@ -15,10 +15,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from clforget.errors import UserError
-from clforget.hashing import digest
+from clforget.hashing import digest, source_of
+from clforget.hookspecs import PROJECT
+from clforget.tasks.kind import TaskKind
 from clforget.tasks.task import Task
 from clforget.tracking.files import read_json, replacing, write_json
-from clforget.training.learner import TaskRecord
+from clforget.training.learner import Learner, TaskRecord
 
 FORMAT = 1
 #: Part of every key. Raise it when a change to the framework alters what training or scoring computes.
@@ -34,13 +36,21 @@ def boundary_keys(model: str, platform: str, recipe: str, seed: int, tasks: Sequ
 
 
 def training_key(task: Task) -> str:
-    return digest(task.name, task.kind.name, task.head, task.labels, task.fingerprints["train"], asdict(task.settings))
+    return digest(task.name, _kind(task), task.head, task.labels, task.fingerprints["train"], asdict(task.settings))
 
 
 def scoring_key(task: Task, split: str) -> str:
     fitted_on = task.fingerprints["train"] if task.head is None else None
     asked = (task.forms, asdict(task.decoding))
-    return digest(task.name, task.kind.name, task.head, task.labels, task.fingerprints[split], fitted_on, asked)
+    return digest(task.name, _kind(task), task.head, task.labels, task.fingerprints[split], fitted_on, asked)
+
+
+def _kind(task: Task) -> Any:
+    """A plugin's kind goes by its settings and its code as well."""
+    own = [
+        cls for cls in type(task.kind).__mro__ if issubclass(cls, TaskKind) and cls.__module__.split(".")[0] != PROJECT
+    ]
+    return [repr(task.kind), *map(source_of, own)] if own else task.kind.name
 
 
 class Checkpoint:
@@ -93,6 +103,18 @@ class Checkpoint:
             save_file({"features": features}, temporary, {"format": "pt", "clforget_format": str(FORMAT)})
 
 
+def resume(learner: Learner, tasks: Sequence[Task], checkpoints: Sequence[Checkpoint]) -> None:
+    """Bring the learner to the end of `tasks`, each of which has its checkpoint."""
+    for position in range(len(learner.run.tasks), len(tasks)):
+        reshaped = checkpoints[position].record().reshaped
+        if reshaped and position:  # so that `before_task` finds all as it did then
+            learner.restore(*checkpoints[position - 1].load(learner.run.device))
+        learner.begin(tasks[position])
+        if reshaped:
+            learner.prepare()
+    learner.restore(*checkpoints[-1].load(learner.run.device))
+
+
 def _separate(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """safetensors refuses tensors that share memory, as tied weights do."""
     separate, storages = {}, set()
@@ -118,7 +140,7 @@ def _flatten(state: Any, tensors: dict[str, torch.Tensor]) -> Any:
         return state
     raise UserError(
         f"a strategy's state holds a {type(state).__name__} that cannot be checkpointed. "
-        "Use tensors, numbers and text, in lists and in dicts with text keys."
+        "Use tensors, examples, numbers and text, in lists and in dicts with text keys."
     )
 
 

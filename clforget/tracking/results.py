@@ -51,6 +51,8 @@ class Results:
     probes: list[str]
     #: The metric that is each task's and probe's score.
     score_metrics: dict[str, str]
+    #: Each metric's scale, so that a plugin's can be shown without the plugin.
+    scales: dict[str, str]
     runs: list[RunResult]
     folder: Path
 

@@ -1,11 +1,13 @@
 """Calling one run's strategies: in the order written, each on its own random stream."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pluggy
 import torch
 
+from clforget.errors import UserError, within
 from clforget.hookspecs import PROJECT, StrategyHooks
 from clforget.seeding import Stream
 from clforget.strategy import Strategy
@@ -40,8 +42,8 @@ class Hooks:
     def call(self, name: str, **arguments: Any) -> list[Any]:
         results = []
         for strategy, caller in self._callers[name]:
-            with self._streams[strategy].active():
-                results += caller(**arguments)
+            with self._calling(strategy, name):
+                results += [_checked(name, result) for result in caller(**arguments)]
         return results
 
     def merged(self, name: str, **arguments: Any) -> dict[str, Any]:
@@ -52,6 +54,24 @@ class Hooks:
     def chained(self, name: str, examples: Sequence[Example], **arguments: Any) -> Sequence[Example]:
         """Hand each strategy the examples that the one before it returned."""
         for strategy, caller in self._callers[name]:
-            with self._streams[strategy].active():
+            with self._calling(strategy, name):
                 examples = next(iter(caller(examples=examples, **arguments)), examples)
         return examples
+
+    @contextmanager
+    def _calling(self, strategy: Strategy, hook: str) -> Iterator[None]:
+        try:
+            with within(strategy.name), self._streams[strategy].active():
+                yield
+        except Exception as error:
+            error.add_note(f"This was raised in {hook} of the strategy {strategy.name}.")
+            raise
+
+
+def _checked(hook: str, result: Any) -> Any:
+    if hook in ("extra_loss", "eval_weights") and not isinstance(result, Mapping):
+        raise UserError(f"{hook} returned a {type(result).__name__}. Return a dict of tensors by name, or None.")
+    for name, term in result.items() if hook == "extra_loss" else ():
+        if not isinstance(term, torch.Tensor) or term.ndim or name == "task":
+            raise UserError(f"extra_loss: the term {name!r} must be a tensor of one number, not called 'task'.")
+    return result

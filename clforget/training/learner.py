@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clforget.errors import UserError
 from clforget.models.network import Network
 from clforget.models.pretrained import Pretrained
 from clforget.seeding import Stream, derive_seed
 from clforget.strategy import Strategy
 from clforget.tasks.task import Task
-from clforget.training import loop
+from clforget.training import loop, remembered
 from clforget.training.hooks import Hooks
 from clforget.training.run import Run
 
@@ -28,6 +29,8 @@ class TaskRecord:
     seconds: float
     trainable_parameters: int
     state_bytes: int
+    #: Whether `before_task` added or removed weights, and so must be called again on resuming.
+    reshaped: bool = False
 
 
 class Learner:
@@ -43,31 +46,40 @@ class Learner:
         references: Sequence[Task] = (),
     ) -> None:
         self.network = Network(pretrained, device)
-        self.run = Run(self.network, references)
+        self.run = Run(self.network, references, mergeable=all(s.mergeable for s in strategies))
         self.hooks = Hooks(strategies)
         self._seed = seed
         copies = zip(self.network.backbone.parameters(), pretrained.backbone.parameters(), strict=True)
         originals = dict(copies)
         self.hooks.reseed(seed, "adapt", device=device)
         self.hooks.call("adapt_model", run=self.run)
-        self.network.keep_fp32_where_it_trains()
-        self.network.to(device).eval()
-        self._remember_new_weights(originals)
+        self._take_in_new_weights(originals)
+
+    def check(self, task: Task) -> None:
+        """Refuse a task that one of the strategies cannot learn."""
+        self.hooks.call("check_task", run=self.run, task=task)
 
     def begin(self, task: Task) -> None:
-        """Make `task` the current one, with its head. Resuming does only this for the tasks that are done."""
+        """Make `task` the current one, with its head."""
         self.run.tasks.append(task)
         with Stream(self._seed, len(self.run.tasks), "head").active():
             self.network.make_head(task)
-        self.network.eval()
-        self._remember_new_weights({})
+        self._take_in_new_weights({})
+
+    def prepare(self) -> bool:
+        """Let the strategies get ready for the current task. Returns whether they added or removed weights."""
+        names = self.network.state_dict().keys()
+        self.hooks.reseed(self._seed, len(self.run.tasks), device=self.run.device)
+        self.hooks.call("before_task", run=self.run, task=self.run.tasks[-1])
+        self._take_in_new_weights({})
+        return names != self.network.state_dict().keys()
 
     def learn(self, task: Task, progress: loop.Progress = lambda *_: None) -> TaskRecord:
+        self.check(task)
         self.begin(task)
         run, hooks, place = self.run, self.hooks, (self._seed, len(self.run.tasks))
-        hooks.reseed(*place, device=run.device)
         started = time.perf_counter()
-        hooks.call("before_task", run=run, task=task)
+        reshaped = self.prepare()
         examples = hooks.chained("task_examples", task.train, run=run, task=task)
         own_head = tuple(f"backbone.{path}." for path in self.network.pretrained.head_paths)
         trainable = [weight for name, weight in run.trainable(head=False).items() if not name.startswith(own_head)]
@@ -76,6 +88,9 @@ class Learner:
             order = torch.Generator().manual_seed(derive_seed(*place, "order"))
             history = loop.train(run, hooks, examples, order, progress)
         hooks.call("after_task", run=run, task=task)
+        with Stream(*place, "remembering").active():
+            for strategy in hooks.strategies:
+                remembered.fix_inputs(strategy.state, self.network.pretrained)
         if run.device.type == "cuda":
             torch.cuda.synchronize(run.device)
         return TaskRecord(
@@ -84,6 +99,7 @@ class Learner:
             seconds=time.perf_counter() - started,
             trainable_parameters=sum(weight.numel() for weight in trainable),
             state_bytes=_bytes(self.strategy_states()),
+            reshaped=reshaped,
         )
 
     @contextmanager
@@ -106,21 +122,27 @@ class Learner:
         }
 
     def strategy_states(self) -> dict[str, Any]:
-        return {strategy.name: strategy.state for strategy in self.hooks.strategies}
+        """As tensors, numbers and text."""
+        return remembered.stored({s.name: s.state for s in self.hooks.strategies}, self.network.pretrained)
 
     def restore(self, changed_weights: Mapping[str, Tensor], states: Mapping[str, Any]) -> None:
+        if strange := changed_weights.keys() - self.network.state_dict().keys():
+            raise UserError(
+                f"the checkpoint has a weight {min(strange)}, and the model has none. "
+                "A strategy that is to resume adds its weights in adapt_model or before_task."
+            )
         self.network.load_distinct_state({**self.run.initial_weights(), **changed_weights})
         for strategy in self.hooks.strategies:
             strategy.state.clear()
-            strategy.state.update(states[strategy.name])
+            strategy.state.update(remembered.revived(states[strategy.name], self.network.pretrained, self._task_called))
 
-    def _remember_new_weights(self, originals: Mapping[Any, Tensor]) -> None:
-        """A weight that still equals the pre-trained model's shares its memory."""
-        for name, weight in self.network.distinct_state().items():
-            if name not in self.run._initial:
-                value, original = weight.detach().cpu(), originals.get(weight)
-                same = original is not None and original.dtype == value.dtype and torch.equal(original, value)
-                self.run._initial[name] = originals[weight].detach() if same else value.clone()
+    def _task_called(self, name: str) -> Task:
+        return next((task for task in self.run.tasks if task.name == name), None) or self.run.reference(name)
+
+    def _take_in_new_weights(self, originals: Mapping[Any, Tensor]) -> None:
+        self.network.keep_fp32_where_it_trains()
+        self.network.to(self.run.device).eval()
+        self.run._remember_new_weights(originals)
 
 
 def _bytes(state: Any) -> int:

@@ -1,14 +1,19 @@
 """What a strategy can see of, and do to, the run that it is part of."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
-from clforget.errors import unknown
+from clforget.errors import UserError, unknown
+from clforget.models.head import Head
+from clforget.models.layer_inputs import as_rows, received
+from clforget.models.merging import adapted, merged_weight
 from clforget.models.network import Network
 from clforget.models.output import Output
-from clforget.models.targets import find_targets, fused_outputs
+from clforget.models.targets import adaptable, find_targets, fused_outputs
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
 from clforget.training.optimizer import Rate
 from clforget.training.per_example import mean_gradient_power
@@ -18,13 +23,17 @@ from clforget.training.references import fit_head
 class Run:
     """One strategy's way through the tasks, with one seed. Weights go by the same names in every method."""
 
-    def __init__(self, network: Network, references: Sequence[Task] = ()) -> None:
+    def __init__(self, network: Network, references: Sequence[Task] = (), *, mergeable: bool = True) -> None:
         self._network = network
         self._references = {reference.name: reference for reference in references}
         self._initial: dict[str, Tensor] = {}
         self._rates: dict[nn.Parameter, Rate] = {}
+        self._came_with = set(network.parameters())
+        self._layers = adaptable(network.backbone, network.pretrained.head_paths)
         #: The tasks begun so far, the current one last. Later ones are hidden, so nothing can depend on them.
         self.tasks: list[Task] = []
+        #: Whether `merged_weights` can be had.
+        self.mergeable = mergeable
 
     @property
     def device(self) -> torch.device:
@@ -48,23 +57,69 @@ class Run:
 
     def initial_weights(self) -> Mapping[str, Tensor]:
         """Every weight as it was before it first trained, on the CPU. Read them; never change them."""
+        self._remember_new_weights({})
         return self._initial
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """Copies of all that training can change in the backbone, running statistics too, for `forward`."""
+        norms = [
+            (path, norm) for path, norm in self.backbone.named_modules(prefix="backbone") if isinstance(norm, _NormBase)
+        ]
+        statistics = {name: statistic for path, norm in norms for name, statistic in norm.named_buffers(path)}
+        return {name: tensor.detach().clone() for name, tensor in {**self.trainable(head=False), **statistics}.items()}
+
+    def merged_weights(self) -> dict[str, Tensor]:
+        """The model as it is now, in the weights that it came with: adapters are folded in, and set back.
+
+        New heads are left out, and so is every weight that has its initial value and is to keep it.
+        """
+        if not self.mergeable:
+            raise UserError("this run's adapters cannot be merged into the model's weights.")
+        state, initial = self._network.distinct_state(), self.initial_weights()
+        names = {weight: name for name, weight in state.items()}
+        merged = {
+            name: weight.detach()
+            for name, weight in state.items()
+            if weight in self._came_with or name.startswith("backbone.")
+            if not torch.equal(weight.detach().cpu(), initial[name])
+        }
+        for _, layer, wrapper in adapted(self.backbone, self._layers):
+            merged[names[layer.weight]] = merged_weight(layer, wrapper)
+            own = [names[weight] for weight in wrapper.parameters() if weight not in self._came_with]
+            merged |= {name: initial[name].to(self.device) for name in own}
+        return merged
 
     def restart(self) -> None:
         """Set the backbone, its adapters and the heads back to their initial weights."""
-        self._network.load_distinct_state(self._initial)
+        self._network.load_distinct_state(self.initial_weights())
 
-    def reference(self, name: str) -> Task:
+    def reference(self, name: str, *, inputs_only: bool = False) -> Task:
         """One of the reference sets that the strategy's `references` names, with its examples in `train`.
 
         If it has labels or numbers as targets, its head is fitted to the model as it came, and never trains.
+        With `inputs_only` it needs no head, and serves for `layer_inputs` alone.
         """
         if name not in self._references:
             raise unknown("reference", name, self._references)
         reference, network = self._references[name], self._network
+        if inputs_only:
+            return reference
+        network.pretrained.check_answers(reference)
         if reference.head and not reference.kind.own_head(name) and reference.head not in network.fixed_heads:
             network.fixed_heads[reference.head] = fit_head(network.pretrained, reference, self.device)
         return reference
+
+    def head(self, task: Task) -> Head | None:
+        """The module from a representation to the logits of a task begun so far. None if the model's own answers."""
+        return self._network.head(task.head)
+
+    def outputs(self, task: Task) -> list[int]:
+        """Where in its head's logits the task's labels are, or its number is."""
+        return list(self._network.outputs(task).values()) if task.kind.has_labels else [0]
+
+    def replace_heads(self, body: nn.Module, features: int) -> None:
+        """In `adapt_model`: have every head be this one `body`, and then linear `blocks` without a bias."""
+        self._network.replace_heads(body, features)
 
     def target_layers(self, targets: str | Sequence[str] | None = None) -> dict[str, nn.Module]:
         """The layers for an adapter, by their path in the backbone.
@@ -83,7 +138,7 @@ class Run:
         self._rates.update(dict.fromkeys(weights, Rate(lr, weight_decay)))
 
     def add_module(self, name: str, module: nn.Module) -> None:
-        """In `adapt_model`: have a module of the strategy's own trained like a head, and checkpointed."""
+        """Have a module of the strategy's own trained like a head, and checkpointed."""
         self._network.auxiliary[name] = module.to(self.device)
 
     def batches(self, examples: Sequence[Example], size: int) -> Iterator[Batch]:
@@ -91,9 +146,24 @@ class Run:
         for start in range(0, len(examples), size):
             yield self._network.collate(examples[start : start + size])
 
-    def forward(self, batch: Batch, weights: Mapping[str, Tensor] | None = None) -> Output:
-        """A pass with `weights` in place of the model's own. Dropout is on only in the hooks that get a step."""
-        return self._network.extra_pass(batch, weights)
+    def forward(self, batch: Batch, weights: Mapping[str, Tensor] | None = None, *, dropout: bool = True) -> Output:
+        """A pass with `weights` in place of the model's own. Dropout is on only in the hooks that get a step.
+
+        Without `dropout`, the model computes as it does when scored, BatchNorm too.
+        """
+        with nullcontext() if dropout else self._network.without_dropout():
+            return self._network.extra_pass(batch, weights)
+
+    def layer_inputs(
+        self, paths: Collection[str], examples: Sequence[Example]
+    ) -> Iterator[tuple[tuple[str, ...], Tensor]]:
+        """Batch by batch, what the layers' matrices multiply, as [vectors, features], without padding or dropout.
+
+        Layers that read the same tensor, as the query, key and value do, come together. `paths` are those of
+        `target_layers`, and a convolution's vectors are its patches.
+        """
+        for readers, x in received(self._network, paths, examples):
+            yield readers, as_rows(self._layers[readers[0]], x)
 
     def mean_gradient_power(
         self, examples: Sequence[Example], objective: Callable[[Output], Tensor], power: float = 2
@@ -104,3 +174,11 @@ class Run:
         several, [rows, terms], their powers are summed.
         """
         return mean_gradient_power(self._network, self.trainable(), examples, objective, power)
+
+    def _remember_new_weights(self, originals: Mapping[nn.Parameter, Tensor]) -> None:
+        """A weight that still equals the pre-trained model's shares its memory."""
+        for name, weight in self._network.distinct_state().items():
+            if name not in self._initial:
+                value, original = weight.detach().cpu(), originals.get(weight)  # type: ignore[call-overload]
+                same = original is not None and original.dtype == value.dtype and torch.equal(original, value)
+                self._initial[name] = original.detach() if same else value.clone()

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from clforget.models.embeddings import embeddings, example_norms, perturbed
 from clforget.models.output import Output
 from clforget.tasks.task import Batch, Task
 from clforget.training.run import Run
@@ -50,18 +51,30 @@ class Step:
             raise RuntimeError("step.gradient exists only in after_backward; elsewhere, read each weight's .grad")
         return self._gradient
 
+    @property
+    def embeddings(self) -> Tensor:
+        """The batch's word embeddings as they are laid out, or its pixels: the shape of an `embedding_delta`."""
+        return embeddings(self.run._network, self.batch)
+
+    def example_norms(self, values: Tensor) -> Tensor:
+        """For `values` shaped like `embeddings`, the norm of each example's part, which broadcasts against them."""
+        return example_norms(self.run._network, self.batch, values)
+
     def forward(
         self,
         batch: Batch | None = None,
         *,
         weights: Mapping[str, Tensor] | None = None,
         head: Task | None = None,
+        embedding_delta: Tensor | None = None,
+        dropout: bool = True,
     ) -> Output:
-        """A further pass: on another batch, with other weights in place, or through another task's head."""
+        """A further pass: on another batch, with other weights or moved embeddings, or through another task's head."""
         batch = self.batch if batch is None else batch
         if head is not None and head.head is not None:
             batch = replace(batch, heads=((head.head, head.kind),), head_index=torch.zeros_like(batch.head_index))
-        return self.run.forward(batch, weights)
+        with perturbed(self.run._network, batch, embedding_delta) as batch:
+            return self.run.forward(batch, weights, dropout=dropout)
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of a loss from a further pass."""
@@ -74,6 +87,18 @@ class Step:
             weights = self.run.trainable()
             totals = [weights[name].grad for name in gradient]
             torch._foreach_add_(totals, list(gradient.values()), alpha=scale * self._share)  # type: ignore[arg-type]
+
+    def add_penalty(
+        self, name: str, strength: float, anchor: Mapping[str, Tensor], importance: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """In `before_update`: add (λ/2) Σ Ω (θ − θ*)² over the anchor's weights, by its gradient λ Ω (θ − θ*)."""
+        if anchor:
+            weights = self.run.trainable()
+            drift = torch._foreach_sub([weights[key].detach() for key in anchor], list(anchor.values()))
+            pull = drift if importance is None else torch._foreach_mul(drift, [importance[key] for key in anchor])
+            self.add_gradient(dict(zip(anchor, pull, strict=True)), strength)
+            torch._foreach_mul_(drift, pull)
+            self.log(name, strength / 2 * torch.stack(torch._foreach_norm(drift, 1)).sum())
 
     def log(self, name: str, value: Tensor) -> None:
         """Record a term as `loss/<name>`. It stays on the device until the loop next reads its losses."""

@@ -6,7 +6,8 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from clforget.retention.layers import Damage, count_intruders, effective_weight, principal_basis
+from clforget.models.merging import effective_weight
+from clforget.retention.layers import Damage, count_intruders, principal_basis
 from clforget_plugins.vefa import ScaledInputs, ScaledParts
 
 pytestmark = pytest.mark.filterwarnings("ignore:LoRA adapter added to ConvNd layer with groups")

@@ -23,4 +23,4 @@ TARGETS, ANSWERS = list("nnnnnnyyyy"), list("nnnnnyyynn")  # 2 hits, 1 false ala
     ],
 )
 def test_scores_against_cases_worked_by_hand(metric, targets, answers, labels, by_hand):
-    assert METRICS[metric].compute(targets, answers, list(labels)) == pytest.approx(by_hand)
+    assert METRICS[metric](targets, answers, list(labels)) == pytest.approx(by_hand)

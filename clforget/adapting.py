@@ -1,0 +1,112 @@
+"""An adapter for someone else's training loop, such as transformers' `Trainer`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import nn
+
+from clforget.errors import UserError, within
+from clforget.models.dual import DualEncoder
+from clforget.models.families import DUAL_FAMILIES
+from clforget.models.merging import adapted, merged_weight
+from clforget.models.network import Network
+from clforget.models.pretrained import Pretrained
+from clforget.recipe import Recipe
+from clforget.registry import Plugin, Registry
+from clforget.training.hooks import Hooks
+from clforget.training.run import Run
+
+Model = TypeVar("Model", bound=nn.Module)
+#: The attribute in which an adapted model keeps what `merge` needs.
+NOTE = "_clforget_adapted"
+
+
+class _Borrowed(Pretrained):
+    """A model that is only adapted here, and is fed by its owner."""
+
+    def __init__(self, model: nn.Module, head_paths: Sequence[str]) -> None:
+        self.name, self.backbone, self.head_paths = type(model).__name__, model, tuple(head_paths)
+
+    def _not_ours(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise UserError("it needs clforget's own loop. Use clforget.run.")
+
+    collate = read = new_head = new_outputs = _not_ours
+
+
+def adapt(model: Model, strategy: str, *, head: str | Sequence[str] = (), plugins: Iterable[Plugin] = ()) -> Model:
+    """Put an adapter on `model`, in place, and freeze the rest but for its head. Returns the model.
+
+    Args:
+        model: a transformers model, or any `nn.Module`.
+        strategy: an adapter with its options, written as in a scenario.
+        head: the submodules that train whole. A transformers model's task head is found without it.
+        plugins: as for `run`.
+    """
+    if hasattr(model, NOTE):
+        raise UserError("this model has an adapter already. Call clforget.merge(model) first.")
+    recipe = Recipe.parse(strategy, Registry(plugins).strategies)
+    heads, kept = _heads(model)
+    heads = [head] if isinstance(head, str) else list(head) or heads
+    with within(f"strategy {strategy!r}"):
+        if recipe.train or any(options.keys() & {"lr", "weight_decay"} for _, options in recipe.parts):
+            raise UserError("your own optimiser sets the rates and the decay. Give them to it.")
+        strategies = recipe.instantiate()
+        for part in strategies:
+            if part.needs_loop:
+                raise UserError(f"as written, {part.name} needs clforget's own loop. Use clforget.run.")
+        if missing := set(heads) - dict(model.named_modules()).keys():
+            raise UserError(f"the model has no submodule {min(missing)!r} to be its head.")
+        device = next(model.parameters()).device
+        run = Run(Network(_Borrowed(model, [*heads, *kept]), device, in_place=True))
+        trained = {weight: weight.requires_grad for weight in model.parameters()}
+        hooks = Hooks(strategies)
+        hooks.reseed(int(torch.randint(2**31, ())), device=device)
+        try:
+            hooks.call("adapt_model", run=run)
+        except UserError:
+            _set_trainable(trained)
+            raise
+    for path in heads:
+        model.get_submodule(path).requires_grad_(True)
+    setattr(model, NOTE, (run._layers if all(part.mergeable for part in strategies) else None, trained))
+    return model.train(model.training)
+
+
+def merge(model: Model) -> Model:
+    """Fold the adapter into the weights, in place, so that the model is saved and loaded as an ordinary one."""
+    if not hasattr(model, NOTE):
+        raise UserError("this model has no adapter from clforget.adapt.")
+    layers, trained = getattr(model, NOTE)
+    if layers is None:
+        raise UserError("this adapter is not linear, so it cannot be merged. Save the model's state_dict.")
+    for path, layer, wrapper in list(adapted(model, layers)):
+        weight = merged_weight(layer, wrapper)
+        with torch.no_grad():
+            layer.weight.copy_(weight)
+        model.set_submodule(path, layer)
+    for leftover in (NOTE, "peft_config"):
+        vars(model).pop(leftover, None)
+    _set_trainable(trained)
+    return model
+
+
+def _set_trainable(trained: dict[nn.Parameter, bool]) -> None:
+    for weight, trains in trained.items():
+        weight.requires_grad_(trains)
+
+
+def _heads(model: Any) -> tuple[list[str], Sequence[str]]:
+    """Of the parts that follow the last hidden state: those that train, and those that stay as they came."""
+    if not hasattr(model, "base_model_prefix"):
+        return [], ()
+    if model.config.model_type in DUAL_FAMILIES and hasattr(model, "logit_scale"):
+        return [], DualEncoder.head_paths
+    layers, base = dict(model.named_modules()), model.base_model
+    # Some models, such as T5, have no base model inside them, but an encoder and a decoder.
+    last = [model.get_output_embeddings()] if base is model else [part for part in model.children() if part is not base]
+    paths = [path for path, layer in layers.items() if layer in last or layer is getattr(base, "pooler", None)]
+    paths = [path for path in paths if next(layers[path].parameters(), None) is not None]
+    stacks = [path for path in paths if any(isinstance(part, nn.ModuleList) for part in layers[path].modules())]
+    paths = [path for path in paths if path not in stacks]
+    return (paths, ()) if model.get_output_embeddings() is None else ([], paths)

@@ -1,0 +1,59 @@
+"""A text example after tokenising, in memory and in a checkpoint."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from clforget.tasks.prompt import Prompt, Turn
+
+
+def tokens(values: Any = ()) -> np.ndarray:
+    return np.asarray(values, dtype=np.int32)
+
+
+class Passage(NamedTuple):
+    """One sequence for the model, and the tokens that it is to predict."""
+
+    ids: np.ndarray
+    #: The positions that predict a token, and those tokens.
+    reads: np.ndarray = tokens()
+    targets: np.ndarray = tokens()
+    #: In multiple choice, the choice that each target belongs to.
+    choices: np.ndarray | int = 0
+    types: np.ndarray | int = 0
+    #: What the encoder of an encoder-decoder reads.
+    source: np.ndarray = tokens()
+    #: Whether its prompt or its answer was too long.
+    cut: bool = False
+
+
+class Encoded(NamedTuple):
+    """An example's input. Only multiple choice has several passages."""
+
+    passages: tuple[Passage, ...]
+    #: The tokens from which an answer is generated.
+    prompt: np.ndarray = tokens()
+    #: The input as it was before it was encoded.
+    original: Any = None
+
+
+def stored(encoded: Encoded) -> dict[str, Any]:
+    """What training reads of it, as tensors, numbers and text."""
+    passages = [
+        {name: torch.tensor(part) if np.ndim(part) else int(part) for name, part in parts.items() if np.size(part)}
+        for parts in map(Passage._asdict, encoded.passages)
+    ]
+    asked = encoded.original
+    prompt = asked and {"turns": list(map(list, asked.turns)), "choices": list(asked.choices)}
+    return {"passages": passages, "prompt": prompt}
+
+
+def revived(content: dict[str, Any]) -> Encoded:
+    def array(part: Any) -> Any:
+        return part if isinstance(part, int) else part.numpy()
+
+    passages = tuple(Passage(**{name: array(part) for name, part in parts.items()}) for parts in content["passages"])
+    asked = content["prompt"]
+    prompt = asked and Prompt(tuple(Turn(*turn) for turn in asked["turns"]), tuple(asked["choices"]))
+    return Encoded(passages, original=prompt)

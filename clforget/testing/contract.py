@@ -1,0 +1,209 @@
+"""What every strategy must do."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest import SkipTest
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clforget import conformance
+from clforget.errors import UserError
+from clforget.hashing import digest
+from clforget.seeding import Stream
+from clforget.strategy import Strategy
+from clforget.tasks import KINDS
+from clforget.testing.partners import SomeAdapter, SomeRegulariser
+from clforget.testing.replaying import obstacles
+from clforget.testing.trial import Heads, Trial
+from clforget.tracking.checkpoints import Checkpoint, resume
+from clforget.training import loop
+from clforget.training.optimizer import Optimizer
+
+HEADS: tuple[Heads, ...] = ("per-task", "shared")
+
+
+class StrategyContract:
+    """For pytest: subclass it under a name that starts with `Test`, and set `strategy` to an instance.
+
+    A strategy may refuse a kind of task, or a shared head, in `check_task`. That case is then skipped.
+    """
+
+    strategy: Strategy
+
+    def pytest_generate_tests(self, metafunc: Any) -> None:
+        if "kind" in metafunc.fixturenames:
+            metafunc.parametrize("kind", KINDS)
+
+    def test_is_well_formed(self) -> None:
+        conformance.check_strategy(type(self.strategy))
+
+    def test_runs_on(self, kind: str) -> None:
+        trial = self._trial(self.strategy, kind=kind)._finish()
+        _expect(all(trial._predictions()), "a task that was learnt has no predictions")
+        _expect(all(w.isfinite().all() for w in _weights(trial).values()), "a weight is not finite")
+
+    def test_is_repeatable(self) -> None:
+        ends = []
+        for seed in (1, 2):
+            with _other_generators_seeded(seed):
+                trial = self._usual_trial(self.strategy)._finish()
+                ends.append(_outcome(trial))
+        remedy = "between two runs with one seed. Draw random numbers with torch, and keep no global state"
+        _expect_same(ends[0], ends[1], remedy)
+
+    def test_composes(self) -> None:
+        for partner in [SomeRegulariser()] + [SomeAdapter()] * (not self.strategy.selects_weights):
+            for parts in ((partner, self.strategy), (self.strategy, partner)):
+                trial = self._usual_trial(*parts, accumulate=2, batch_size=3)._finish()
+                _expect(all(trial._predictions()), f"beside {partner.name}, a task has no predictions")
+                if isinstance(partner, SomeRegulariser):
+                    _expect(all(partner.name in terms for terms in trial.losses), "its partner's term is lost")
+
+    def test_resumes_from_a_checkpoint(self) -> None:
+        for start in self._starts(self.strategy, tasks=3):
+            with TemporaryDirectory() as folder:
+                whole, checkpoints = start(), [Checkpoint(Path(folder), str(number)) for number in range(3)]
+                for checkpoint in checkpoints:
+                    record = whole._learn_next()
+                    checkpoint.save(record, whole._learner.changed_weights(), whole._learner.strategy_states(), {})
+                    whole._predictions()  # as a run does, and a resumed one does not
+                for done in (1, 2, 3):
+                    resumed = start()
+                    resume(resumed._learner, resumed._tasks[:done], checkpoints[:done])
+                    remedy = f"after resuming from task {done}. Keep in self.state all that outlives a task"
+                    _expect_same(_outcome(whole), _outcome(resumed._finish()), remedy)
+
+    def test_leaves_frozen_weights_alone(self) -> None:
+        """One that selects and resets its weights may merge them into the frozen ones, between tasks."""
+        selects = self.strategy.selects_weights
+        trial = self._usual_trial(*[SomeAdapter()] * (not selects), self.strategy)
+        backbone = trial.run.backbone
+        frozen = {name: weight for name, weight in backbone.named_parameters() if not weight.requires_grad}
+        _expect(selects or all("scale" in name for name in trial.run.trainable(head=False)), "it thaws weights")
+
+        def compare(*_: Any) -> None:
+            for name, weight in frozen.items():
+                _expect(torch.equal(weight, before[name]), f"{name} is frozen, and has changed")
+
+        before = {name: weight.clone() for name, weight in frozen.items()}
+        for task in trial._tasks:
+            trial._learner.learn(task, compare)
+            if selects and self.strategy.resets_weights:
+                before = {name: weight.clone() for name, weight in frozen.items()}
+            trial._predictions()
+            compare()
+
+    def test_is_replayable_if_it_says_so(self) -> None:
+        if not self.strategy.replayable:
+            raise SkipTest("it does not say that its step can be replayed")
+        for start in self._starts(self.strategy):
+            if faults := replay_obstacles(start()):
+                raise AssertionError(f"replayable is True, but {'; and '.join(faults)}")
+
+    def _trial(self, *parts: Strategy, kind: str, tasks: int = 2, heads: Heads = "per-task", **settings: Any) -> Trial:
+        try:
+            return Trial(parts, KINDS[kind], tasks, heads, settings)
+        except UserError as refusal:
+            raise SkipTest(str(refusal)) from None
+
+    def _starts(self, *parts: Strategy, **options: Any) -> list[Callable[[], Trial]]:
+        """Trials with a head for each task and with a shared one, each on the first kind that is not refused."""
+        starts: dict[Heads, Callable[[], Trial]] = {}
+        refusals = []
+        for heads in HEADS:
+            for kind in KINDS:
+                start = partial(self._trial, *parts, kind=kind, heads=heads, **options)
+                try:
+                    start()
+                except SkipTest as refusal:
+                    refusals.append(refusal)
+                else:
+                    starts[heads] = start
+                    break
+        if not starts:
+            raise AssertionError(f"it refuses every task: {refusals[0]}")
+        return list(starts.values())
+
+    def _usual_trial(self, *parts: Strategy, **options: Any) -> Trial:
+        return self._starts(*parts, **options)[-1]()
+
+
+def check_strategy(strategy: Strategy | type[Strategy]) -> None:
+    """The whole contract without pytest, as in a notebook. Raises `AssertionError` at the first breach."""
+    contract = StrategyContract()
+    contract.strategy = strategy() if isinstance(strategy, type) else strategy
+    for name in (name for name in vars(StrategyContract) if name.startswith("test_")):
+        for arguments in [(kind,) for kind in KINDS] if name == "test_runs_on" else [()]:
+            try:
+                getattr(contract, name)(*arguments)
+            except SkipTest:
+                continue
+            except Exception as error:
+                raise AssertionError(f"{' '.join([name, *arguments])}: {error}") from error
+
+
+def replay_obstacles(trial: Trial) -> list[str]:
+    """Looks at updates in the last task, where a strategy has earlier ones to protect."""
+    learner, task = trial._learner, trial._tasks[-1]
+    while len(trial.run.tasks) < len(trial._tasks) - 1:
+        trial._learn_next()
+    learner.begin(task)
+    learner.prepare()
+    network = learner.network.train()
+    optimizer = Optimizer(network, trial.run._rates, task.settings, updates=3)
+
+    def on_the_host(number: int) -> Callable[[], Any]:
+        # Labels and tasks fall differently in each batch, and its shape stays.
+        examples = [*trial._tasks[0].train[: 1 + number], *task.train[number :: 1 + number % 2], *task.train][:6]
+        examples = list(learner.hooks.chained("batch_examples", examples, run=trial.run))
+        batch = network.collate(examples)
+        batch.inputs.update(network.pretrained.collate([e.input for e in examples], pack=True, few_shapes=True))
+        optimizer.schedule(number)
+        return partial(loop.update, trial.run, learner.hooks, optimizer, [batch])
+
+    with Stream("replaying").active():
+        on_the_host(0)()  # a graph is captured after one eager update, which makes the optimiser's state
+        return obstacles([partial(on_the_host, 1), partial(on_the_host, 2)])
+
+
+def _weights(trial: Trial) -> dict[str, Tensor]:
+    return trial._learner.network.state_dict()
+
+
+def _outcome(trial: Trial) -> dict[str, str]:
+    """A hash of each weight, of the weights that are scored, and of the predictions."""
+    learner = trial._learner
+    with learner.scoring(trial._tasks[0]) as network:
+        scored = digest(*network.state_dict().values())
+    hashes = {name: digest(weight) for name, weight in _weights(trial).items()}
+    return {**hashes, "what is scored": scored, "the predictions": digest(trial._predictions())}
+
+
+def _expect_same(first: Mapping[str, str], second: Mapping[str, str], remedy: str) -> None:
+    for name in {**first, **second}:
+        _expect(first.get(name) == second.get(name), f"{name} differs {remedy}.")
+
+
+def _expect(holds: Any, breach: str) -> None:
+    if not holds:
+        raise AssertionError(breach)
+
+
+@contextmanager
+def _other_generators_seeded(seed: int) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        with Stream("outside", seed).active():
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

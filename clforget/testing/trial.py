@@ -1,0 +1,71 @@
+"""A short run on a tiny model, for a test to look into."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from clforget.conformance import check_combination
+from clforget.errors import unknown
+from clforget.retention.scoring import predict
+from clforget.seeding import CPU
+from clforget.strategy import Strategy
+from clforget.tasks import KINDS
+from clforget.tasks.kind import TaskKind
+from clforget.tasks.settings import TrainSettings
+from clforget.testing.specimens import model_for, task_for
+from clforget.training.learner import Learner, TaskRecord
+from clforget.training.run import Run
+from clforget.validation import checked_options
+
+Heads = Literal["per-task", "shared"]
+
+
+class Trial:
+    """What `train` returns."""
+
+    def __init__(
+        self, strategies: Sequence[Strategy], kind: TaskKind, tasks: int, heads: Heads, settings: dict[str, Any]
+    ) -> None:
+        #: The copies that run, in the order given.
+        self.strategies: list[Any] = [replace(strategy) for strategy in strategies]  # type: ignore[type-var]
+        #: Each update's loss terms, by name.
+        self.losses: list[dict[str, float]] = []
+        check_combination(self.strategies)
+        self._tasks = [task_for(kind, number, heads, settings) for number in range(tasks)]
+        references = [task_for(kind, tasks, "per-task", settings) for s in strategies for _ in s.references]
+        for reference, name in zip(references, (name for s in strategies for name in s.references), strict=True):
+            reference.name = name
+        self._learner = Learner(model_for(kind), self.strategies, 0, CPU, references)
+        for task in self._tasks:
+            self._learner.check(task)
+
+    @property
+    def run(self) -> Run:
+        return self._learner.run
+
+    def _learn_next(self) -> TaskRecord:
+        record = self._learner.learn(self._tasks[len(self.run.tasks)])
+        self.losses += record.losses
+        return record
+
+    def _finish(self) -> "Trial":
+        while len(self.run.tasks) < len(self._tasks):
+            self._learn_next()
+        return self
+
+    def _predictions(self) -> list[Any]:
+        return [predict(self._learner, task, task.test, probe=False) for task in self.run.tasks]
+
+
+def train(
+    *strategies: Strategy,
+    kind: str | TaskKind = "text-classification",
+    tasks: int = 2,
+    heads: Heads = "per-task",
+    **settings: Any,
+) -> Trial:
+    """Take copies of `strategies`, joined, through tasks of 8 examples each. `settings` are keys of `train`."""
+    if isinstance(kind, str) and kind not in KINDS:
+        raise unknown("kind", kind, KINDS)
+    checked = checked_options(TrainSettings, settings, "train setting")
+    return Trial(strategies, KINDS[kind] if isinstance(kind, str) else kind, tasks, heads, checked)._finish()
