@@ -1,35 +1,24 @@
 import copy
+import runpy
+from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from tiny import blobs, mlp
 from torch import nn
 
 import clforget
 from clforget import UserError
 from clforget.models.plain import PlainModel
+from clforget.registry import Registry
 from clforget.retention import inference
+from clforget.retention.scoring import predict
 from clforget.scenario.avalanche_bridge import CLScenario
+from clforget.scenario.experiences import BenchmarkReader
 
+MIRROR = Path(__file__).parents[2] / "shared" / "data"
 TRAIN = {"epochs": 8, "lr": 1e-2, "head_lr": 1e-2}
-
-
-def blobs(tasks=3, task_labels=False, **options):
-    """Six classes, each far out on an axis of its own."""
-    from avalanche.benchmarks import nc_benchmark
-
-    generator, splits = torch.Generator().manual_seed(0), []
-    for count in (240, 60):
-        classes = torch.arange(count) % 6
-        points = 4 * torch.eye(6)[classes] + 0.3 * torch.randn(count, 6, generator=generator)
-        splits.append(torch.utils.data.TensorDataset(points, classes))
-        splits[-1].targets = classes.tolist()
-    return nc_benchmark(*splits, tasks, task_labels=task_labels, seed=0, **options)
-
-
-def mlp(outputs=6):
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(6, 16), nn.ReLU(inplace=True), nn.Linear(16, outputs))
 
 
 def test_a_stock_class_incremental_benchmark_shows_forgetting():
@@ -137,3 +126,52 @@ def test_adapters_on_torchs_transformer_layer_count_when_scoring(strategy):
     learner.learn(task)
     with_gradients = learner.network(learner.network.collate(task.train)).logits
     torch.testing.assert_close(inference.logits(learner, task, task.train), with_gradients)
+
+
+BUILT_IN = [name for name, origin in Registry().strategies.origins.items() if origin == "built in"]
+
+
+@pytest.mark.parametrize("setting", ["class", "task", "domain"])
+@pytest.mark.parametrize("head", [None, "2"])
+def test_every_strategy_runs_on_a_stock_benchmark(setting, head):
+    from avalanche.benchmarks import ni_benchmark
+
+    benchmark = blobs(2, task_labels=setting == "task")
+    if setting == "domain":
+        benchmark = ni_benchmark(benchmark.original_train_dataset, benchmark.original_test_dataset, 2, seed=0)
+    model = PlainModel(mlp(), head, torch.zeros(6))
+    reader = BenchmarkReader(benchmark, model, {"updates": 4, "lr": 1e-2}, shared_head=head is None)
+    tasks = reader.read({}).tasks
+    for name in BUILT_IN:
+        learner = tiny.learner_for(model, "ranpac(features=20)" if name == "ranpac" else name)
+        if name == "isolated" and setting != "task":
+            with pytest.raises(UserError, match="by the task's id"):
+                learner.learn(tasks[0])
+            continue
+        for task in tasks:
+            learner.learn(task)
+        assert len(predict(learner, tasks[0], tasks[0].test, probe=False)["label"]) == len(tasks[0].test), name
+
+
+def test_a_domain_incremental_benchmark_with_one_test_set_scores_every_task_on_it():
+    from avalanche.benchmarks import ni_benchmark
+
+    whole = blobs()
+    benchmark = ni_benchmark(whole.original_train_dataset, whole.original_test_dataset, 2, seed=0)
+    (run,) = clforget.run(benchmark, model=mlp(), strategies="replay", train=TRAIN).runs
+    assert run.scores["experience-0"] == run.scores["experience-1"]
+    assert run.metrics["average"] == 1
+
+
+def test_what_a_strategy_cannot_learn_is_refused_before_any_other_trains():
+    with pytest.raises(UserError, match="'isolated': experience-0: isolated: it picks an adapter by the task's id"):
+        clforget.run(blobs(), model=mlp(), strategies=["naive", "isolated"], out="out")
+    assert not list(Path("out").glob("checkpoints/*"))
+
+
+@pytest.mark.skipif(not MIRROR.is_dir(), reason="needs MNIST in ../shared/data")
+def test_split_mnist_shows_the_known_pattern():
+    averages = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "split_mnist.py"))["averages"](MIRROR, 3)
+    assert max(averages["one head"]["naive"], averages["one head"]["ewc"]) < 0.3
+    assert averages["one head"]["replay(per_batch=64)"] > 0.75
+    assert min(averages["task ids"][name] for name in ("si", "si(xi=0.1)")) > 0.9

@@ -1,0 +1,43 @@
+"""A-GEM (Chaudhry et al., 2019).
+
+With g the update's gradient and r that of a batch from the buffer: if g·r < 0, then g ← g − (g·r / r·r) r   (Eq. 11).
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from clforget import Step, Strategy, hookimpl, option
+
+from ._memory import Remembering
+
+
+class AGEM(Remembering):
+    """Keep a few examples of earlier tasks, and take out of the gradient what would raise their loss."""
+
+    name = "agem"
+
+    samples: int = option(16, "kept examples that each reference gradient is computed from", at_least=1)
+
+    @hookimpl
+    def before_update(self, step: Step) -> None:
+        weights, recalled = step.run.trainable(), self.recalled(self.samples)
+        if not weights or not recalled:
+            return
+        loss = step.forward(next(step.run.batches(recalled, self.samples))).loss
+        if not loss.requires_grad:  # these examples pass no weight that trains
+            return
+        r = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+        g = [weight.grad for weight in weights.values() if weight.grad is not None]
+        if (conflict := dot(g, r)) < 0:
+            step.add_gradient(dict(zip(weights, r, strict=True)), -float(conflict / dot(r, r)))
+
+
+def dot(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
+    return torch.stack([x.flatten() @ y.flatten() for x, y in zip(a, b, strict=True)]).sum()
+
+
+@hookimpl
+def register_strategies(register: Callable[[type[Strategy]], None]) -> None:
+    register(AGEM)

@@ -1,0 +1,63 @@
+"""Learning without forgetting (Li and Hoiem, 2017).
+
+On the new task's inputs, the loss gains λ T² KL(p_previous ‖ p) for each earlier head, over the labels that it has
+learnt. Both are at temperature T, and T² keeps the gradient's size free of it (Hinton et al., 2015).
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from clforget import Output, Run, Step, Strategy, hookimpl, option
+
+
+class LwF(Strategy):
+    """Keep the earlier heads' answers to the new inputs as the previous model gave them."""
+
+    name = "lwf"
+    replayable = True
+    anchored = True
+
+    strength: float = option(1.0, "λ", at_least=0)
+    temperature: float = option(2.0, "T", above=0)
+    protect: str | None = option(None, "a reference set, treated as a task that came first")
+
+    @property
+    def references(self) -> list[str]:
+        return [self.protect] if self.protect else []
+
+    @hookimpl
+    def before_task(self, run: Run) -> None:
+        earlier = [*map(run.reference, self.references), *run.tasks[:-1]]
+        self.teacher = run.snapshot() if earlier else {}
+        self.own_head_was_used = any(run.head(task) is None for task in earlier)
+        self.heads = []
+        for task in {task.head: task for task in earlier}.values():
+            if (head := run.head(task)) is not None:
+                learnt = sorted(
+                    {output for other in earlier if other.head == task.head for output in run.outputs(other)}
+                )
+                self.heads.append((task.kind, head, copy.deepcopy(head), torch.tensor(learnt, device=run.device)))
+
+    @hookimpl
+    def extra_loss(self, step: Step) -> dict[str, Tensor] | None:
+        if not self.heads and not self.own_head_was_used:
+            return None
+        with torch.no_grad():
+            previous = step.forward(weights=self.teacher, dropout=False)
+        divergence = torch.stack(list(self.divergences(step.output, previous))).sum(0).mean()
+        return {"lwf": self.strength * self.temperature**2 * divergence}
+
+    def divergences(self, now: Output, previous: Output) -> Iterator[Tensor]:
+        for kind, head, previous_head, learnt in self.heads:
+            logits, taught = head(now.representation), previous_head(previous.representation).detach()
+            yield kind.divergence(logits[:, learnt] / self.temperature, taught[:, learnt] / self.temperature)
+        if self.own_head_was_used:  # it answers only where it is asked: at target tokens, choices or prompts
+            yield now.divergence_from(previous, temperature=self.temperature) * now.from_own_head
+
+
+@hookimpl
+def register_strategies(register: Callable[[type[Strategy]], None]) -> None:
+    register(LwF)

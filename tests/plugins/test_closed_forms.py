@@ -1,0 +1,135 @@
+"""ranpac and nullspace, which solve for something after each task."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from sklearn.linear_model import Ridge
+
+from clforget import Strategy, UserError, hookimpl
+from clforget.retention import inference
+
+
+def random_features(learner, task):
+    projection = learner.run.head(task).body[0].weight
+    return (inference.representations(learner, task, task.train) @ projection.T).relu().double().numpy()
+
+
+def test_ranpacs_head_is_the_ridge_of_all_tasks_at_once_on_features_fixed_by_the_first(bert):
+    learner = tiny.learner_for(bert, "ranpac(features=40)")
+    tasks = [tiny.task_for(bert, n, head="shared", labels=tuple(n), count=20, seed=len(n)) for n in ("xy", "yzw")]
+    learner.learn(tasks[0])
+    backbone = {name: weight for name, weight in learner.changed_weights().items() if name.startswith("backbone.")}
+    backbone = {name: weight.clone() for name, weight in backbone.items()}
+    assert learner.learn(tasks[1]).examples_seen == 0 < len(backbone)
+    torch.testing.assert_close({name: learner.changed_weights()[name] for name in backbone}, backbone, atol=0, rtol=0)
+
+    H = np.concatenate([random_features(learner, task) for task in tasks])
+    Y = np.array([[example.target == label for label in "xyzw"] for task in tasks for example in task.train])
+    ridge = Ridge(learner.strategy_states()["ranpac"]["shared"]["penalty"], fit_intercept=False).fit(H, Y.astype(float))
+    found = torch.cat([inference.logits(learner, task, task.train) for task in tasks])
+    np.testing.assert_allclose(found, ridge.predict(H), atol=1e-3)
+
+
+def test_ranpac_fits_numbers_and_takes_a_larger_penalty_for_noise(bert):
+    penalties = []
+    for noise in (0, 1):
+        learner, task = (
+            tiny.learner_for(bert, "frozen+ranpac(features=30)"),
+            tiny.task_for(bert, labels=(0.0,), count=80),
+        )
+        learner.begin(task)
+        H = random_features(learner, task)
+        y = np.random.default_rng(0).normal(size=80) if noise else H @ np.random.default_rng(0).normal(size=30)
+        task.train = task.examples([example.input for example in task.train], y.tolist(), list(map(str, range(80))))
+        learner.learn(task)
+        penalties.append(learner.strategy_states()["ranpac"]["a"]["penalty"])
+        expected = Ridge(penalties[-1], fit_intercept=False).fit(H, y).predict(H)
+        np.testing.assert_allclose(inference.logits(learner, task, task.train)[:, 0], expected, atol=1e-3)
+    assert penalties[1] > 100 * penalties[0]
+
+
+def test_ranpac_refuses_a_kind_without_a_new_head(tmp_path):
+    model = tiny.load(tmp_path, "gpt2")
+    with pytest.raises(UserError, match="the model's own head answers"):
+        tiny.learner_for(model, "ranpac").learn(tiny.task_for(model, kind="text-generation"))
+
+
+def covariance(learner, task, path):
+    """One example at a time, so with no padding."""
+    rows, layer = [], learner.run.backbone.get_submodule(path)
+    with layer.register_forward_pre_hook(lambda _, x: rows.append(x[0].detach())):
+        for example in task.train:
+            learner.network(learner.network.collate([example]))
+    if layer.convolves:
+        geometry = {name: getattr(layer.layer, name) for name in ("kernel_size", "padding", "stride")}
+        rows = [torch.nn.functional.unfold(x, **geometry).mT for x in rows]
+    x = torch.cat([x[0] for x in rows]).double()
+    sigma = x.T @ x / len(x)
+    return sigma / sigma.diagonal().mean()
+
+
+class LastStep(Strategy):
+    name = "last_step"
+
+    path: str
+
+    @hookimpl
+    def after_update(self, step):
+        layer = step.run.backbone.get_submodule(self.path)
+        self.A, self.B, self.W = (weight.detach().double() for weight in (layer.A, layer.B, layer.weight))
+        self.batch, self.features = step.batch, step.forward(dropout=False).representation.detach()
+
+
+@pytest.mark.parametrize(
+    ("family", "path"),
+    [
+        ("bert", "encoder.layer.1.attention.self.value"),
+        ("gpt2", "transformer.h.1.mlp.c_proj"),
+        ("t5", "decoder.block.0.layer.1.EncDecAttention.k"),
+        ("resnet", "encoder.stages.1.layers.0.layer.0.convolution"),
+    ],
+)
+def test_nullspace_merges_an_update_that_is_projected_by_all_earlier_tasks(tmp_path, family, path):
+    model, last, C = tiny.load(tmp_path, family), LastStep(path=path), 0
+    learner = tiny.learner_for(model, "nullspace(rank=2, damp=3, lr=0.02)", last)
+    for name in "abc":
+        task = tiny.task_for(model, name, seed=ord(name))
+        learner.learn(task)
+        P = torch.linalg.inv(torch.eye(last.A.shape[1]).double() + 3 * C)
+        update = last.B @ last.A @ P / torch.linalg.svdvals(P).square().mean().sqrt()
+        change = learner.run.backbone.get_submodule(path).weight.double() - last.W
+        torch.testing.assert_close(change.T if family == "gpt2" else change.flatten(1), update, atol=1e-6, rtol=1e-3)
+        torch.testing.assert_close(learner.network(last.batch).representation, last.features, atol=1e-4, rtol=1e-4)
+        assert update.abs().max() > 1e-4
+        C = C + covariance(learner, task, path)
+
+
+def test_nullspace_keeps_one_matrix_for_each_distinct_input_and_no_example(bert):
+    record = tiny.learner_for(bert, "nullspace").learn(tiny.task_for(bert))
+    assert record.state_bytes == 2 * (3 * 16**2 + 32**2) * 4
+
+
+def test_damping_lowers_the_damage_to_an_earlier_task(steady_bert):
+    moved = []
+    for damp in (0, 1000):
+        learner = tiny.learner_for(steady_bert, f"nullspace(damp={damp}, lr=0.01)")
+        learner.learn(first := tiny.task_for(steady_bert, "a", labels=("x",), count=2))
+        before = inference.representations(learner, first, first.train)
+        learner.learn(tiny.task_for(steady_bert, "b", labels=tuple("pqrst"), count=20, epochs=2))
+        moved.append((inference.representations(learner, first, first.train) - before).norm())
+    assert moved[1] < moved[0] / 3
+
+
+@pytest.mark.parametrize("head", ["own", "shared"])
+def test_the_refit_lowers_the_loss_through_a_tasks_own_output_layer_alone(bert, head):
+    ends, losses = [], []
+    for refit in (0, 100):
+        learner, task = tiny.learner_for(bert, f"nullspace(refit={refit})"), tiny.task_for(bert, head=head)
+        task.has_task_id = head == "own"
+        learner.learn(task)
+        ends.append(tiny.weights_of(learner))
+        losses.append(learner.network(learner.network.collate(task.train)).loss)
+    changed = {name for name in ends[0] if not torch.equal(ends[0][name], ends[1][name])}
+    assert changed == ({"heads.own.blocks.0.weight", "heads.own.blocks.0.bias"} if head == "own" else set())
+    assert (losses[1] < losses[0]) == (head == "own")

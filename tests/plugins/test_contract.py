@@ -1,0 +1,17 @@
+"""Every built-in strategy through the public contract."""
+
+import pytest
+
+from clforget.registry import BUILT_IN, Registry
+from clforget.testing import StrategyContract
+
+KNOWN = Registry().strategies
+OURS = {name: strategy() for name, strategy in KNOWN.items() if KNOWN.origins[name] == BUILT_IN}
+OURS["ranpac"] = KNOWN["ranpac"](features=32)  # its default width would take most of this file's time
+OURS |= {f"{name}-protect": KNOWN[name](protect="known") for name in ("ewc", "replay", "lwf", "nullspace")}
+
+
+class TestBuiltIn(StrategyContract):
+    @pytest.fixture(autouse=True, params=OURS)
+    def _each(self, request):
+        self.strategy = OURS[request.param]
