@@ -1,9 +1,9 @@
-# Four unlike text tasks in a row, with banking intents as a probe.
+# Every strategy on four unlike text tasks in a row, with banking intents as a probe.
 model: sentence-transformers/all-MiniLM-L6-v2
-train: {epochs: 2, batch_size: 16, max_length: 128, lr: 2.0e-4}
+train: {epochs: 2, batch_size: 16, max_length: 64, lr: 2.0e-4}
 
 defaults:
-  limit: {train: 640, validation: 200, test: 500}
+  limit: {train: 640, validation: 300, test: 500}
 
 tasks:
   - name: ag-news
@@ -21,14 +21,32 @@ tasks:
 probes:
   - name: banking77
     data: {hub: PolyAI/banking77}
-    limit: {train: 2000, validation: null, test: 500}
+    limit: {train: 1000, validation: null, test: 500}
 
 strategies:
   - naive
   - naive+train(lr=5e-5)
-  - naive+train(lr=2e-5)
   - frozen
-  - lora
-  - vefa
+  - joint
+  - nullspace
   - ewc
+  - si
+  - mas
+  - l2sp
+  - lwf
+  - wise_ft
+  - replay
+  - agem
+  - lora
+  - olora
+  - isolated
+  - vefa
+  - lorfa
+  - vera
+  - bitfit
+  - adapter
+  - ranpac
   - coai
+  - scl
+  - r3f
+  - freelb
