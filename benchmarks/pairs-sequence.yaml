@@ -1,9 +1,9 @@
 # 64 intents, two tasks on pairs, and rumours. PHEME has no hub id, so it needs a --data-root that has it.
 model: sentence-transformers/all-MiniLM-L6-v2
-train: {epochs: 2, batch_size: 16, max_length: 64, lr: 2.0e-4}
+train: {epochs: 2, batch_size: 32, max_length: 128, lr: 2.0e-4}
 
 defaults:
-  limit: {train: 640, validation: 300, test: 500}
+  limit: {train: 2000, validation: 300, test: 500}  # from 640 rows, QNLI stays near chance
 
 tasks:
   - name: hwu64

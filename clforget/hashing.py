@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -30,12 +30,12 @@ def digest_each(parts: Iterable[Any]) -> str:
     return hasher.hexdigest()[:24]
 
 
-def source_of(cls: type) -> str:
-    """A hash of the module that defines `cls`, as it is on disk now."""
+def source_of(code: Callable[..., Any]) -> str:
+    """A hash of the module that defines a class or a function, as it is on disk now."""
     try:
-        return digest(inspect.getsource(sys.modules[cls.__module__]))
-    except (OSError, TypeError, KeyError):  # defined at a prompt or in a notebook
-        return methods_of(cls)
+        return digest(inspect.getsource(sys.modules[code.__module__]))
+    except (OSError, TypeError, KeyError, AttributeError):  # defined at a prompt or in a notebook
+        return methods_of(code) if isinstance(code, type) else digest(_compiled(getattr(code, "__code__", None)))
 
 
 def methods_of(cls: type) -> str:

@@ -171,7 +171,7 @@ def test_what_a_strategy_cannot_learn_is_refused_before_any_other_trains():
 
 @pytest.mark.skipif(not MIRROR.is_dir(), reason="needs MNIST in ../shared/data")
 def test_split_mnist_shows_the_known_pattern():
-    averages = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "split_mnist.py"))["averages"](MIRROR, 3)
+    averages = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "split_mnist.py"))["averages"](MIRROR, 5)
     assert max(averages["one head"]["naive"], averages["one head"]["ewc"]) < 0.3
     assert averages["one head"]["replay(per_batch=64)"] > 0.75
     assert min(averages["task ids"][name] for name in ("si", "si(xi=0.1)")) > 0.9

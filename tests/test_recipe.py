@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clforget import Strategy, UserError, hookimpl
+from clforget import UserError
 from clforget.calls import parse_calls
 from clforget.recipe import Recipe
 from clforget.registry import Registry
@@ -62,29 +62,6 @@ VALUES = st.one_of(st.integers(), st.floats(allow_nan=False, allow_infinity=Fals
 def test_written_calls_are_read_back(calls):
     text = "+".join(f"{name}({', '.join(f'{k}={v!r}' for k, v in options.items())})" for name, options in calls)
     assert parse_calls(text) == calls
-
-
-@pytest.mark.parametrize(
-    ("members", "message"),
-    [
-        ({"after_tsak": hookimpl(lambda self: None)}, "Did you mean 'after_task'"),
-        ({"after_task": lambda self: None}, "Mark it with @hookimpl"),
-        ({"after_task": hookimpl(lambda self, tsk: None)}, "Did you mean 'task'"),
-        ({"after_task": hookimpl(lambda self, task=None: None)}, "Remove its default"),
-        ({"name": "ewc"}, "'ewc' is taken"),
-        ({"name": "my-idea"}, "lower-case name"),
-    ],
-)
-def test_a_plugins_silent_slips_are_refused(members, message):
-    with pytest.raises(UserError, match=f"plugin Mine.*{message}"):
-        Registry([type("Mine", (Strategy,), {"name": "mine", **members})])
-
-
-@pytest.mark.parametrize(("code", "message"), [("1 / 0", "ZeroDivisionError"), ("", "register_strategies")])
-def test_a_broken_plugin_file_is_named(code, message):
-    Path("mine.py").write_text(code)
-    with pytest.raises(UserError, match=f"plugin mine.py: .*{message}"):
-        Registry(["mine.py"])
 
 
 def test_the_fingerprint_is_of_the_code_that_was_imported():

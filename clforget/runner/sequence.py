@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from clforget.errors import within
-from clforget.hashing import digest
+from clforget.hashing import digest, source_of
 from clforget.models.network import precision
 from clforget.models.pretrained import Pretrained
 from clforget.recipe import Recipe
@@ -71,7 +71,7 @@ class SequenceRun:
     def execute(self, name: str) -> RunResult:
         """`name` is what the run is called in MLflow and in progress lines."""
         result = self.result
-        scored = [(task.fingerprints, task.name, _names(task), task.decoding) for task in self._sequence.scored]
+        scored = [(task.fingerprints, task.name, _metric_keys(task), task.decoding) for task in self._sequence.scored]
         key = digest(self._keys[-1], result.strategy, result.order_name, scored)
         done = len(list(takewhile(Checkpoint.exists, map(self._checkpoint, range(1, len(self._keys))))))
         with within(name), self._setting.tracker.run(key, name, self._parameters(), done) as log:
@@ -221,8 +221,9 @@ class SequenceRun:
                     yield row
 
 
-def _names(task: Task) -> list[str]:
-    return [metric.name for metric in task.metrics]
+def _metric_keys(task: Task) -> list[tuple[str, str, bool]]:
+    """An edited metric gives other scores, which need another MLflow run."""
+    return [(metric.name, source_of(metric.compute), metric.lower_is_better) for metric in task.metrics]
 
 
 def _train_options(tasks: list[Task]) -> dict[str, Any]:

@@ -94,8 +94,9 @@ def _try_out(model: Pretrained, recipe: Recipe, orders: Iterable[BenchmarkReader
     strategies = recipe.instantiate()
     if any(strategy.selects_weights or hasattr(strategy, "check_task") for strategy in strategies):
         with within(f"strategy {recipe.text!r}"):
-            learner = Learner(model, strategies, 0, CPU)
-            for task in (task for reader in orders for task in reader.read(recipe.train).tasks):
+            sequences = [reader.read(recipe.train) for reader in orders]
+            learner = Learner(model, strategies, 0, CPU, sequences[0].references)
+            for task in (task for sequence in sequences for task in sequence.tasks):
                 with within(task.name):
                     learner.check(task)
 

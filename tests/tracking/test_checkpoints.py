@@ -119,3 +119,15 @@ def test_a_later_format_is_refused_and_not_misread():
     Path("results.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(UserError, match="format 99"):
         Results.load(".")
+
+
+@pytest.mark.parametrize("strategy", ["replay(size=9)", "olora", "nullspace(protect='general')"])
+def test_kept_examples_added_weights_and_covariances_survive_a_restart(scenario, strategy):
+    scenario["references"] = [{**scenario["probes"][0], "name": "general"}]
+    scenario["tasks"].append({**scenario.pop("probes")[0], "name": "third"})
+    (whole,) = clforget.run(scenario, strategies=strategy, out="whole").runs
+    clforget.run({**scenario, "tasks": scenario["tasks"][:2]}, strategies=strategy, out="parts")
+    (resumed,) = clforget.run(scenario, strategies=strategy, out="parts").runs
+    assert resumed.trained_tasks == ["third"]
+    files = [Path(out, "checkpoints", whole.checkpoints[-1], "weights.safetensors") for out in ("whole", "parts")]
+    assert files[0].read_bytes() == files[1].read_bytes()

@@ -2,65 +2,25 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import tiny
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from clforget import Strategy, hookimpl
+from clforget.calls import parse_calls
 from clforget.registry import Registry
+from clforget.tasks import KINDS
+from clforget.testing.contract import Trial, replay_obstacles
+from clforget.testing.replaying import obstacles
 from clforget.training.loop import update
 from clforget.training.optimizer import Optimizer
 
-READS_BACK = ("_local_scalar_dense", "nonzero")
 
-
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        leaves = tree_leaves([args, kwargs])
-        constants = [tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        if "profiler" not in str(function):
-            self.seen.append((str(function), constants))
-        return function(*args, **kwargs or {})
-
-
-def two_updates(model, text, *extra):
-    learner = tiny.learner_for(model, text, *extra)
-    first, second = tiny.task_for(model, "a"), tiny.task_for(model, "b", seed=1)
-    learner.learn(first)
-    learner.learn(second)
-    network = learner.network.train()
-    optimizer = Optimizer(network, learner.run._rates, second.settings, updates=3)
-    recordings = []
-    for number in range(3):  # the first makes the optimiser's state
-        examples = [*first.train[number : number + 1 + number], *second.train[number:]][:6]
-        batch = network.collate(examples)
-        batch.inputs.update(model.collate([example.input for example in examples], pack=True, few_shapes=True))
-        optimizer.schedule(number)
-        with Operations() as operations:
-            update(learner.run, learner.hooks, optimizer, [batch])
-        recordings.append(operations.seen)
-    return recordings[1:]
-
-
-def reads_back(operations):
-    return [name for name, _ in operations if any(word in name for word in READS_BACK)]
-
-
-BUILT_IN = [name for name, strategy in Registry().strategies.items() if strategy.replayable]
-
-
-@pytest.mark.parametrize("text", [*BUILT_IN, "vefa(max_scale=1)+coai(alignment='kl')", "lora+ewc(separate=True)"])
-def test_built_in_updates_are_replayable(bert, text):
-    once, again = two_updates(bert, text)
-    assert once == again
-    assert reads_back(once) == []
+@pytest.mark.parametrize("text", ["vefa(max_scale=1)+coai(alignment='kl')", "lora+ewc(separate=True)"])
+def test_combinations_with_other_options_are_replayable(text):
+    """The contract tries each strategy alone, at its defaults."""
+    parts = [Registry().strategies[name](**options) for name, options in parse_calls(text)]
+    assert replay_obstacles(Trial(parts, KINDS["text-classification"], 2, "per-task", {})) == []
 
 
 @pytest.mark.parametrize(
@@ -79,20 +39,8 @@ def test_the_models_own_head_reads_nothing_back(tmp_path, family, kind):
     learner.learn(task)
     optimizer = Optimizer(learner.network.train(), learner.run._rates, task.settings, updates=1)
     batch = learner.network.collate(task.train)
-    with Operations() as operations:
-        update(learner.run, learner.hooks, optimizer, [batch])
-    assert reads_back(operations.seen) == []
-
-
-def test_the_recording_notices_a_branch_on_a_value(bert):
-    class Curious(Strategy):
-        name = "curious"
-
-        @hookimpl
-        def extra_loss(self, step):
-            return {"more": step.loss} if step.loss > 1 else None
-
-    assert reads_back(two_updates(bert, "naive", Curious())[0])
+    update(learner.run, learner.hooks, optimizer, [batch])  # makes the optimiser's state
+    assert obstacles([lambda: partial(update, learner.run, learner.hooks, optimizer, [batch])] * 2) == []
 
 
 def test_the_loop_and_the_strategies_import_without_the_data_and_tracking_libraries():

@@ -1,0 +1,106 @@
+"""An adapter in someone else's loop."""
+
+import copy
+
+import pytest
+import tiny
+import torch
+import transformers
+
+import clforget
+from clforget import UserError
+
+IDS = torch.tensor([[0, 5, 6, 7, 2], [0, 9, 8, 4, 2]])
+PIXELS = torch.randn(2, 3, 28, 28, generator=torch.Generator().manual_seed(0))
+
+
+def stock(family, folder):
+    """A model as its user loads it, and inputs for it."""
+    if family in ("gpt2", "llama", "t5"):
+        path, inputs = tiny.save_generative_model(folder, family), {"input_ids": IDS, "labels": IDS}
+        return tiny.stock_class(family).from_pretrained(path), inputs
+    if family == "clip":
+        model = transformers.AutoModel.from_pretrained(tiny.save_dual_encoder(folder))
+        return model, {"input_ids": IDS.where(IDS != 2, 3), "pixel_values": PIXELS, "return_loss": True}
+    if family in ("resnet", "vit"):
+        path = tiny.save_image_model(folder, family, labels="ab")
+        inputs = {"pixel_values": PIXELS, "labels": torch.tensor([0, 1])}
+        return transformers.AutoModelForImageClassification.from_pretrained(path), inputs
+    path, inputs = tiny.save_text_model(folder, family), {"input_ids": IDS, "labels": torch.tensor([0, 1])}
+    return transformers.AutoModelForSequenceClassification.from_pretrained(path), inputs
+
+
+def trained(model):
+    return {name for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "gpt2", "llama", "t5", "clip", "vit", "resnet"])
+@pytest.mark.parametrize("strategy", ["vefa", "lora(rank=2)"])
+def test_it_starts_as_no_change_trains_and_merges_into_an_ordinary_model(tmp_path, family, strategy):
+    model, inputs = stock(family, tmp_path / "base")
+    start, names = model(**inputs).loss, list(model.state_dict())
+    assert clforget.adapt(model, strategy) is model
+    torch.testing.assert_close(model(**inputs).loss, start)
+    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 1e-2)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(**inputs).loss.backward()
+        optimizer.step()
+    tuned = model(**inputs).loss
+    assert tuned < start
+    clforget.merge(model).save_pretrained(tmp_path / "merged")
+    assert list(model.state_dict()) == names
+    torch.testing.assert_close(type(model).from_pretrained(tmp_path / "merged")(**inputs).loss, tuned)
+
+
+@pytest.mark.parametrize(("family", "head"), [("bert", {"classifier", "bert.pooler.dense"}), ("gpt2", set())])
+def test_trainer_moves_the_scales_and_a_new_head_and_nothing_else(tmp_path, family, head):
+    model, inputs = stock(family, tmp_path / "base")
+    before = copy.deepcopy(clforget.adapt(model, "vefa").state_dict())
+    rows = [{key: value[row].tolist() for key, value in inputs.items()} for row in (0, 1)]
+    arguments = transformers.TrainingArguments("out", learning_rate=1e-2, max_steps=2, use_cpu=True, report_to=[])
+    transformers.Trainer(model, arguments, train_dataset=rows).train()
+    moved = {name for name, weight in model.state_dict().items() if not torch.equal(weight, before[name])}
+    assert moved == trained(model)
+    assert {name.rpartition(".")[0] for name in moved if not name.endswith(".k")} == head
+    assert sum(name.endswith(".k") for name in moved) == (4 if family == "bert" else 2)
+
+
+def test_gradients_reach_the_scales_in_bf16_under_checkpointing(tmp_path):
+    model, inputs = stock("llama", tmp_path)
+    clforget.adapt(model.bfloat16().train(), "vefa").activation_checkpointing_enable()
+    model(**inputs).loss.backward()
+    assert all(w.dtype == torch.float32 and w.grad.any() for w in model.parameters() if w.requires_grad)
+    assert {weight.dtype for weight in clforget.merge(model).parameters()} == {torch.bfloat16}
+
+
+def test_a_plain_module_names_its_head():
+    assert trained(clforget.adapt(tiny.mlp(), "vefa")) == {"0.k", "2.k"}
+    assert trained(clforget.adapt(tiny.mlp(), "vefa", head="2")) == {"0.k", "2.weight", "2.bias"}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "options", "message"),
+    [
+        ("vefa+ewc", {}, "ewc needs clforget's own loop"),
+        ("vefa(max_scale=1)", {}, "vefa needs clforget's own loop"),
+        ("vefa(lr=0.1)", {}, "your own optimiser"),
+        ("vefa(targets=['nowhere'])", {}, "nowhere"),
+        ("vefa", {"head": "9"}, "no submodule '9'"),
+    ],
+)
+def test_a_refusal_leaves_the_model_as_it_was(strategy, options, message):
+    model = tiny.mlp()
+    with pytest.raises(UserError, match=message):
+        clforget.adapt(model, strategy, **options)
+    assert trained(model) == trained(tiny.mlp())
+
+
+def test_adapting_twice_and_merging_what_cannot_be_merged_are_refused():
+    with pytest.raises(UserError, match="no adapter"):
+        clforget.merge(tiny.mlp())
+    model = clforget.adapt(tiny.mlp(), "adapter")
+    with pytest.raises(UserError, match="already"):
+        clforget.adapt(model, "vefa")
+    with pytest.raises(UserError, match="cannot be merged"):
+        clforget.merge(model)
