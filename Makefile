@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/clforget run quickstart
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 lint: install
 	$(BIN)/ruff check .

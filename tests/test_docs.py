@@ -25,6 +25,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT_SETS = {
     "nyu-mll/glue/sst2": ["sentence"],
     "nyu-mll/glue/qqp": ["question1", "question2"],
+    "nyu-mll/glue/qnli": ["question", "sentence"],
+    "nyu-mll/glue/mrpc": ["sentence1", "sentence2"],
     "fancyzhx/ag_news": ["text"],
     "fancyzhx/dbpedia_14": ["content"],
     "PolyAI/banking77": ["text"],
@@ -33,18 +35,18 @@ TEXT_SETS = {
     "community-datasets/yahoo_answers_topics": ["question_title"],
     "stanfordnlp/imdb": ["text"],
 }
-GLUE_CARD = "---\nconfigs:\n- {config_name: sst2, data_dir: sst2}\n- {config_name: qqp, data_dir: qqp}\n---\n"
+GLUE_CONFIGS = [{"config_name": name, "data_dir": name} for name in ("sst2", "qqp", "qnli", "mrpc")]
 
 
 @pytest.fixture(scope="module")
 def mirror(tmp_path_factory):
     root = tmp_path_factory.mktemp("mirror")
     for name, columns in TEXT_SETS.items():
-        for split, count in {"train": 224, "validation" if "glue" in name else "test": 14}.items():
+        for split, count in {"train": 316, "validation" if "glue" in name else "test": 14}.items():
             texts, labels = zip(*tiny.text_rows(count, range(14 if "banking" in name else 2), count), strict=True)
             cells = dict.fromkeys(columns, texts) | {"label": labels, "topic": labels}
             datasets.Dataset.from_dict(cells).to_parquet(root / name / f"{split}.parquet")
-    (root / "nyu-mll/glue/README.md").write_text(GLUE_CARD)
+    (root / "nyu-mll/glue/README.md").write_text(f"---\nconfigs: {GLUE_CONFIGS}\n---\n")
     for name in ("ylecun/mnist", "flwrlabs/usps"):
         for split, shades in {"train": range(20), "test": range(20, 30)}.items():
             rows = []
@@ -77,7 +79,7 @@ def examples(page):
     return re.findall(r"^```(yaml|python|sh)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def run_line(words, cli):
+def run_line(words, cli, monkeypatch):
     match words:
         case ["clforget", *arguments]:
             done = cli(*arguments)
@@ -86,7 +88,13 @@ def run_line(words, cli):
             plan = ["make", "--dry-run", "--no-print-directory", "--old-file=install", target]
             planned = subprocess.run(plan, cwd=ROOT, capture_output=True, text=True, check=True).stdout
             if target != "test":
-                run_line(shlex.split(planned.removeprefix(".venv/bin/")), cli)
+                run_line(shlex.split(planned.removeprefix(".venv/bin/")), cli, monkeypatch)
+        case ["pip", "install", "-e", package]:  # for real, but into a folder that goes with the test
+            install = ["pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target=site", package]
+            subprocess.run([sys.executable, "-m", *install], check=True)
+            monkeypatch.syspath_prepend(Path("site").resolve())
+        case ["pytest", *_]:
+            subprocess.run([sys.executable, "-m", *words], check=True)
         case ["python", *arguments]:
             subprocess.run([sys.executable, *arguments], check=True)
         case _:  # the MLflow tests start a server, and the shell is the reader's
@@ -95,7 +103,7 @@ def run_line(words, cli):
 
 @pytest.mark.filterwarnings("ignore:No loggers specified")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, users_folder, cli):
+def test_the_examples_run(page, users_folder, cli, monkeypatch):
     namespace = {}
     for language, code in examples(page):
         file = re.match(r"# (\S+\.(?:yaml|py))\n", code)
@@ -105,7 +113,7 @@ def test_the_examples_run(page, users_folder, cli):
             assert clforget.run(file[1], train={"epochs": 1}).runs
         elif language == "sh":
             for line in code.replace("\\\n", " ").splitlines():
-                run_line(shlex.split(line, comments=True), cli)
+                run_line(shlex.split(line, comments=True), cli, monkeypatch)
         elif not file:
             exec(code, namespace)
 

@@ -182,12 +182,12 @@ class Network(nn.Module):
         return self
 
     def keep_fp32_where_it_trains(self) -> None:
-        """In bf16, small updates would round to nothing. A BatchNorm's statistics must match its weights."""
+        """In bf16, small updates would round to nothing. Norms take inputs of either type only if wholly in fp32."""
         for weight in self.parameters():
             if weight.requires_grad:
                 weight.data = weight.data.float()
         for layer in self.modules():
-            if isinstance(layer, _BatchNorm):
+            if isinstance(layer, _BatchNorm | nn.LayerNorm | nn.GroupNorm):
                 layer.float()
 
     def set_gradient_checkpointing(self, wanted: bool) -> None:

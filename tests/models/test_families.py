@@ -77,7 +77,7 @@ def test_a_bf16_checkpoint_loads_in_fp32_unless_asked(tmp_path):
     model = TextModel.load(folder, dtype="bfloat16")
     learner = tiny.learner_for(model, "vefa+ewc")
     learner.learn(tiny.task_for(model))
-    assert {(w.requires_grad, w.dtype) for w in learner.network.parameters()} == {
+    assert {(w.requires_grad, w.dtype) for name, w in learner.network.named_parameters() if "Norm" not in name} == {
         (True, torch.float32),
         (False, torch.bfloat16),
     }

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from clforget import UserError
 from clforget.models.causal import CausalModel
+from clforget.registry import Registry
 from clforget.retention import inference
 
 GENERATION = {"kind": "text-generation", "labels": ("yes", "no at all", "x")}
@@ -38,6 +39,17 @@ def test_every_task_of_a_mixed_sequence_is_learnt(models, family, strategy):
         learner.learn(task)
         untrained.begin(task)
         assert loss_on(learner, task) < loss_on(untrained, task)
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "vit"])
+def test_every_strategy_trains_a_model_that_is_stored_in_bf16(tmp_path, family):
+    model = tiny.load(tmp_path, family)
+    model.backbone.bfloat16()
+    for strategy in [*Registry().strategies, "lora+r3f", "vefa+freelb", "bitfit+wise_ft"]:
+        learner = tiny.learner_for(model, strategy.replace("ranpac", "ranpac(features=8)"))
+        for name in "ab":
+            learner.learn(task := tiny.task_for(model, name, count=4))
+        assert inference.logits(learner, task, task.test).isfinite().all(), strategy
 
 
 @pytest.mark.parametrize("fisher", ["sampled", "batched"])
