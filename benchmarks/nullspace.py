@@ -16,8 +16,8 @@ from clforget.process import tune_process
 SEQUENCES = ["text-sequence", str(Path(__file__).with_name("pairs-sequence.yaml"))]
 SEEDS = [0, 1, 2]
 CANDIDATES = {
-    "joint": [f"joint_at_end+train(lr={lr})" for lr in ("5e-5", "1e-4", "2e-4")],
-    "ewc": ["ewc(strength=1e3)", "ewc", "ewc+train(lr=4e-4)"],
+    "joint": [f"joint_at_end+train(lr={lr})" for lr in ("1e-4", "2e-4", "4e-4")],
+    "ewc": ["ewc", "ewc+train(lr=4e-4)"],
     "nullspace": ["nullspace"],
 }
 ABLATIONS = ["nullspace(refit=0)", "nullspace(damp=0)"]

@@ -186,6 +186,7 @@ def task_for(model, name="a", *, count=12, labels=("x", "y", "z"), head=None, se
     train = TrainSettings(**{"epochs": 1, "batch_size": 4, "lr": 1e-2, "max_length": 32, **settings})
     head = kind.own_head(name) or head or name
     task = Task(name, kind, head, tuple(labels) if kind.has_labels else (), train, (METRICS[kind.default_metric],))
+    task.is_reference = name == "general"
     if kind.name == "zero-shot-classification":
         task.class_prompts = tuple(f"a photo of {label}" for label in labels)
     ids = [f"{name}:{row}" for row in range(count)]

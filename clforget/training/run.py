@@ -9,11 +9,12 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from clforget.errors import UserError, unknown
 from clforget.models.head import Head
+from clforget.models.layer_gradients import output_gradients
 from clforget.models.layer_inputs import as_rows, received
 from clforget.models.merging import adapted, merged_weight
 from clforget.models.network import Network
 from clforget.models.output import Output
-from clforget.models.targets import adaptable, find_targets, fused_outputs
+from clforget.models.targets import CONVOLUTIONS, adaptable, find_targets, fused_outputs
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
 from clforget.training.optimizer import Rate
 from clforget.training.per_example import mean_gradient_power
@@ -164,6 +165,17 @@ class Run:
         """
         for readers, x in received(self._network, paths, examples):
             yield readers, as_rows(self._layers[readers[0]], x)
+
+    def layer_gradients(self, paths: Collection[str], examples: Sequence[Example]) -> Iterator[tuple[str, Tensor]]:
+        """Batch by batch, the gradients at the layers' outputs, as [vectors, outputs], for one task's examples.
+
+        They are of the log-likelihood of answers drawn from the model, without dropout. Padding gives rows of 0.
+        """
+        task = examples[0].task
+        for batch in self.batches(examples, task.settings.batch_size):
+            for path, gradient in output_gradients(self._network, paths, batch, task.kind):
+                outputs = gradient.movedim(1, -1) if isinstance(self._layers[path], CONVOLUTIONS) else gradient
+                yield path, outputs.reshape(-1, outputs.shape[-1]).float()
 
     def mean_gradient_power(
         self, examples: Sequence[Example], objective: Callable[[Output], Tensor], power: float = 2

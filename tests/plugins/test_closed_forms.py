@@ -1,12 +1,14 @@
 """ranpac and nullspace, which solve for something after each task."""
 
+import math
+
 import numpy as np
 import pytest
 import tiny
 import torch
 from sklearn.linear_model import Ridge
 
-from clforget import Strategy, UserError, hookimpl
+from clforget import Classification, Strategy, UserError, hookimpl
 from clforget.retention import inference
 
 
@@ -55,18 +57,26 @@ def test_ranpac_refuses_a_kind_without_a_new_head(tmp_path):
         tiny.learner_for(model, "ranpac").learn(tiny.task_for(model, kind="text-generation"))
 
 
-def covariance(learner, task, path):
-    """One example at a time, so with no padding."""
-    rows, layer = [], learner.run.backbone.get_submodule(path)
-    with layer.register_forward_pre_hook(lambda _, x: rows.append(x[0].detach())):
+def moments(learner, task, path):
+    """Of a layer's inputs, and of the gradients at its outputs. One example at a time, so with no padding."""
+    rows, outputs, layer = [], [], learner.run.backbone.get_submodule(path)
+
+    def keep(_, x, y):
+        rows.append(x[0].detach())
+        outputs.append(y.detach().requires_grad_())
+        return outputs[-1]
+
+    with layer.register_forward_hook(keep):
         for example in task.train:
-            learner.network(learner.network.collate([example]))
+            learner.network(learner.network.collate([example])).logits.log_softmax(-1).min().backward(
+                inputs=outputs[-1:]
+            )
+    gradients = [y.grad.flatten(2).mT if layer.convolves else y.grad for y in outputs]
     if layer.convolves:
         geometry = {name: getattr(layer.layer, name) for name in ("kernel_size", "padding", "stride")}
         rows = [torch.nn.functional.unfold(x, **geometry).mT for x in rows]
-    x = torch.cat([x[0] for x in rows]).double()
-    sigma = x.T @ x / len(x)
-    return sigma / sigma.diagonal().mean()
+    vectors = [torch.cat([v[0] for v in batches]).double() for batches in (rows, gradients)]
+    return [v.T @ v / v.square().sum(0).mean() for v in vectors]
 
 
 class LastStep(Strategy):
@@ -90,24 +100,28 @@ class LastStep(Strategy):
         ("resnet", "encoder.stages.1.layers.0.layer.0.convolution"),
     ],
 )
-def test_nullspace_merges_an_update_that_is_projected_by_all_earlier_tasks(tmp_path, family, path):
-    model, last, C = tiny.load(tmp_path, family), LastStep(path=path), 0
-    learner = tiny.learner_for(model, "nullspace(rank=2, damp=3, lr=0.02)", last)
+def test_nullspace_merges_an_update_that_is_projected_by_all_earlier_tasks(tmp_path, monkeypatch, family, path):
+    monkeypatch.setattr(Classification, "sample", lambda self, logits: logits.argmin(-1))  # a draw that can be repeated
+    model, last, C, G = tiny.load(tmp_path, family), LastStep(path=path), 0, 0
+    learner = tiny.learner_for(model, "nullspace(rank=2, damp=3, output_damp=2, lr=0.02)", last)
     for name in "abc":
         task = tiny.task_for(model, name, seed=ord(name))
         learner.learn(task)
-        P = torch.linalg.inv(torch.eye(last.A.shape[1]).double() + 3 * C)
-        update = last.B @ last.A @ P / torch.linalg.svdvals(P).square().mean().sqrt()
+        P, Q = (
+            torch.linalg.inv(torch.eye(n).double() + M) for n, M in ((last.A.shape[1], 3 * C), (len(last.B), 6 * G))
+        )
+        update = Q @ last.B @ last.A @ P / math.prod(torch.linalg.svdvals(M).square().mean().sqrt() for M in (P, Q))
         change = learner.run.backbone.get_submodule(path).weight.double() - last.W
         torch.testing.assert_close(change.T if family == "gpt2" else change.flatten(1), update, atol=1e-6, rtol=1e-3)
         torch.testing.assert_close(learner.network(last.batch).representation, last.features, atol=1e-4, rtol=1e-4)
         assert update.abs().max() > 1e-4
-        C = C + covariance(learner, task, path)
+        inputs, gradients = moments(learner, task, path)
+        C, G = C + inputs, G + gradients
 
 
-def test_nullspace_keeps_one_matrix_for_each_distinct_input_and_no_example(bert):
+def test_nullspace_keeps_one_matrix_for_each_distinct_input_one_for_each_output_and_no_example(bert):
     record = tiny.learner_for(bert, "nullspace").learn(tiny.task_for(bert))
-    assert record.state_bytes == 2 * (3 * 16**2 + 32**2) * 4
+    assert record.state_bytes == 2 * (3 * 16**2 + 32**2 + 5 * 16**2 + 32**2) * 4
 
 
 def test_damping_lowers_the_damage_to_an_earlier_task(steady_bert):
@@ -119,6 +133,27 @@ def test_damping_lowers_the_damage_to_an_earlier_task(steady_bert):
         learner.learn(tiny.task_for(steady_bert, "b", labels=tuple("pqrst"), count=20, epochs=2))
         moved.append((inference.representations(learner, first, first.train) - before).norm())
     assert moved[1] < moved[0] / 3
+
+
+def test_damping_the_outputs_too_moves_an_earlier_tasks_answers_less(steady_bert):
+    moved = []
+    for output_damp in (0, 100):
+        learner = tiny.learner_for(steady_bert, f"nullspace(output_damp={output_damp}, lr=0.003)")
+        learner.learn(first := tiny.task_for(steady_bert, "a", labels=("x", "y"), count=24))
+        before = inference.logits(learner, first, first.train).diff()
+        learner.learn(tiny.task_for(steady_bert, "b", labels=tuple("pqrst"), count=20))
+        moved.append((inference.logits(learner, first, first.train).diff() - before).norm())
+    assert moved[1] < moved[0] / 2
+
+
+@pytest.mark.parametrize(("family", "kept"), [("bert", {"C"}), ("masked bert", {"C", "G"})])
+def test_general_text_protects_inputs_and_where_the_model_can_answer_it_outputs(tmp_path, family, kept):
+    model = tiny.load(tmp_path, family)
+    general = tiny.task_for(model, "general", kind="language-modeling")
+    learner = tiny.learner_for(model, "nullspace(protect='general')", references=[general])
+    learner.begin(tiny.task_for(model))
+    learner.prepare()
+    assert learner.strategy_states()["nullspace"].keys() == kept
 
 
 @pytest.mark.parametrize("head", ["own", "shared"])
