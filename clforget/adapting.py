@@ -67,8 +67,11 @@ def adapt(model: Model, strategy: str, *, head: str | Sequence[str] = (), plugin
         except UserError:
             _set_trainable(trained)
             raise
-    for path in heads:
-        model.get_submodule(path).requires_grad_(True)
+    for path in [*kept, *heads]:
+        model.get_submodule(path).requires_grad_(path in heads)
+    for weight in set(model.parameters()) - trained.keys():
+        weight.data = weight.data.float()  # in bf16, small updates would round to nothing
+    _leave_the_fused_path(model)
     setattr(model, NOTE, (run._layers if all(part.mergeable for part in strategies) else None, trained))
     return model.train(model.training)
 
@@ -80,8 +83,9 @@ def merge(model: Model) -> Model:
     layers, trained = getattr(model, NOTE)
     if layers is None:
         raise UserError("this adapter is not linear, so it cannot be merged. Save the model's state_dict.")
-    for path, layer, wrapper in list(adapted(model, layers)):
-        weight = merged_weight(layer, wrapper)
+    # All of them first, so that a refusal leaves the model as it is.
+    merged = [(path, layer, merged_weight(layer, wrapper)) for path, layer, wrapper in adapted(model, layers)]
+    for path, layer, weight in merged:
         with torch.no_grad():
             layer.weight.copy_(weight)
         model.set_submodule(path, layer)
@@ -89,6 +93,15 @@ def merge(model: Model) -> Model:
         vars(model).pop(leftover, None)
     _set_trainable(trained)
     return model
+
+
+def _leave_the_fused_path(model: nn.Module) -> None:
+    """When scoring, torch's own transformer layers read their parts' weights directly, and so would skip an adapter."""
+    for layer in model.modules():
+        if isinstance(layer, nn.TransformerEncoderLayer):
+            layer.activation_relu_or_gelu = 0
+        elif isinstance(layer, nn.TransformerEncoder):
+            layer.use_nested_tensor = False
 
 
 def _set_trainable(trained: dict[nn.Parameter, bool]) -> None:

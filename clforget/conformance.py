@@ -4,6 +4,7 @@ import inspect
 import keyword
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from typing import Any, get_args, get_type_hints
 
 from clforget.errors import UserError, unknown
@@ -25,11 +26,14 @@ def check_name(name: Any, *, hyphens: bool = False) -> None:
         raise UserError(f"the name {name!r} is taken by the training settings. Give it another.")
 
 
-def _check_options(owner: type) -> None:
+def _check_options(owner: Any) -> None:
     try:
         get_type_hints(owner)
     except NameError as error:
         raise UserError(f"the type of an option cannot be found: {error}.") from None
+    for field in fields(owner):
+        if field.name in vars(owner) and field.name not in inspect.get_annotations(owner):
+            raise UserError(f"its value for {field.name} would be ignored. Give it a type: {field.name}: TYPE = VALUE.")
 
 
 def check_strategy(strategy: type[Strategy]) -> None:
@@ -79,6 +83,7 @@ def check_combination(strategies: Sequence[Strategy]) -> None:
     for rivals, matter in (
         ([s.name for s in strategies if s.selects_weights], "which weights train"),
         ([s.name for s in strategies if hasattr(s, "eval_weights")], "which weights are scored"),
+        ([s.name for s in strategies if s.resets_weights], "how the weights are set back between tasks"),
     ):
         if len(rivals) > 1:
             raise UserError(f"{rivals[0]} and {rivals[1]} both decide {matter}. Keep one.")

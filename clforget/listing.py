@@ -25,7 +25,8 @@ def catalog(*, plugins: Iterable[Plugin] = ()) -> dict[str, dict[str, Any]]:
 
 
 def _entries(shelf: Shelf[Any], about: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-    return {name: {**about(shelf[name]), "origin": shelf.origins[name]} for name in sorted(shelf)}
+    names = sorted(shelf, key=lambda name: (shelf.origins[name] != BUILT_IN, name))  # one's own last, to be found
+    return {name: {**about(shelf[name]), "origin": shelf.origins[name]} for name in names}
 
 
 def _with_options(plugin: Any) -> dict[str, Any]:

@@ -25,6 +25,8 @@ class Recipe:
 
     @classmethod
     def parse(cls, text: str, known: Shelf[type[Strategy]], references: Collection[str] = ()) -> "Recipe":
+        if not isinstance(text, str):
+            raise UserError("a strategy is text, such as 'lora+mine(strength=1)'. Pass its class as plugins=[Mine].")
         parts, train = [], {}
         with within(f"strategy {text[:200]!r}"):
             calls = parse_calls(text)
@@ -64,4 +66,4 @@ class Recipe:
 
     def fingerprint(self) -> str:
         """Changes with the parts' order, options and code, but not with the way the text is spelt."""
-        return digest(list(self.options().items()), [strategy._code for strategy, _ in self.parts])
+        return digest(list(self.options().items()), [strategy._code() for strategy, _ in self.parts])

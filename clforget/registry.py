@@ -123,7 +123,8 @@ class Registry:
 
 def _same(known: Any, item: Any) -> bool:
     """A strategy may come twice: installed, and by its file."""
-    return known is item or (hasattr(known, "_code") and (known._code, known.__name__) == (item._code, item.__name__))
+    files = getattr(known, "_files", None)
+    return known is item or (files is not None and (files, known.__name__) == (item._files, item.__name__))
 
 
 def _import(path: Path) -> ModuleType:

@@ -17,9 +17,11 @@ class Isolated(LoRA):
     resets_weights = True
 
     @hookimpl
-    def check_task(self, task: Task) -> None:
+    def check_task(self, run: Run, task: Task) -> None:
         if not task.has_task_id:
             raise UserError("it picks an adapter by the task's id, and with one head for all tasks there is none.")
+        if any(earlier.head == task.head and run.head(earlier) is not None for earlier in run.tasks):
+            raise UserError(f"it picks an adapter by the task's id, and {task.name} has that of an earlier task.")
 
     @hookimpl
     def before_task(self, run: Run) -> None:

@@ -5,12 +5,13 @@ learnt. Both are at temperature T, and T² keeps the gradient's size free of it 
 """
 
 import copy
+import logging
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from clforget import Output, Run, Step, Strategy, hookimpl, option
+from clforget import Output, Run, Step, Strategy, Task, hookimpl, option
 
 
 class LwF(Strategy):
@@ -29,17 +30,21 @@ class LwF(Strategy):
         return [self.protect] if self.protect else []
 
     @hookimpl
-    def before_task(self, run: Run) -> None:
+    def before_task(self, run: Run, task: Task) -> None:
         earlier = [*map(run.reference, self.references), *run.tasks[:-1]]
         self.teacher = run.snapshot() if earlier else {}
-        self.own_head_was_used = any(run.head(task) is None for task in earlier)
+        self.own_head_was_used = any(run.head(old) is None for old in earlier)
+        if self.own_head_was_used and run.head(task) is not None:
+            logging.getLogger("clforget").warning(
+                "lwf cannot keep the model's own head during %s: it is not asked", task.name
+            )
         self.heads = []
-        for task in {task.head: task for task in earlier}.values():
-            if (head := run.head(task)) is not None:
+        for old in {old.head: old for old in earlier}.values():
+            if (head := run.head(old)) is not None:
                 learnt = sorted(
-                    {output for other in earlier if other.head == task.head for output in run.outputs(other)}
+                    {output for other in earlier if other.head == old.head for output in run.outputs(other)}
                 )
-                self.heads.append((task.kind, head, copy.deepcopy(head), torch.tensor(learnt, device=run.device)))
+                self.heads.append((old.kind, head, copy.deepcopy(head), torch.tensor(learnt, device=run.device)))
 
     @hookimpl
     def extra_loss(self, step: Step) -> dict[str, Tensor] | None:

@@ -4,13 +4,14 @@ On unit representations, with s(i, j) = zᵢ·zⱼ / τ, example i has the loss 
 averaged over the others p with its label (Eq. 3). The term is λ times the mean over the batch.
 """
 
+import logging
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from clforget import Step, Strategy, hookimpl, option
+from clforget import Step, Strategy, Task, hookimpl, option
 
 
 class SCL(Strategy):
@@ -21,6 +22,11 @@ class SCL(Strategy):
 
     strength: float = option(1.0, "λ", at_least=0)
     tau: float = option(0.3, "τ, the temperature", above=0)
+
+    @hookimpl
+    def before_task(self, task: Task) -> None:
+        if not task.kind.has_labels:
+            logging.getLogger("clforget").warning("scl needs labels, so %s is trained plainly", task.name)
 
     @hookimpl
     def extra_loss(self, step: Step) -> dict[str, Tensor]:

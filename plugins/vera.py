@@ -38,6 +38,7 @@ class VeRA(Strategy):
             raise UserError("it adapts linear layers, and its targets are all convolutions.")
         key = int(torch.randint(2**31, ()))
         config = VeraConfig(r=self.rank, d_initial=self.d_initial, projection_prng_key=key, **targeting(layers))
+        config.save_projection = False  # it follows from the key, and Trainer cannot save a tensor that layers share
         run.set_rate(inject(run, VeraModel, config), lr=self.lr, weight_decay=self.weight_decay)
 
 

@@ -44,6 +44,8 @@ def test_the_fingerprint_follows_the_meaning_and_not_the_spelling():
         ("ewc+ewc", "twice"),
         ("lora+vefa", "both decide which weights train"),
         ("ewc+joint", "joint resets them"),
+        ("nullspace+joint", "both decide how the weights are set back"),
+        (KNOWN["ewc"](), "Pass its class as plugins"),
         ("joint+coai(anchor='previous')", "joint resets them"),
         ("ewc+" * 999, "longer than 2000"),
     ],

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from clforget.errors import UserError
 from clforget.models.targets import CONVOLUTIONS
 
 ROWS_AT_ONCE = 256
@@ -24,15 +25,16 @@ def adapted(backbone: nn.Module, layers: Mapping[str, nn.Module]) -> Iterator[tu
 
 def merged_weight(layer: Any, wrapper: nn.Module) -> Tensor:
     """The weight with which `layer` alone computes what `wrapper` does."""
-    matrix = effective_weight(wrapper, layer)
+    matrix = effective_weight(wrapper, layer, whole=True)
     return matrix.T.contiguous() if isinstance(layer, Conv1D) else matrix.view(layer.weight.shape)
 
 
-def effective_weight(layer: nn.Module, original: nn.Module) -> Tensor:
+def effective_weight(layer: nn.Module, original: nn.Module, *, whole: bool = False) -> Tensor:
     """The fp32 matrix [outputs, inputs] that `layer`, a copy or a wrapper of `original`, applies now.
 
     It is the Jacobian at zero, which no bias enters. A convolution's is laid out as `weight.flatten(1)`, so it
-    leaves out whatever a wrapper reads from another group or from beyond the kernel. The layer's hooks run.
+    leaves out whatever a wrapper reads from another group or from beyond the kernel, or with `whole` refuses it.
+    The layer's hooks run.
     """
     weight: Any = original.weight
     if isinstance(original, CONVOLUTIONS):
@@ -54,6 +56,11 @@ def effective_weight(layer: nn.Module, original: nn.Module) -> Tensor:
             (gradient,) = torch.autograd.grad(y[examples, rows, *position].sum(), x)
             by_group = gradient[:, :, *taps].reshape(len(rows), groups, -1)
             blocks.append(by_group[examples, rows // (outputs // groups)])
+            if whole and blocks[-1].count_nonzero() != gradient.count_nonzero():
+                raise UserError(
+                    "this adapter mixes the groups of a convolution, so it cannot be merged. "
+                    "Leave grouped convolutions out of its targets, or use vefa."
+                )
     return torch.cat(blocks)
 
 

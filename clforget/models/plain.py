@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from clforget.code_hashing import behaviour_of
 from clforget.errors import UserError, first_line, unknown
-from clforget.hashing import digest, methods_of
+from clforget.hashing import digest
 from clforget.models.head import VALUE, Head
 from clforget.models.pretrained import Entrance, Pretrained, Reading
 
@@ -93,7 +94,7 @@ class PlainModel(Pretrained):
 def _behaviour(module: nn.Module) -> list[Any]:
     """What weights do not show: the code and the plain settings of the user's own layers."""
     return [
-        (methods_of(cls), {key: value for key, value in vars(layer).items() if isinstance(value, int | float | str)})
+        (behaviour_of(cls), {key: value for key, value in vars(layer).items() if isinstance(value, int | float | str)})
         for layer in module.modules()
         for cls in type(layer).__mro__
         if issubclass(cls, nn.Module) and not cls.__module__.startswith("torch.")

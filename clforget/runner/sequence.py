@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from clforget.code_hashing import source_of
 from clforget.errors import within
-from clforget.hashing import digest, source_of
+from clforget.hashing import digest
 from clforget.models.network import precision
 from clforget.models.pretrained import Pretrained
 from clforget.recipe import Recipe

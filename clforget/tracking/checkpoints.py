@@ -14,8 +14,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from clforget.code_hashing import source_of
 from clforget.errors import UserError
-from clforget.hashing import digest, source_of
+from clforget.hashing import digest
 from clforget.hookspecs import PROJECT
 from clforget.tasks.kind import TaskKind
 from clforget.tasks.task import Task

@@ -1,6 +1,7 @@
 """An adapter in someone else's loop."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import tiny
@@ -72,6 +73,45 @@ def test_gradients_reach_the_scales_in_bf16_under_checkpointing(tmp_path):
     model(**inputs).loss.backward()
     assert all(w.dtype == torch.float32 and w.grad.any() for w in model.parameters() if w.requires_grad)
     assert {weight.dtype for weight in clforget.merge(model).parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("strategy", ["lora", "vera", "lorfa"])
+def test_new_weights_of_a_bf16_model_are_in_fp32_and_can_be_saved(tmp_path, strategy):
+    model, inputs = stock("llama", tmp_path)
+    clforget.adapt(model.bfloat16(), strategy)(**inputs).loss.backward()
+    assert {weight.grad.dtype for weight in model.parameters() if weight.requires_grad} == {torch.float32}
+    model.save_pretrained("saved")
+
+
+def test_a_language_models_own_head_keeps_its_biases(tmp_path):
+    model = transformers.AutoModelForMaskedLM.from_pretrained(tiny.save_masked_model(tmp_path))
+    assert {name.split(".")[0] for name in trained(clforget.adapt(model, "bitfit"))} == {"bert"}
+
+
+def moved(model):
+    for weight in model.parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight)
+    return model.eval()
+
+
+@pytest.mark.parametrize("strategy", ["vefa", "lora"])
+def test_torchs_own_transformer_counts_the_adapter_when_scoring(strategy):
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+    model, x, padding = moved(clforget.adapt(encoder, strategy)), torch.randn(2, 3, 8), torch.zeros(2, 3, dtype=bool)
+    with torch.no_grad():
+        scored = model(x, src_key_padding_mask=padding)
+    torch.testing.assert_close(scored, model(x, src_key_padding_mask=padding), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("strategy", ["vefa", "lorfa"])
+def test_merging_a_grouped_convolution_is_exact_or_refused(strategy):
+    layers = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 1), torch.nn.Conv2d(8, 8, 3, groups=8))
+    model, x = moved(clforget.adapt(layers, strategy)), torch.randn(1, 8, 4, 4)
+    before = model(x)
+    with nullcontext() if strategy == "vefa" else pytest.raises(UserError, match="mixes the groups"):
+        clforget.merge(model)
+    torch.testing.assert_close(model(x), before)
 
 
 def test_a_plain_module_names_its_head():

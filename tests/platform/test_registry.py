@@ -99,6 +99,11 @@ def test_a_package_may_also_be_passed_by_its_file(install):
     assert Registry(["mine.py"]).problems == []
 
 
+def test_a_subclasss_default_that_would_be_ignored_is_refused():
+    strong = type("Strong", (Registry().strategies["ewc"],), {"name": "strong", "strength": 5.0})
+    assert "its value for strength would be ignored" in Registry([strong]).problems[0]
+
+
 def test_a_missing_file_is_an_error():
     with pytest.raises(UserError, match="plugin mine.py: there is no such Python file"):
         Registry(["mine.py"])

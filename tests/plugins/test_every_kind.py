@@ -52,6 +52,24 @@ def test_every_strategy_trains_a_model_that_is_stored_in_bf16(tmp_path, family):
         assert inference.logits(learner, task, task.test).isfinite().all(), strategy
 
 
+@pytest.mark.parametrize(("strategy", "warning"), [("scl", "0 is trained plainly"), ("lwf", "own head during 1")])
+def test_a_strategy_warns_of_a_task_on_which_it_can_do_nothing(models, caplog, strategy, warning):
+    learner = tiny.learner_for(models["gpt2"], strategy)
+    for number, kind in enumerate(["language-modeling", "text-classification"]):
+        learner.learn(tiny.task_for(models["gpt2"], str(number), kind=kind, count=4))
+    (message,) = (message for message in caplog.messages if strategy in message)
+    assert warning in message
+
+
+def test_isolated_refuses_a_task_id_that_comes_again(bert):
+    learner = tiny.learner_for(bert, "isolated")
+    first, second = (tiny.task_for(bert, name, head="one") for name in "ab")
+    first.has_task_id = second.has_task_id = True
+    learner.learn(first)
+    with pytest.raises(UserError, match="b has that of an earlier task"):
+        learner.learn(second)
+
+
 @pytest.mark.parametrize("fisher", ["sampled", "batched"])
 def test_ewc_passes_over_a_task_that_reaches_nothing_it_holds(models, fisher):
     learner = tiny.learner_for(models["gpt2"], f"frozen+ewc(fisher='{fisher}')")
