@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint benchmark installs
 
 install: $(INSTALLED)
 
@@ -22,6 +22,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+installs: install
+	bash .ci/installs
 
 benchmark: install
 	$(BIN)/python benchmarks/against_trainer.py

@@ -36,7 +36,7 @@ class Timing(NamedTuple):
 
 
 def with_clforget(benchmark: Any, seed: int) -> Timing:
-    model = load_model(benchmark, None, None)
+    model, _ = load_model(benchmark, None, None)
     (task,) = BenchmarkReader(benchmark, model, {}, shared_head=False).read({}).tasks
     strategies = Recipe.parse(f"lora(lr={LR})", Registry().strategies).instantiate()
     learner = Learner(model, strategies, seed, pick_device("auto"))

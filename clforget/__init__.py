@@ -10,12 +10,17 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from clforget.adapting import adapt, merge
-    from clforget.api import benchmark, check, run
+    from clforget.api import benchmark, check, run, tune
+    from clforget.auditing.callback import ProbeCallback
+    from clforget.auditing.gate import audit
     from clforget.errors import UserError
+    from clforget.evidence.comparison import compare
+    from clforget.exporting.folder import export
     from clforget.hookspecs import hookimpl
     from clforget.listing import catalog
     from clforget.models.output import Output
     from clforget.options import option
+    from clforget.reporting.report_page import report
     from clforget.scaffold import new_plugin, new_scenario
     from clforget.source import Source
     from clforget.strategy import Strategy
@@ -30,12 +35,17 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "adapting": ["adapt", "merge"],
-    "api": ["benchmark", "check", "run"],
+    "api": ["benchmark", "check", "run", "tune"],
+    "auditing.callback": ["ProbeCallback"],
+    "auditing.gate": ["audit"],
     "errors": ["UserError"],
+    "evidence.comparison": ["compare"],
+    "exporting.folder": ["export"],
     "hookspecs": ["hookimpl"],
     "listing": ["catalog"],
     "models.output": ["Output"],
     "options": ["option"],
+    "reporting.report_page": ["report"],
     "scaffold": ["new_plugin", "new_scenario"],
     "source": ["Source"],
     "strategy": ["Strategy"],
@@ -55,6 +65,7 @@ __all__ = [
     "Example",
     "Metric",
     "Output",
+    "ProbeCallback",
     "Regression",
     "Results",
     "Run",
@@ -65,15 +76,20 @@ __all__ = [
     "TaskKind",
     "UserError",
     "adapt",
+    "audit",
     "benchmark",
     "catalog",
     "check",
+    "compare",
+    "export",
     "hookimpl",
     "merge",
     "new_plugin",
     "new_scenario",
     "option",
+    "report",
     "run",
+    "tune",
 ]
 
 

@@ -4,7 +4,9 @@ import io
 import json
 import logging
 import re
+import shlex
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,6 +28,14 @@ new = typer.Typer(help="Write a working starting point.", no_args_is_help=True)
 app.add_typer(new, name="new")
 
 Scenario = Annotated[str, typer.Argument(help="A scenario file, or the name of a bundled one.")]
+Folder = Annotated[Path, typer.Argument(help="The --out of an earlier run.")]
+Strategies = Annotated[
+    list[str] | None, typer.Option("--strategy", "-s", help="Replaces the scenario's. Repeat it for several.")
+]
+Out = Annotated[Path | None, typer.Option(help="For results and checkpoints; runs/NAME by default.")]
+Baseline = Annotated[str | None, typer.Option(help="The strategy that others are set against; the first by default.")]
+After = Annotated[str | None, typer.Option(metavar="TASK", help="Take the weights from where this task ended.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as train.epochs=3."),
@@ -46,37 +56,152 @@ def options(version: Annotated[bool, typer.Option("--version", help="Show the ve
 @app.command()
 def run(
     scenario: Scenario,
-    strategies: Annotated[
-        list[str] | None,
-        typer.Option("--strategy", "-s", help="Replaces the scenario's. Repeat it for several."),
-    ] = None,
-    seeds: Annotated[str, typer.Option(help="Each strategy runs once with each, such as 0,1,2.")] = "0",
-    out: Annotated[Path | None, typer.Option(help="For results and checkpoints; runs/NAME by default.")] = None,
+    strategies: Strategies = None,
+    seeds: Annotated[str | None, typer.Option(help="Each strategy runs once with each, such as 0,1,2.")] = None,
+    out: Out = None,
+    tune: Annotated[int, typer.Option(metavar="TRIALS", help="First tune each strategy, on validation rows.")] = 0,
+    start: Annotated[Path | None, typer.Option("--from", help="Go on from an earlier --out, or a checkpoint.")] = None,
+    after: After = None,
     assignments: Assignments = None,
     data_root: DataRoot = None,
     plugins: Plugins = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: Device = "auto",
 ) -> None:
     """Train each strategy on the scenario's tasks, and compare what they retain."""
-    if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", seeds):
-        raise UserError(f"--seeds takes whole numbers with commas between them, such as 0,1,2, not {seeds!r}.")
     tune_process()
     results = clforget.run(
         scenario,
         strategies=strategies,
-        seeds=map(int, seeds.split(",")),
+        seeds=None if seeds is None else _seeds(seeds),
+        out=out,
+        overrides=_overrides(assignments),
+        data_root=data_root,
+        plugins=plugins or (),
+        device=device,
+        tune=tune,
+        start=start,
+        after=after,
+    )
+    from clforget.reporting.tables import results_tables
+
+    _show(results_tables(results))
+    extras = {"samples.html": any(r.samples for r in results.runs), "diagnostics/": results.plots}
+    written = ", ".join(["results.json", *(name for name, present in extras.items() if present)])
+    print(f"{written} and retention.png are in {results.folder}. To see the runs in MLflow: mlflow ui")
+    print(f"To see which strategy to take: {shlex.join(['clforget', 'report', str(results.folder)])}")
+
+
+@app.command()
+def tune(
+    scenario: Scenario,
+    strategies: Strategies = None,
+    trials: Annotated[int, typer.Option(help="For each strategy. Those that are done are not run again.")] = 10,
+    search: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUES", help="Also search ewc.strength=1e2:1e6, or train.epochs=1,2,4."),
+    ] = None,
+    probes: Annotated[bool, typer.Option("--probes", help="Count the probes' change, too.")] = False,
+    seeds: Annotated[str, typer.Option(help="A trial's score is the mean over these.")] = "0",
+    out: Out = None,
+    assignments: Assignments = None,
+    data_root: DataRoot = None,
+    plugins: Plugins = None,
+    device: Device = "auto",
+) -> None:
+    """Search each strategy's options on validation rows, with the same number of trials."""
+    tune_process()
+    found = clforget.tune(
+        scenario,
+        strategies=strategies,
+        trials=trials,
+        search={key: _span(key, values) for key, values in _pairs("--search", search)},
+        probes=probes,
+        seeds=_seeds(seeds),
         out=out,
         overrides=_overrides(assignments),
         data_root=data_root,
         plugins=plugins or (),
         device=device,
     )
-    from clforget.reporting.tables import results_tables
+    for tuned in found:
+        first = "diverged" if tuned.trials[0][1] is None else f"{tuned.trials[0][1]:.3f}"
+        print(f"{tuned.strategy}: {tuned.score:.3f} on validation, and {first} as written\n  {tuned.best}")
+    flags: dict[str, Any] = {"-s": [t.best for t in found], "--set": assignments, "--plugin": plugins}
+    flags |= {"--data-root": data_root and [data_root], "--out": out and [out]}
+    words = [word for flag, values in flags.items() for value in values or () for word in (flag, str(value))]
+    print(f"\nTo compare them: {shlex.join(['clforget', 'run', scenario, *words, '--seeds', '0,1,2'])}")
 
-    _show(*results_tables(results))
-    extras = {"samples.html": any(r.samples for r in results.runs), "diagnostics/": results.runs[0].diagnostics}
-    written = ", ".join(["results.json", *(name for name, present in extras.items() if present)])
-    print(f"{written} and retention.png are in {results.folder}. To see the runs in MLflow: mlflow ui")
+
+@app.command()
+def report(folder: Folder, baseline: Baseline = None) -> None:
+    """Write a page that says which strategy to take, and the table as LaTeX and CSV."""
+    page = clforget.report(folder, baseline=baseline)
+    print(f"Wrote {page}, with table.tex and table.csv beside it.")
+
+
+@app.command()
+def export(
+    folder: Folder,
+    to: Annotated[Path, typer.Option(help="A new folder, or an earlier export to replace.")],
+    strategy: Annotated[str | None, typer.Option("--strategy", "-s", help="Needed if several ran.")] = None,
+    task: Annotated[str | None, typer.Option(help="Whose head the model gets; the last by default.")] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write a PEFT adapter.")] = False,
+    seed: Annotated[int | None, typer.Option(help="The first by default.")] = None,
+    order: Annotated[str | None, typer.Option(help="The first by default.")] = None,
+    after: After = None,
+    register: Annotated[str | None, typer.Option(metavar="NAME", help="Log it to MLflow's registry too.")] = None,
+    model: Annotated[str | None, typer.Option(help="Where the model as it came is, if it has moved.")] = None,
+    plugins: Plugins = None,
+) -> None:
+    """Write a trained model as a folder that plain transformers loads."""
+    clforget.export(
+        folder,
+        to=to,
+        strategy=strategy,
+        task=task,
+        adapter=adapter,
+        seed=seed,
+        order=order,
+        after=after,
+        register=register,
+        model=model,
+        plugins=plugins or (),
+    )
+    print(f"Wrote {to}. Its README.md shows how to load it." + (f" MLflow has it as {register}." if register else ""))
+
+
+@app.command()
+def audit(
+    scenario: Scenario,
+    tuned: Annotated[str, typer.Option(help="A hub id or a folder: a whole model, or a PEFT adapter.")],
+    base: Annotated[str | None, typer.Option(help="What it was tuned from; the scenario's model by default.")] = None,
+    max_drop: Annotated[float | None, typer.Option(help="Exit with 1 past this. 0.02 is two points.")] = None,
+    diagnostics: Annotated[bool, typer.Option(help="Measure how layers and representations moved.")] = True,
+    out: Annotated[Path | None, typer.Option(help="runs/NAME-audit by default.")] = None,
+    assignments: Assignments = None,
+    data_root: DataRoot = None,
+    plugins: Plugins = None,
+    device: Device = "auto",
+) -> None:
+    """Say what a model forgot, whatever it was trained with."""
+    tune_process()
+    found = clforget.audit(
+        scenario,
+        tuned=tuned,
+        base=base,
+        max_drop=max_drop,
+        diagnostics=diagnostics,
+        out=out,
+        overrides=_overrides(assignments),
+        data_root=data_root,
+        plugins=plugins or (),
+        device=device,
+    )
+    from clforget.auditing.gate import findings_table
+
+    _show([findings_table(found)])
+    print(f"{found.outcome}. audit.html and audit.json, with the classes and examples, are in {found.folder}.")
+    raise typer.Exit(0 if found.passed else 1)
 
 
 @app.command()
@@ -88,13 +213,13 @@ def check(
     plugins: Plugins = None,
 ) -> None:
     """Validate a scenario, and say what was read. Loads no model."""
-    report = clforget.check(scenario, overrides=_overrides(assignments), data_root=data_root, plugins=plugins or ())
+    found = clforget.check(scenario, overrides=_overrides(assignments), data_root=data_root, plugins=plugins or ())
     if as_json:
-        print(json.dumps(report, indent=1))
+        print(json.dumps(found, indent=1))
     else:
         from clforget.reporting.tables import check_table
 
-        _show(check_table(report))
+        _show([check_table(found)])
 
 
 @app.command("list")
@@ -102,7 +227,7 @@ def list_all(plugins: Plugins = None) -> None:
     """Show the strategies, scenarios, metrics, kinds and sources, with their options and where each is from."""
     from clforget.reporting.tables import catalog_tables
 
-    _show(*catalog_tables(clforget.catalog(plugins=plugins or ())))
+    _show(catalog_tables(clforget.catalog(plugins=plugins or ())))
 
 
 @new.command("scenario")
@@ -119,20 +244,38 @@ def new_plugin(name: str) -> None:
     print(f"Wrote {folder}/. Install it with: pip install -e './{folder}[test]'. Test it with: pytest {folder}")
 
 
+def _seeds(text: str) -> list[int]:
+    if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", text):
+        raise UserError(f"--seeds takes whole numbers with commas between them, such as 0,1,2, not {text!r}.")
+    return list(map(int, text.split(",")))
+
+
+def _pairs(flag: str, assignments: list[str] | None) -> Iterator[tuple[str, str]]:
+    for assignment in assignments or []:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise UserError(f"{flag} {assignment}: write KEY=VALUE, such as train.epochs=3.")
+        yield key.strip(), value
+
+
 def _overrides(assignments: list[str] | None) -> dict[str, Any]:
     from clforget.scenario.file import parse_yaml
 
     overrides = {}
-    for assignment in assignments or []:
-        key, equals, value = assignment.partition("=")
-        with within(f"--set {assignment}"):
-            if not equals:
-                raise UserError("write KEY=VALUE, such as train.epochs=3.")
-            overrides[key.strip()] = parse_yaml(value)
+    for key, value in _pairs("--set", assignments):
+        with within(f"--set {key}={value}"):
+            overrides[key] = parse_yaml(value)
     return overrides
 
 
-def _show(*tables: Any) -> None:
+def _span(key: str, values: str) -> Any:
+    from clforget.scenario.file import parse_yaml
+
+    with within(f"--search {key}={values}"):
+        return tuple(values.split(":")) if ":" in values else parse_yaml(f"[{values.strip('[]')}]")
+
+
+def _show(tables: Iterable[Any]) -> None:
     console = Console()
     width = console.width if console.is_terminal else 160
     for table in tables:

@@ -11,6 +11,10 @@ class UserError(ValueError):
     """A mistake in a scenario, a data file, a plugin or an argument. The message gives the remedy."""
 
 
+class Diverged(UserError):
+    """A loss or an output that is not finite. A search for settings goes on past it."""
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> UserError:
     """The error for a name that is not among `known`, with the nearest one that is."""
     names = list(known)
@@ -27,7 +31,7 @@ def within(place: object) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{place}: {error}") from error.__cause__
+        raise type(error)(f"{place}: {error}") from error.__cause__
 
 
 def first_line(error: BaseException) -> str:

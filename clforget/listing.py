@@ -37,7 +37,8 @@ def _with_options(plugin: Any) -> dict[str, Any]:
 
 def _option(field: Field[Any]) -> dict[str, Any]:
     default = field.default if field.default_factory is MISSING else field.default_factory()
-    return {"description": field.metadata.get("description", "")} | ({} if default is MISSING else {"default": default})
+    about = {"description": field.metadata.get("description", ""), "search": field.metadata.get("search")}
+    return about | ({} if default is MISSING else {"default": default})
 
 
 def _headline(text: str) -> str:

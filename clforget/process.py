@@ -1,4 +1,4 @@
-"""Settings that speed up the whole process. The command line applies them; the Python API leaves them to its caller."""
+"""The process's memory."""
 
 import ctypes
 import gc
@@ -8,9 +8,15 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def tune_process() -> None:
+    """Speed up the whole process. The command line does this; the Python API leaves it to its caller."""
     # Our libraries make millions of objects as they are imported, which the collector would walk again and again.
     gc.set_threshold(100_000)
     # glibc hands large blocks back to the kernel, so each step would fault its gradients in anew.
     if platform.libc_ver()[0] == "glibc":
         for threshold in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(threshold, 2**30)
+
+
+def release_free_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -51,6 +51,8 @@ class Registry:
 
     def __init__(self, plugins: Iterable[Plugin] = (), *, installed: bool = True) -> None:
         self.problems: list[str] = []
+        #: The hash of each plugin file, by its path.
+        self.files: dict[str, str] = {}
         self.strategies: Shelf[type[Strategy]] = Shelf("strategy", self.problems)
         self.metrics: Shelf[Metric] = Shelf("metric", self.problems, METRICS)
         self.kinds: Shelf[TaskKind] = Shelf("kind", self.problems, KINDS)
@@ -65,6 +67,8 @@ class Registry:
             is_file = isinstance(plugin, str | Path)
             if is_file and not (Path(str(plugin)).is_file() and str(plugin).endswith(".py")):
                 raise UserError(f"plugin {plugin}: there is no such Python file.")
+            if is_file:
+                self.files[str(Path(str(plugin)).resolve())] = digest(Path(str(plugin)).read_bytes())
             label = str(plugin if is_file else getattr(plugin, "__name__", getattr(plugin, "name", plugin)))
             with self._reporting(label):
                 self._add(_import(Path(label)) if is_file else plugin, label if is_file else "Python", label)

@@ -44,7 +44,7 @@ class Adapter(Strategy):
 
     size: int = option(16, "width of the bottleneck", at_least=1)
     targets: list[str] | str | None = option(None, 'layer names, or "all"; None is the end of each part')
-    lr: float = option(1e-3, "learning rate of the bottlenecks", at_least=0)
+    lr: float = option(1e-3, "learning rate of the bottlenecks", at_least=0, search=(1e-4, 1e-2))
     weight_decay: float = option(0.0, "on the bottlenecks", at_least=0)
 
     @hookimpl

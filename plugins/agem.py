@@ -18,7 +18,9 @@ class AGEM(Remembering):
 
     name = "agem"
 
-    samples: int = option(16, "kept examples that each reference gradient is computed from", at_least=1)
+    samples: int = option(
+        16, "kept examples that each reference gradient is computed from", at_least=1, search=[16, 32, 64]
+    )
 
     @hookimpl
     def before_update(self, step: Step) -> None:

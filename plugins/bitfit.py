@@ -12,7 +12,7 @@ class BitFit(Strategy):
     replayable = True
     selects_weights = True
 
-    lr: float = option(1e-3, "learning rate of the biases", at_least=0)
+    lr: float = option(1e-3, "learning rate of the biases", at_least=0, search=(1e-4, 1e-2))
 
     @hookimpl
     def adapt_model(self, run: Run) -> None:

@@ -26,10 +26,10 @@ class CoAi(Strategy):
     name = "coai"
     replayable = True
 
-    epsilon: float = option(0.1, "ε, the length of the perturbation; 0 is the control", at_least=0)
+    epsilon: float = option(0.1, "ε, the length of the perturbation; 0 is the control", at_least=0, search=(0.01, 1))
     gamma1: float = option(0.3, "γ₁, the weight of L_WOR", at_least=0)
-    gamma2: float = option(0.3, "γ₂, the weight of L_CA", at_least=0)
-    beta: float = option(1e-2, "β, the pull towards the anchor", at_least=0)
+    gamma2: float = option(0.3, "γ₂, the weight of L_CA", at_least=0, search=(0.03, 1))
+    beta: float = option(1e-2, "β, the pull towards the anchor", at_least=0, search=(1e-4, 1))
     tau: float = option(0.1, "τ, the temperature of the contrast", above=0)
     direction: Literal["ascent", "descent"] = option("ascent", "whether r goes up the loss or down it")
     anchor: Literal["pretrained", "previous"] = option("pretrained", "θ_pre: as it came, or the last task's end")

@@ -21,7 +21,7 @@ class EWC(Strategy):
     replayable = True
     anchored = True
 
-    strength: float = option(1e4, "λ", at_least=0)
+    strength: float = option(1e4, "λ", at_least=0, search=(1e1, 1e7))
     fisher: Literal["sampled", "exact", "empirical", "batched"] = option("sampled", "how F is computed")
     samples: int | None = option(200, "examples that F is computed from; None is all", at_least=1)
     decay: float = option(1.0, "earlier tasks' F is multiplied by this after each task", at_least=0, at_most=1)

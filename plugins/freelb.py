@@ -20,7 +20,7 @@ class FreeLB(Strategy):
 
     steps: int = option(3, "K, the number of passes", at_least=1)
     alpha: float = option(0.1, "α, the length of a step", at_least=0)
-    epsilon: float = option(0.3, "ε, the largest norm of an example's δ", above=0)
+    epsilon: float = option(0.3, "ε, the largest norm of an example's δ", above=0, search=(0.03, 1))
 
     @hookimpl
     def extra_loss(self, step: Step) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ class L2SP(Strategy):
     replayable = True
     anchored = True
 
-    strength: float = option(0.1, "λ", at_least=0)
+    strength: float = option(0.1, "λ", at_least=0, search=(1e-3, 100))
 
     @hookimpl
     def before_task(self, run: Run) -> None:

@@ -22,7 +22,7 @@ class LoRA(Strategy):
     alpha: float = option(8.0, "the update is scaled by alpha / rank", above=0)
     dropout: float = option(0.0, "on the adapter's input", at_least=0, at_most=1)
     targets: list[str] | str | None = option(None, 'layer names, or "all"; None is query and value')
-    lr: float = option(1e-3, "learning rate of A and B", at_least=0)
+    lr: float = option(1e-3, "learning rate of A and B", at_least=0, search=(1e-4, 1e-2))
     weight_decay: float = option(0.0, "on A and B", at_least=0)
 
     @hookimpl

@@ -30,7 +30,7 @@ class LoRFA(Strategy):
 
     rank: int = option(8, "rank of B A", at_least=1)
     targets: list[str] | str | None = option(None, 'layer names, or "all"; None is query and value')
-    lr: float = option(1e-3, "learning rate of A and B", at_least=0)
+    lr: float = option(1e-3, "learning rate of A and B", at_least=0, search=(1e-4, 1e-2))
     weight_decay: float = option(0.0, "on A and B", at_least=0)
 
     @hookimpl

@@ -21,7 +21,7 @@ class LwF(Strategy):
     replayable = True
     anchored = True
 
-    strength: float = option(1.0, "λ", at_least=0)
+    strength: float = option(1.0, "λ", at_least=0, search=(0.1, 30))
     temperature: float = option(2.0, "T", above=0)
     protect: str | None = option(None, "a reference set, treated as a task that came first")
 

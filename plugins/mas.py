@@ -19,7 +19,7 @@ class MAS(Strategy):
     replayable = True
     anchored = True
 
-    strength: float = option(2.0, "λ", at_least=0)
+    strength: float = option(2.0, "λ", at_least=0, search=(0.01, 100))
     samples: int | None = option(200, "examples that Ω is computed from; None is all", at_least=1)
 
     @hookimpl

@@ -30,9 +30,9 @@ class Nullspace(Strategy):
     resets_weights = True
 
     rank: int = option(32, "rank of each task's update", at_least=1)
-    damp: float = option(1.0, "how firmly earlier inputs are avoided; 0 is the control", at_least=0)
+    damp: float = option(1.0, "how firmly earlier inputs are avoided; 0 is the control", at_least=0, search=(0.03, 30))
     output_damp: float = option(10.0, "the same for earlier outputs, as a multiple of damp", at_least=0)
-    lr: float = option(2e-3, "learning rate of A and B", at_least=0)
+    lr: float = option(2e-3, "learning rate of A and B", at_least=0, search=(2e-4, 1e-2))
     samples: int = option(512, "examples that a task's C and G are computed from", at_least=1)
     refit: int = option(100, "full-batch updates of a task's own output layer, after the task", at_least=0)
     targets: list[str] | str | None = option("all", 'layer names, or "all"; None is query and value')

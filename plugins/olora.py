@@ -22,7 +22,7 @@ class OLoRA(LoRA):
     resets_weights = True
 
     alpha: float = option(32.0, "each update is scaled by alpha / rank", above=0)
-    strength: float = option(0.5, "λ₁", at_least=0)
+    strength: float = option(0.5, "λ₁", at_least=0, search=(0.01, 5))
 
     @hookimpl
     def before_task(self, run: Run) -> None:

@@ -19,7 +19,7 @@ class R3F(Strategy):
     name = "r3f"
     replayable = True
 
-    strength: float = option(1.0, "λ", at_least=0)
+    strength: float = option(1.0, "λ", at_least=0, search=(0.1, 10))
     sigma: float = option(1e-5, "σ, the size of the noise", at_least=0)
     noise: Literal["uniform", "normal"] = option("uniform", "U(−σ, σ) or N(0, σ²)")
 

@@ -13,7 +13,7 @@ class Replay(Remembering):
     name = "replay"
     replayable = True
 
-    per_batch: int = option(8, "kept examples added to each batch", at_least=0)
+    per_batch: int = option(8, "kept examples added to each batch", at_least=0, search=[4, 8, 16])
     protect: str | None = option(None, "a reference set, treated as a task that came first")
 
     @property

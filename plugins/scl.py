@@ -20,7 +20,7 @@ class SCL(Strategy):
     name = "scl"
     replayable = True
 
-    strength: float = option(1.0, "λ", at_least=0)
+    strength: float = option(1.0, "λ", at_least=0, search=(0.1, 10))
     tau: float = option(0.3, "τ, the temperature", above=0)
 
     @hookimpl

@@ -19,7 +19,7 @@ class SI(Strategy):
     replayable = True
     anchored = True
 
-    strength: float = option(1.0, "λ, which is twice the paper's c", at_least=0)
+    strength: float = option(1.0, "λ, which is twice the paper's c", at_least=0, search=(0.01, 100))
     xi: float = option(1e-6, "ξ, which bounds the importance of a weight that hardly moved", above=0)
 
     @hookimpl

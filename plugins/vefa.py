@@ -50,7 +50,7 @@ class VeFA(Strategy):
     selects_weights = True
 
     targets: list[str] | str | None = option(None, 'layer names, or "all"; None is query and value')
-    lr: float = option(1e-2, "learning rate of k", at_least=0)
+    lr: float = option(1e-2, "learning rate of k", at_least=0, search=(1e-3, 1e-1))
     weight_decay: float = option(0.0, "pulls k to 0, and so the layer back to W₀", at_least=0)
     max_scale: float | None = option(None, "bound on ‖k‖∞, and so on each layer's damage", at_least=0)
 

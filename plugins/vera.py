@@ -24,7 +24,7 @@ class VeRA(Strategy):
     rank: int = option(256, "rank of the random update", at_least=1)
     d_initial: float = option(0.1, "the value at which d starts")
     targets: list[str] | str | None = option(None, 'layer names, or "all"; None is query and value')
-    lr: float = option(1e-2, "learning rate of b and d", at_least=0)
+    lr: float = option(1e-2, "learning rate of b and d", at_least=0, search=(1e-3, 1e-1))
     weight_decay: float = option(0.0, "on b and d", at_least=0)
 
     @hookimpl

@@ -17,7 +17,9 @@ class WiSEFT(Strategy):
     name = "wise_ft"
     replayable = True
 
-    alpha: float = option(0.5, "α: 0 is the model as it came, and 1 the trained one", at_least=0, at_most=1)
+    alpha: float = option(
+        0.5, "α: 0 is the model as it came, and 1 the trained one", at_least=0, at_most=1, search=(0.2, 1)
+    )
 
     @hookimpl
     def check_task(self, run: Run) -> None:

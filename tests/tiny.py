@@ -84,7 +84,9 @@ def save_tokenizer(folder, *, chat=False, ends=False, pads=True):
     )
     core.train_from_iterator(["\nAnswer: yes no user assistant a photo of x y z"], trainer)
     if ends:
-        core.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 3)])
+        core.post_processor = processors.TemplateProcessing(
+            single="$A </s>", pair="$A </s> $B </s>", special_tokens=[("</s>", 3)]
+        )
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="</s>", pad_token="<pad>" if pads else None
     )

@@ -1,7 +1,7 @@
 """Causal language models, such as GPT-2 and Llama. A classification head reads a text's last token."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import transformers
@@ -42,7 +42,7 @@ class CausalModel(GenerativeModel):
         self.packs = config.model_type in PACKED_CAUSAL_FAMILIES and not windowed and self._packing_is_exact()
 
     @classmethod
-    def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32") -> "CausalModel":
+    def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
         with loading(model_id):
             config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
             classifier = None
@@ -50,12 +50,17 @@ class CausalModel(GenerativeModel):
                 auto_class = transformers.AutoModelForSequenceClassification
                 classifier, _ = load_stock(auto_class, model_id, config, revision, dtype)
             stock, missing = load_stock(transformers.AutoModelForCausalLM, model_id, config, revision, dtype)
-            return cls(stock, load_tokenizer(model_id, revision), missing, classifier)
+            return cls(stock, tokenizer or load_tokenizer(model_id, revision), missing, classifier)
 
     def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Encoded]:
         if self._missing and task.kind.own_head(task.name):
             raise UserError(f"{self.name} came without {self._missing[0]}, so it cannot run {task.kind.name}.")
         return super().encode(task, inputs, targets)
+
+    def asked(self, task: Task, prompt: Prompt) -> tuple[str, bool]:
+        chat = self._chat if task.settings.chat else None
+        text, replies = chat.write(prompt, "?") if chat else dialogue.plain(prompt, "?", "")
+        return text[: replies[-1].start], not chat
 
     def room_to_write(self, inputs: Sequence[Encoded]) -> int:
         return self._most_tokens - max(len(encoded.prompt) for encoded in inputs)
@@ -70,17 +75,17 @@ class CausalModel(GenerativeModel):
         if not task.kind.per_token:
             return [Passage(tokens(row["input_ids"])) for row in self._tokenized(texts, task.settings.max_length)]
         # After the token that begins a document, so that the text's first token is predicted too.
-        begin = self._tokenizer.convert_tokens_to_ids(self._tokenizer.bos_token or self._tokenizer.eos_token)
+        begin = self.tokenizer.convert_tokens_to_ids(self.tokenizer.bos_token or self.tokenizer.eos_token)
         rows = (row["input_ids"] for row in self._tokenized(texts, task.settings.max_length, add_special_tokens=False))
         return [Passage(tokens([begin, *ids[:-1]]), np.arange(len(ids)), tokens(ids)) for ids in rows]
 
     def _answered(self, task: Task, prompt: Prompt, answer: str, *, ranked: bool) -> tuple[Passage, np.ndarray]:
-        chat, end_token = self._chat if task.settings.chat else None, self._tokenizer.eos_token
+        chat, end_token = self._chat if task.settings.chat else None, self.tokenizer.eos_token
         text, replies = chat.write(prompt, answer) if chat else dialogue.plain(prompt, answer, end_token)
         if ranked:
             text, replies = text[: replies[-1].end_of_content], replies[-1:]
         # As one text, since a tokenizer may split its parts otherwise than the whole.
-        row = self._tokenizer(text, add_special_tokens=not chat, return_offsets_mapping=True, verbose=False)
+        row = self.tokenizer(text, add_special_tokens=not chat, return_offsets_mapping=True, verbose=False)
         ids, (starts, ends) = tokens(row["input_ids"]), np.transpose(row["offset_mapping"])
         in_reply = [(ends > reply.start) & (starts < reply.end) for reply in replies]
         last = np.flatnonzero(in_reply[-1][1:]) + 1

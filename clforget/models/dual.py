@@ -1,7 +1,7 @@
 """Dual encoders, such as CLIP and SigLIP, which classify an image by comparing it with a prompt for each label."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import transformers
@@ -44,14 +44,14 @@ class DualEncoder(Pretrained):
         self.fingerprint = fingerprint_of(stock)
         self.representation_size = config.vision_config.hidden_size
         self._family = DUAL_FAMILIES[config.model_type]
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
 
     @classmethod
-    def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32") -> "DualEncoder":
+    def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
         with loading(model_id):
             config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
             stock, _ = load_stock(transformers.AutoModel, model_id, config, revision, dtype)
-            return cls(stock, load_tokenizer(model_id, revision))
+            return cls(stock, tokenizer or load_tokenizer(model_id, revision))
 
     def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> Sequence[Prompted]:
         check_fits(self.name, self._config.vision_config, inputs[0])
@@ -59,7 +59,7 @@ class DualEncoder(Pretrained):
             return _WithPrompts(inputs, {})
         assert task.head is not None
         longest = self._config.text_config.max_position_embeddings
-        ids = self._tokenizer(
+        ids = self.tokenizer(
             list(task.class_prompts), padding=self._family.padding, truncation=True, max_length=longest
         )["input_ids"]
         return _WithPrompts(inputs, {task.head: torch.tensor(ids)})

@@ -33,7 +33,7 @@ class GenerativeModel(TokenModel):
         self.backbone = stock.eval()
         self.fingerprint = fingerprint_of(stock)
         self.representation_size = stock.get_output_embeddings().in_features
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._end_ids = list(dict.fromkeys(end_ids))
         self._padding_id = end_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         # The model's own configuration may ask for sampling or penalties, and a score must not depend on those.
@@ -50,6 +50,10 @@ class GenerativeModel(TokenModel):
     @abstractmethod
     def _answered(self, task: Task, prompt: Prompt, answer: str, *, ranked: bool) -> tuple[Passage, np.ndarray]:
         """The passage that teaches `answer`, and the prompt's tokens. A `ranked` answer has no end token."""
+
+    def asked(self, task: Task, prompt: Prompt) -> tuple[str, bool]:
+        """The text that the model is given for `prompt`, and whether the tokenizer adds its special tokens to it."""
+        return str(prompt), True
 
     def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Encoded]:
         if not task.kind.prompted:
@@ -94,7 +98,7 @@ class GenerativeModel(TokenModel):
 
     def _text(self, ids: list[int], stop: str | None) -> str:
         end = next((position for position, token in enumerate(ids) if token in self._end_ids), len(ids))
-        text = self._tokenizer.decode(ids[:end], skip_special_tokens=True).strip()
+        text = self.tokenizer.decode(ids[:end], skip_special_tokens=True).strip()
         return text.partition(stop)[0].strip() if stop else text
 
 

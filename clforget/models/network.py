@@ -36,7 +36,6 @@ class Network(nn.Module):
         self.fixed_heads: dict[str, Head] = {}
         #: A strategy's body for all heads, and its width.
         self._head_body: tuple[nn.Module, int] | None = None
-        self._mean_target_tokens: dict[Task, float] = {}
         self._mixed_precision = precision(pretrained, device) == "bf16"
         self._substitutes: Mapping[str, Tensor] = {}
         self._recomputes = False
@@ -63,6 +62,10 @@ class Network(nn.Module):
     def replace_heads(self, body: nn.Module, width: int) -> None:
         self.heads.clear()
         self._head_body = body, width
+
+    @property
+    def has_stock_heads(self) -> bool:
+        return self._head_body is None
 
     def outputs(self, task: Task) -> dict[str, int]:
         """The head's output for each of the task's labels."""
@@ -104,6 +107,11 @@ class Network(nn.Module):
             weights=self._send(torch.tensor(sizes) / sum(sizes)) if any(t.kind.per_token for t in tasks) else None,
             smoothing=self._send(torch.tensor(smoothing)) if any(smoothing) else None,
         )
+
+    def mean_target_tokens(self, task: Task) -> float:
+        if task.mean_target_tokens is None:
+            task.mean_target_tokens = fmean(map(self.pretrained.target_tokens, task.train or task.test))
+        return task.mean_target_tokens
 
     def forward(self, batch: Batch) -> Output:
         if len(batch) > 1:
@@ -216,12 +224,9 @@ class Network(nn.Module):
 
     def _size(self, example: Example) -> float:
         """Within a task every target token counts the same, and between tasks every example does on average."""
-        task, count = example.task, self.pretrained.target_tokens
-        if not task.kind.per_token:
+        if not example.task.kind.per_token:
             return 1.0
-        if task not in self._mean_target_tokens:
-            self._mean_target_tokens[task] = fmean(map(count, task.train or task.test))
-        return count(example) / self._mean_target_tokens[task]
+        return self.pretrained.target_tokens(example) / self.mean_target_tokens(example.task)
 
     def _send(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor

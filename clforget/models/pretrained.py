@@ -42,6 +42,7 @@ class Pretrained(ABC):
     fingerprint: str
     #: The trained head that it came with, from which a shared head starts.
     own_head: Head | None = None
+    tokenizer: Any = None
     #: The parts of the backbone that follow its last hidden state, where no adapter goes.
     head_paths: tuple[str, ...] = ()
 

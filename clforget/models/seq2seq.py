@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import transformers
@@ -34,13 +34,13 @@ class Seq2SeqModel(GenerativeModel):
         self.packs = self._packing_is_exact()
 
     @classmethod
-    def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32") -> "Seq2SeqModel":
+    def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
         with loading(model_id):
             config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
             stock, missing = load_stock(transformers.AutoModelForSeq2SeqLM, model_id, config, revision, dtype)
             if missing:
                 raise UserError(f"{model_id} is not a whole encoder-decoder: it came without {missing[0]}.")
-            return cls(stock, load_tokenizer(model_id, revision))
+            return cls(stock, tokenizer or load_tokenizer(model_id, revision))
 
     def new_head(self) -> Head:
         size, dropout = self.representation_size, self._config.classifier_dropout
@@ -59,11 +59,11 @@ class Seq2SeqModel(GenerativeModel):
 
     def _answered(self, task: Task, prompt: Prompt, answer: str, *, ranked: bool) -> tuple[Passage, np.ndarray]:
         limit = task.settings.max_length
-        asked = tokens(self._tokenizer(str(prompt), verbose=False)["input_ids"])
+        asked = tokens(self.tokenizer(str(prompt), verbose=False)["input_ids"])
         source = asked[kept_of_prompt(len(asked), limit)]
-        whole = self._tokenizer(answer, add_special_tokens=False, verbose=False)["input_ids"]
+        whole = self.tokenizer(answer, add_special_tokens=False, verbose=False)["input_ids"]
         if not (ranked and whole):
-            whole.append(self._tokenizer.eos_token_id)
+            whole.append(self.tokenizer.eos_token_id)
         ids, cut = whole[:limit], max(len(asked), len(whole)) > limit
         return Passage(self._shifted(ids), np.arange(len(ids)), tokens(ids), source=source, cut=cut), source
 

@@ -23,13 +23,24 @@ F = TypeVar("F", bound=Family)
 
 
 @contextmanager
-def loading(model_id: str) -> Iterator[None]:
-    """Around `from_pretrained`: silence its report on the new head, and make a failure readable."""
+def silenced() -> Iterator[None]:
+    """Without transformers' progress bars, and its report on a new head."""
     verbosity, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        with Stream("loading").active():  # weights missing from the checkpoint are the same every time
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if bars:
+            transformers.logging.enable_progress_bar()
+
+
+@contextmanager
+def loading(model_id: str) -> Iterator[None]:
+    """Around `from_pretrained`, to make a failure readable."""
+    try:
+        with silenced(), Stream("loading").active():  # weights missing from the checkpoint are the same every time
             yield
     except UserError:
         raise
@@ -37,10 +48,6 @@ def loading(model_id: str) -> Iterator[None]:
         raise UserError(
             f"model {model_id!r} could not be loaded. Check the id or folder, and the network.\n  {first_line(error)}"
         ) from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-        if bars:
-            transformers.logging.enable_progress_bar()
 
 
 def family_of(config: Any, families: Mapping[str, F], modality: str) -> F:

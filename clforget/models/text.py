@@ -1,7 +1,7 @@
 """Text encoders. A head reads a text's first token, and the model's own head fills in masked ones."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import transformers
@@ -28,7 +28,7 @@ class TextModel(StockModel, TokenModel):
         if masked is not None:
             self.backbone, self.head_paths = masked.eval(), outside_base_model(masked)
             self.fingerprint = digest(self.fingerprint, *masked.state_dict().values())
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._padding_id = config.pad_token_id or 0
         self._first_position = self._padding_id + 1 if family.positions_follow_padding else 0
         self._most_tokens = config.max_position_embeddings - self._first_position
@@ -36,11 +36,11 @@ class TextModel(StockModel, TokenModel):
         self.packs = family.packs and self._packing_is_exact()
 
     @classmethod
-    def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32") -> "TextModel":
+    def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
         with loading(model_id):
             config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
             family_of(config, TEXT_FAMILIES, "text")
-            tokenizer = load_tokenizer(model_id, revision)
+            tokenizer = tokenizer or load_tokenizer(model_id, revision)
             auto_class = transformers.AutoModelForSequenceClassification
             stock, missing = load_stock(auto_class, model_id, config, revision, dtype)
             # Whether or not a task needs it, so that a probe added later finds the same model.
@@ -71,7 +71,7 @@ class TextModel(StockModel, TokenModel):
         count = max(1, round(MASKED_SHARE * len(words)))
         reads = np.sort(np.random.default_rng(passage.ids.tolist()).permutation(words)[:count])
         ids = passage.ids.copy()
-        ids[reads] = self._tokenizer.mask_token_id
+        ids[reads] = self.tokenizer.mask_token_id
         return passage._replace(ids=ids, reads=reads, targets=passage.ids[reads])
 
     def _run(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Any:

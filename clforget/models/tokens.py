@@ -31,7 +31,6 @@ class TokenModel(Pretrained):
     _first_position = 0
     _padding_id = 0
     _most_tokens: int
-    _tokenizer: Any
 
     @abstractmethod
     def _run(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Any:
@@ -125,7 +124,7 @@ class TokenModel(Pretrained):
         """`texts` are single ones, or pairs."""
         for start in range(0, len(texts), TEXTS_AT_ONCE):
             chunk = [texts[index] for index in range(start, min(start + TEXTS_AT_ONCE, len(texts)))]
-            rows = self._tokenizer(chunk, truncation=True, max_length=min(max_length, self._most_tokens), **options)
+            rows = self.tokenizer(chunk, truncation=True, max_length=min(max_length, self._most_tokens), **options)
             yield from (dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True))
 
     @torch.no_grad()

@@ -11,8 +11,13 @@ from clforget.training import loop
 
 
 class Reporter:
-    def __init__(self, *, quiet: bool) -> None:
+    def __init__(self, *, quiet: bool, scores: bool = True) -> None:
         self._console = Console(stderr=True, quiet=quiet, highlight=False)
+        self._scores = scores
+
+    def brief(self) -> "Reporter":
+        """One that shows the bars, and no line for each task."""
+        return Reporter(quiet=self._console.quiet, scores=False)
 
     @contextmanager
     def training(self, title: str) -> Iterator[loop.Progress]:
@@ -35,4 +40,9 @@ class Reporter:
     def scored(self, title: str, scores: Mapping[str, float | None], *, found_done: bool) -> None:
         listed = ", ".join(f"{name} {score:.3f}" for name, score in scores.items() if score is not None)
         line = Text.assemble((title, "bold"), " (from its checkpoint)" if found_done else "", f": {listed}")
-        self._console.print(line, soft_wrap=True)
+        if self._scores:
+            self._console.print(line, soft_wrap=True)
+
+    def tried(self, title: str, score: float | None) -> None:
+        outcome = "diverged" if score is None else f"{score:.3f} on validation"
+        self._console.print(Text.assemble((title, "bold"), f": {outcome}"), soft_wrap=True)

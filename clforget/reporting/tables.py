@@ -1,25 +1,21 @@
 """Tables for the terminal. Users' names go in as `Text`, so that brackets in them are never markup."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean, stdev
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from clforget.tasks.metrics import INVERSE_SCALE, SHARE_SCALES, UNIT_SCALE
+from clforget.evidence.comparison import Comparison, compare
+from clforget.reporting.table_files import metrics_of
+from clforget.reporting.units import HEADINGS, Units, caption
+from clforget.tasks.metrics import UNIT_SCALE
 from clforget.tracking.results import Results, RunResult
 
-SUMMARY_COLUMNS = {
-    "average": "average",
-    "learning": "learning",
-    "forgetting": "forgetting",
-    "forward_transfer": "forward",
-    "robustness": "robustness",
-    "validation_average": "validation",
-}
 MOST_LABELS_SHOWN = 6
 
 
@@ -31,39 +27,67 @@ def by_order_and_strategy(results: Results) -> dict[str, dict[str, list[RunResul
 
 
 def results_tables(results: Results) -> Iterator[Table]:
-    """For each order, or for all independent tasks at once: the summary and, where they add to it, the scores."""
+    """For each order, or for all independent tasks at once: the summary and, where they add to it, the scores.
+
+    The differences from the first strategy, over all orders, come last.
+    """
     orders = by_order_and_strategy(results)
     for group in [orders] if results.independent else [{name: runs} for name, runs in orders.items()]:
         runs = [run for strategies in group.values() for seeds in strategies.values() for run in seeds]
         tasks = "each task alone" if results.independent else " → ".join(runs[0].order)
-        scales = {results.scales[metric] for metric in results.score_metrics.values()}
-        yield _summary_table(f"{results.scenario}: {tasks}", runs, scales)
+        yield _summary_table(f"{results.scenario}: {tasks}", replace(results, runs=runs))
         metrics = [metric for by_metric in runs[0].scores_by_metric.values() for metric in by_metric]
         plain = len(metrics) == len(runs[0].order) and all(results.scales[metric] == UNIT_SCALE for metric in metrics)
         if results.independent or not plain:
             yield _scores_table(group, results)
+    if len(orders) > 1 and not results.independent:
+        yield _summary_table(f"{results.scenario}: the mean of {len(orders)} orders", results)
+    if len({run.strategy for run in results.runs}) > 1:
+        yield _differences_table(results, compare(results))
 
 
-def _summary_table(title: str, runs: Sequence[RunResult], scales: set[str]) -> Table:
-    """A row a strategy. A seed's independent tasks are averaged, and their seconds added."""
-    strategies: dict[str, dict[int, list[RunResult]]] = defaultdict(lambda: defaultdict(list))
-    for run in runs:
-        strategies[run.strategy][run.seed].append(run)
-    percent, count = scales.issubset(SHARE_SCALES), len({run.seed for run in runs})
-    shown = [name for name in SUMMARY_COLUMNS if any(run.metrics.get(name) is not None for run in runs)]
+def _summary_table(title: str, results: Results) -> Table:
+    standings, units = list(compare(results).standings.values()), Units.of(results)
+    metrics, validated = metrics_of(standings), any(s.validation_average is not None for s in standings)
     table = _table(title, "strategy")
-    notes = ["scores in %" if percent else "errors are negated, so a higher average is better"]
-    notes += ["perplexity enters as its inverse"] * (INVERSE_SCALE in scales)
-    notes.append(f"mean ± standard deviation over {count} seeds" if count > 1 else "one seed")
-    table.caption = "; ".join(notes)
-    for heading in [*(SUMMARY_COLUMNS[name] for name in shown), "weights", "stored MB", "seconds"]:
+    table.caption = caption(results)
+    for heading in [
+        *(HEADINGS[name] for name in metrics),
+        *["validation"] * validated,
+        "weights",
+        "stored MB",
+        "seconds",
+    ]:
         table.add_column(heading, justify="right", no_wrap=True)
-    for strategy, seeds in strategies.items():
-        cells = [_spread([_mean_of(own, name) for own in seeds.values()], percent) for name in shown]
-        seconds = fmean(sum(run.train_seconds for run in own) for own in seeds.values())
-        weights = next(iter(seeds.values()))[0].trainable_parameters
-        stored = max(run.state_bytes for own in seeds.values() for run in own) / 1e6
-        table.add_row(Text(strategy), *cells, f"{weights:,}", f"{stored:.2f}", f"{seconds:.0f}")
+    for own in standings:
+        cells = [units.interval(own.estimates.get(name)) for name in metrics]
+        cells += [units.number(own.validation_average)] * validated
+        costs = f"{own.trainable_parameters:,}", f"{own.state_bytes / 1e6:.2f}", f"{own.train_seconds:.0f}"
+        table.add_row(Text(own.strategy), *cells, *costs)
+    return table
+
+
+def _differences_table(results: Results, comparison: Comparison) -> Table:
+    others = [standing for name, standing in comparison.standings.items() if name != comparison.baseline]
+    metrics = [name for name in ("average", "forgetting", "robustness") if name in metrics_of(others)][:2]
+    table = _table(f"Paired differences from {comparison.baseline}", "strategy")
+    for name in metrics:
+        table.add_column(name, justify="right", no_wrap=True)
+        table.add_column("")
+    for standing in others:
+        gaps = [standing.differences.get(name) for name in metrics]
+        cells = [(Units.of(results).interval(gap, signed=True), gap.verdict if gap else "") for gap in gaps]
+        table.add_row(Text(standing.strategy), *(cell for pair in cells for cell in pair))
+    return table
+
+
+def audit_table(title: str, rows: Iterable[Sequence[str]]) -> Table:
+    table = _table(title, "name", "role", "score")
+    for heading in ("base", "tuned", "change", "worse", "better", "may drop by"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.caption = "± is a 95% interval over the test examples; worse and better count examples"
+    for row in rows:
+        table.add_row(*map(Text, row))
     return table
 
 
@@ -76,14 +100,11 @@ def _scores_table(orders: Mapping[str, Mapping[str, Sequence[RunResult]]], resul
         for name, by_metric in next(iter(strategies.values()))[0].scores_by_metric.items():
             for metric, series in by_metric.items():
                 ends = [[run.scores_by_metric[name][metric][-1] for run in seeds] for seeds in strategies.values()]
-                cells = [_spread(values, results.scales[metric] == UNIT_SCALE) for values in [series[:1], *ends]]
+                cells = [
+                    Units(results.scales[metric] == UNIT_SCALE).number(_mean(values)) for values in [series[:1], *ends]
+                ]
                 table.add_row(*[Text(order)] * (len(orders) > 1), Text(name), metric, *cells)
     return table
-
-
-def _mean_of(runs: Sequence[RunResult], metric: str) -> float | None:
-    present = [value for run in runs if (value := run.metrics.get(metric)) is not None]
-    return fmean(present) if present else None
 
 
 def check_table(report: Mapping[str, Any]) -> Table:
@@ -113,7 +134,8 @@ def catalog_tables(catalog: Mapping[str, Any]) -> Iterator[Table]:
             table.add_row(Text(name, "bold"), Text(entry["description"], style), Text(entry["origin"]))
             for option, about in (options or {}).items():
                 default = repr(about["default"]) if "default" in about else "(required)"
-                table.add_row(Text(f"  {option}={default}"), Text(about["description"]))
+                searched = f" (tuned over {about['search']})" if about["search"] else ""
+                table.add_row(Text(f"  {option}={default}"), Text(about["description"] + searched))
         if entries:
             yield table
 
@@ -126,9 +148,6 @@ def _table(title: str, *headings: str) -> Table:
     return table
 
 
-def _spread(values: Sequence[float | None], percent: bool) -> str:
-    present = [value * (100 if percent else 1) for value in values if value is not None]
-    digits = 1 if percent else 3
-    if not present:
-        return "–"
-    return f"{fmean(present):z.{digits}f}" + (f"±{stdev(present):.{digits}f}" if len(present) > 1 else "")
+def _mean(values: Sequence[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from clforget.models.generative import GenerativeModel
 from clforget.models.network import Network
 from clforget.tasks.choice import ABSENT
+from clforget.tasks.settings import Decoding
 from clforget.tasks.task import Example, Task
 from clforget.training.learner import Learner
 
@@ -44,15 +45,20 @@ def log_likelihoods(learner: Learner, task: Task, examples: Sequence[Example]) -
 def texts(learner: Learner, task: Task, examples: Sequence[Example]) -> list[str]:
     model = learner.network.pretrained
     assert isinstance(model, GenerativeModel)
-    wanted = task.decoding.max_new_tokens or max(map(model.target_tokens, examples)) * 3 // 2 + 4
-    room = model.room_to_write([example.input for example in examples])
-    decoding = replace(task.decoding, max_new_tokens=min(wanted, room))
+    decoding = decoding_for(model, task, examples)
 
     def work(network: Network, chunk: Sequence[Example]) -> list[str]:
         with network.autocast():
             return model.generate(network.backbone, [example.input for example in chunk], decoding)
 
     return _in_batches(learner, task, examples, work, max(1, task.settings.batch_size * BATCH_FACTOR // decoding.beams))
+
+
+def decoding_for(model: GenerativeModel, task: Task, examples: Sequence[Example]) -> Decoding:
+    """The task's, with its number of tokens settled."""
+    wanted = task.decoding.max_new_tokens or max(map(model.target_tokens, examples)) * 3 // 2 + 4
+    room = model.room_to_write([example.input for example in examples])
+    return replace(task.decoding, max_new_tokens=min(wanted, room))
 
 
 def _in_batches(

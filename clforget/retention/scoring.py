@@ -1,11 +1,13 @@
 """Predictions and scores of one task or probe, at one point in the sequence."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from clforget.errors import UserError
+from clforget.errors import Diverged
+from clforget.models.head import VALUE
 from clforget.retention import inference, ridge
 from clforget.tasks.kind import Form
 from clforget.tasks.labels import match_labels
@@ -17,7 +19,9 @@ Predictions = Mapping[Form, list[Any]]
 
 
 def predict(learner: Learner, task: Task, examples: Sequence[Example], *, probe: bool) -> Predictions | None:
-    """None if no trained head can answer."""
+    """None if no trained head can answer, or there is nothing to ask."""
+    if not examples:
+        return None
     predictions = {form: _answers(learner, task, examples, form, probe=probe) for form in task.forms}
     return {form: answers for form, answers in predictions.items() if answers is not None} or None
 
@@ -27,6 +31,14 @@ def score(task: Task, examples: Sequence[Example], predictions: Predictions | No
         return {metric.name: None for metric in task.metrics}
     targets = [example.target for example in examples]
     return {metric.name: metric(targets, predictions[metric.form], task.labels) for metric in task.metrics}
+
+
+def validation_score(learner: Learner, task: Task) -> float:
+    """Of a task that has begun, with higher meaning better."""
+    only_first = replace(task, metrics=task.metrics[:1])
+    (value,) = score(only_first, task.validation, predict(learner, only_first, task.validation, probe=False)).values()
+    assert value is not None
+    return task.metrics[0].oriented(value)
 
 
 def agreement(task: Task, before: Predictions | None, now: Predictions | None) -> float | None:
@@ -62,7 +74,7 @@ def _answers(learner: Learner, task: Task, examples: Sequence[Example], form: Fo
 def _labels_of_head(learner: Learner, task: Task, *, probe: bool) -> list[str] | None:
     """The head's labels, as the task spells them, if it is ready to answer."""
     head = learner.network.head(task.head)
-    if head is None:
+    if head is None or task.kind.has_labels == (head.labels == [VALUE]):
         return None
     outputs = match_labels(task.labels, head.labels)
     # A task waits until the head has all its labels. A golden set is scored as soon as the head has any.
@@ -81,5 +93,5 @@ def _fit_and_predict(learner: Learner, probe: Task, examples: Sequence[Example])
 
 def _finite(outputs: Tensor) -> Tensor:
     if not outputs.isfinite().all():
-        raise UserError("training diverged: the model's outputs are not finite. Lower the learning rate.")
+        raise Diverged("training diverged: the model's outputs are not finite. Lower the learning rate.")
     return outputs

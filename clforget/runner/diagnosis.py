@@ -50,20 +50,14 @@ class Diagnosis:
         layers = {}
         if "layers" in self.wanted and checkpoint.folder != untouched.folder:
             layers = self._layers(checkpoint, learner)
-            for name, by_layer in layers.items():
-                ours = name.split("/")[0] in ("intruders", "damage", "intruder_damage")
-                values[name] = sum(by_layer.values()) if ours else max(by_layer.values(), default=None)
+            values |= totals(layers)
         for task, series in predictions.items() if "agreement" in self.wanted else ():
             values[f"agreement/{task.name}"] = agreement(task, series[0], series[-1])
         for task in self._sequence.scored:
             if {"geometry", "tsne"} & set(self.wanted) and not checkpoint.features_path(_key(task)).exists():
-                checkpoint.save_features(_key(task), inference.representations(learner(), task, _shown(task)))
+                checkpoint.save_features(_key(task), inference.representations(learner(), task, shown(task)))
             if "geometry" in self.wanted:
-                before, now = untouched.features(_key(task)), checkpoint.features(_key(task))
-                labels = _labels(task)
-                values[f"alignment/{task.name}"] = geometry.alignment(now, labels) if labels else None
-                values[f"uniformity/{task.name}"] = geometry.uniformity(now)
-                values[f"drift/{task.name}"] = float(geometry.drift_distances(before, now).mean())
+                values |= geometry_of(task, untouched.features(_key(task)), checkpoint.features(_key(task)))
         return {name: value for name, value in values.items() if value is not None}, layers
 
     def plot(self, untouched: Checkpoint, runs: Sequence[RunResult], out: Path, prefix: str) -> Iterator[Path]:
@@ -97,13 +91,32 @@ class Diagnosis:
         return kept["layers"]
 
 
+def totals(layers: LayerValues) -> dict[str, float | None]:
+    """Our own quantities add up over the layers. Of a strategy's, the largest is taken."""
+    added = ("intruders", "damage", "intruder_damage")
+    return {
+        name: sum(by_layer.values()) if name.split("/")[0] in added else max(by_layer.values(), default=None)
+        for name, by_layer in layers.items()
+    }
+
+
+def geometry_of(task: Task, before: np.ndarray, now: np.ndarray) -> dict[str, float | None]:
+    """From the representations of the examples that are `shown`."""
+    labels = _labels(task)
+    return {
+        f"alignment/{task.name}": geometry.alignment(now, labels) if labels else None,
+        f"uniformity/{task.name}": geometry.uniformity(now),
+        f"drift/{task.name}": float(geometry.drift_distances(before, now).mean()),
+    }
+
+
 def _key(task: Task) -> str:
     return digest(task.kind.name, task.fingerprints["test"])
 
 
-def _shown(task: Task) -> list[Example]:
+def shown(task: Task) -> list[Example]:
     return spread(task.test, EXAMPLES_FOR_GEOMETRY)
 
 
 def _labels(task: Task) -> list[str] | None:
-    return [example.target for example in _shown(task)] if task.kind.has_labels else None
+    return [example.target for example in shown(task)] if task.kind.has_labels else None

@@ -20,34 +20,48 @@ from clforget.scenario.experiences import first_input
 from clforget.tasks.prompt import Prompt
 
 
-def load_model(benchmark: Any, model: str | Path | nn.Module | None, head: str | None) -> Pretrained:
-    """`model`, or else the one that the benchmark's scenario names."""
+def load_model(
+    benchmark: Any, model: str | Path | nn.Module | None, head: str | None
+) -> tuple[Pretrained, dict[str, Any] | None]:
+    """`model`, or else the one that the benchmark's scenario names. Unless it is a module, how to load it again."""
     sample = first_input(benchmark)
     reads_text = isinstance(sample, str | tuple | Prompt)
     if isinstance(model, nn.Module):
         if reads_text or hasattr(model, "save_pretrained"):
             raise UserError("give a transformers model by its hub id, or by the folder it was saved to.")
-        return PlainModel(model, head, sample)
+        return PlainModel(model, head, sample), None
     if head is not None:
         raise UserError("head= names a part of an nn.Module. A transformers model has its stock head.")
     scenario = getattr(benchmark, "description", None)
     if model is not None:
-        source = (str(model), None, "float32")
+        name, revision, dtype = str(model), None, "float32"
     elif scenario:
-        source = (scenario.model_source, scenario.model.revision, scenario.model.dtype)
+        name, revision, dtype = scenario.model_source, scenario.model.revision, scenario.model.dtype
     else:
         raise UserError("an Avalanche benchmark needs model=: an nn.Module, a hub id or a folder.")
-    with loading(source[0]):
-        config = transformers.AutoConfig.from_pretrained(source[0], revision=source[1])
-    if not reads_text:
-        return DualEncoder.load(*source) if config.model_type in DUAL_FAMILIES else ImageModel.load(*source)
+    source = {
+        "id": str(Path(name).resolve()) if Path(name).is_dir() else name,
+        "revision": revision,
+        "dtype": dtype,
+        "modality": "text" if reads_text else "image",
+        "image_size": scenario.model.image_size if scenario else None,
+    }
+    return load_source(source | {"id": name}), source
+
+
+def load_source(source: dict[str, Any], tokenizer: Any = None) -> Pretrained:
+    """`tokenizer` stands in for the model's own."""
+    place = source["id"], source["revision"], source["dtype"]
+    with loading(source["id"]):
+        config = transformers.AutoConfig.from_pretrained(source["id"], revision=source["revision"])
+    if source["modality"] == "image":
+        return DualEncoder.load(*place, tokenizer) if config.model_type in DUAL_FAMILIES else ImageModel.load(*place)
     if config.model_type in SEQ2SEQ_FAMILIES:
-        return Seq2SeqModel.load(*source)
+        return Seq2SeqModel.load(*place, tokenizer)
+    return (CausalModel if is_causal(config) else TextModel).load(*place, tokenizer)
+
+
+def is_causal(config: Any) -> bool:
     # Encoders are listed among the causal models too, since they can serve as decoders.
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not _is_encoder(config):
-        return CausalModel.load(*source)
-    return TextModel.load(*source)
-
-
-def _is_encoder(config: Any) -> bool:
-    return getattr(config, "is_encoder_decoder", False) or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    encodes = getattr(config, "is_encoder_decoder", False) or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not encodes

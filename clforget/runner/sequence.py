@@ -1,7 +1,7 @@
 """One run: a strategy and a seed, through one order of tasks."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import takewhile
@@ -11,26 +11,26 @@ from typing import Any
 
 import torch
 
-from clforget.code_hashing import source_of
 from clforget.errors import within
 from clforget.hashing import digest
 from clforget.models.network import precision
 from clforget.models.pretrained import Pretrained
 from clforget.recipe import Recipe
 from clforget.reporting.progress import Reporter
-from clforget.retention.scoring import Predictions, oriented, predict, score
+from clforget.retention.scoring import Predictions, oriented, predict, score, validation_score
 from clforget.retention.summary import summarise
-from clforget.runner.diagnosis import Diagnosis, spread
+from clforget.runner.diagnosis import Diagnosis
+from clforget.runner.memory import MemoryMeter
+from clforget.runner.records import keep_records
 from clforget.scenario.experiences import TaskSequence
-from clforget.tasks.task import SHARED_HEAD, Task
-from clforget.tracking.checkpoints import Checkpoint, boundary_keys, resume, scoring_key, training_key
-from clforget.tracking.files import safe_name
+from clforget.tasks.task import Task
+from clforget.tracking.checkpoints import Checkpoint, boundary_keys, metric_keys, resume, scoring_key, training_key
 from clforget.tracking.mlflow_log import RunLog, Tracker
-from clforget.tracking.results import RunResult, write_predictions
+from clforget.tracking.outlines import outline
+from clforget.tracking.results import RunResult
 from clforget.training.learner import Learner, TaskRecord
 
-COSTS = ("trainable_parameters", "state_bytes", "examples_seen", "train_seconds", "eval_seconds")
-SAMPLES = 8
+COSTS = ("trainable_parameters", "state_bytes", "peak_bytes", "examples_seen", "train_seconds", "eval_seconds")
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,30 @@ class Setting:
     """What all of a command's runs share."""
 
     model: Pretrained
+    #: Of the model before any pretraining.
+    loaded_fingerprint: str
     device: torch.device
     out: Path
     tracker: Tracker
     reporter: Reporter
     diagnosis: Diagnosis | None = None
+    #: The key of the checkpoint at which pretraining ended.
+    pretraining: str | None = None
 
 
 class SequenceRun:
     """Trains and scores only what the checkpoints lack, and builds no model if they lack nothing."""
 
-    def __init__(self, setting: Setting, sequence: TaskSequence, order_name: str, recipe: Recipe, seed: int) -> None:
+    def __init__(
+        self,
+        setting: Setting,
+        sequence: TaskSequence,
+        order_name: str,
+        recipe: Recipe,
+        seed: int,
+        inherited: Sequence[str] = (),
+    ) -> None:
+        """`inherited` are the keys of the first tasks' checkpoints, where it goes on from another run."""
         self._setting, self._recipe = setting, recipe
         self._sequence, self._tasks, self._probes = sequence, sequence.tasks, sequence.probes
         self._references = [task for task in sequence.references if task.name in recipe.references()]
@@ -65,17 +78,18 @@ class SequenceRun:
         )
         platform = f"{self.result.device} {self.result.precision}"
         method = digest(recipe.fingerprint(), list(map(training_key, self._references)))
-        self._keys = boundary_keys(setting.model.fingerprint, platform, method, seed, self._tasks)
+        self._keys = boundary_keys(setting.model.fingerprint, platform, method, seed, self._tasks, inherited)
         self.result.checkpoints = self._keys[1:]
         self.untouched = self._checkpoint(0)
+        scored = [(task.fingerprints, task.name, metric_keys(task), task.decoding) for task in sequence.scored]
+        #: Of all that its results depend on.
+        self.key = digest(self._keys[-1], recipe.text, order_name, scored)
 
     def execute(self, name: str) -> RunResult:
         """`name` is what the run is called in MLflow and in progress lines."""
         result = self.result
-        scored = [(task.fingerprints, task.name, _metric_keys(task), task.decoding) for task in self._sequence.scored]
-        key = digest(self._keys[-1], result.strategy, result.order_name, scored)
         done = len(list(takewhile(Checkpoint.exists, map(self._checkpoint, range(1, len(self._keys))))))
-        with within(name), self._setting.tracker.run(key, name, self._parameters(), done) as log:
+        with within(name), self._setting.tracker.run(self.key, name, self._parameters(), done) as log:
             result.mlflow_run_id = log.run_id
             self._score_all(0, log)
             self._learner = None
@@ -84,6 +98,7 @@ class SequenceRun:
                 title = f"{name}, {position}/{len(self._tasks)} {task.name}"
                 record = self._train(position, title)
                 log.losses(record.losses, updates)
+                log.validation(task.name, record.validation)
                 updates += len(record.losses)
                 self._score_all(position, log)
                 latest = {name: series[-1] for name, series in result.scores.items()}
@@ -91,14 +106,16 @@ class SequenceRun:
             self._summarise()
             log.layers(result.layers)
             log.summary({**result.metrics, **{cost: getattr(result, cost) for cost in COSTS}})
-            result.predictions = f"predictions/{safe_name(result.strategy)}-{result.seed}-{key[:8]}.jsonl"
-            write_predictions(self._setting.out / result.predictions, self._prediction_rows())
         return result
 
-    def final_model(self) -> Pretrained:
-        """What the last task left, as a model to start from."""
-        network = self._learner_after(len(self._tasks)).network.cpu()
-        return self._setting.model.trained_further(network.backbone, network.head(SHARED_HEAD), self._keys[-1])
+    def with_records(self) -> RunResult:
+        """After `execute`: write the predictions and the evidence."""
+        keep_records(self.result, self.key, self._sequence, self._predictions, self._setting.out)
+        return self.result
+
+    def learner(self) -> Learner:
+        """As the last task left it."""
+        return self._learner_after(len(self._tasks))
 
     def _train(self, position: int, title: str) -> TaskRecord:
         result, task, checkpoint = self.result, self._tasks[position - 1], self._checkpoint(position)
@@ -106,23 +123,44 @@ class SequenceRun:
             record = checkpoint.record()
         else:
             learner = self._learner_after(position - 1)
-            with within(task.name), self._setting.reporter.training(title) as progress:
-                record = learner.learn(task, progress)
-            about = {
-                "model": self._setting.model.name,
-                "strategy": self._recipe.options(),
-                "seed": result.seed,
-                "tasks": [{"name": done.name, "kind": done.kind.name, "head": done.head} for done in learner.run.tasks],
-                "heads": {name: head.labels for name, head in learner.network.heads.items()},
-                "previous": self._keys[position - 1],
-            }
+            held, meter = learner.held_bytes(), MemoryMeter(self._setting.device)
+            with within(task.name), self._setting.reporter.training(title) as progress, meter:
+                record = learner.learn(task, progress, partial(validation_score, learner))
+            record.peak_bytes = held + meter.growth
+            about = self._about(learner, reshaped=record.reshaped)
             checkpoint.save(record, learner.changed_weights(), learner.strategy_states(), about)
             result.trained_tasks.append(task.name)
         result.trainable_parameters = max(result.trainable_parameters, record.trainable_parameters)
+        result.peak_bytes = max(result.peak_bytes, record.peak_bytes)
         result.state_bytes = record.state_bytes
         result.examples_seen += record.examples_seen
         result.train_seconds += record.seconds
         return record
+
+    def _about(self, learner: Learner, *, reshaped: bool) -> dict[str, Any]:
+        """All that it takes to rebuild the model at this checkpoint, besides the model as it came."""
+        task, position = learner.run.tasks[-1], len(learner.run.tasks)
+        if task.kind.per_token:
+            learner.network.mean_target_tokens(task)
+        shaping = [
+            part.name
+            for part in learner.hooks.strategies
+            if hasattr(part, "adapt_model")
+            or hasattr(part, "eval_weights")
+            or (reshaped and hasattr(part, "before_task") and not part.references)
+        ]
+        return {
+            "model": self._setting.model.name,
+            "model_fingerprint": self._setting.loaded_fingerprint,
+            "pretraining": self._setting.pretraining,
+            "strategy": self._recipe.text,
+            "options": self._recipe.options(),
+            "shaping": shaping,
+            "seed": self.result.seed,
+            "task": outline(task),
+            "position": position,
+            "previous": self._keys[position - 1],
+        }
 
     def _score_all(self, position: int, log: RunLog) -> None:
         for task in self._sequence.scored:
@@ -163,7 +201,6 @@ class SequenceRun:
             for group in (self._tasks, self._probes)
         )
         result.metrics = summarise(tasks, probes)
-        result.samples = {task.name: self._samples(task) for task in self._sequence.scored if "text" in task.forms}
         validated = [task for task in self._tasks if task.validation]
         for task in validated:
             predictions = self._predict(len(self._tasks), task, "validation")
@@ -171,18 +208,6 @@ class SequenceRun:
         if validated:
             final = [oriented(task, result.validation_scores[task.name]) for task in validated]
             result.metrics["validation_average"] = fmean(value for value in final if value is not None)
-
-    def _samples(self, task: Task) -> list[dict[str, Any]]:
-        written = [predictions["text"] for predictions in self._predictions[task] if predictions]
-        return [
-            {
-                "id": example.id,
-                "prompt": str(example.input.original),
-                "references": list(example.target),
-                "outputs": [texts[task.test.index(example)] for texts in written],
-            }
-            for example in spread(task.test, SAMPLES)
-        ]
 
     def _learner_after(self, position: int, *, with_strategies: bool = True) -> Learner:
         if self._learner is None:
@@ -211,20 +236,6 @@ class SequenceRun:
             "device": result.device,
             "precision": result.precision,
         }
-
-    def _prediction_rows(self) -> Iterator[dict[str, Any]]:
-        for task, series in self._predictions.items():
-            for position, predictions in enumerate(series):
-                for index, example in enumerate(task.test if predictions else ()):
-                    row = {"name": task.name, "after": position, "id": example.id, "target": example.target}
-                    for form, answers in (predictions or {}).items():
-                        row |= answers[index] if form == "likelihood" else {"prediction": answers[index]}
-                    yield row
-
-
-def _metric_keys(task: Task) -> list[tuple[str, str, bool]]:
-    """An edited metric gives other scores, which need another MLflow run."""
-    return [(metric.name, source_of(metric.compute), metric.lower_is_better) for metric in task.metrics]
 
 
 def _train_options(tasks: list[Task]) -> dict[str, Any]:

@@ -1,25 +1,30 @@
 """All the runs of one command."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from itertools import product
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby, product
+from typing import Any
 
-from clforget.errors import within
-from clforget.hashing import digest
+from clforget.errors import UserError, within
+from clforget.models.generative import GenerativeModel
 from clforget.models.pretrained import Pretrained
 from clforget.recipe import Recipe
+from clforget.registry import Registry
+from clforget.reporting.html import write_page
 from clforget.reporting.plot import plot_retention
-from clforget.reporting.samples import write_samples
 from clforget.retention.damage import LayerInspector
+from clforget.retention.inference import decoding_for
+from clforget.runner import continuing, reviving
+from clforget.runner.continuing import Start
 from clforget.runner.diagnosis import Diagnosis
 from clforget.runner.sequence import SequenceRun, Setting
 from clforget.scenario.experiences import BenchmarkReader, TaskSequence
 from clforget.seeding import CPU
 from clforget.tasks.labels import match_labels
 from clforget.tasks.task import SHARED_HEAD, Task
-from clforget.tracking.results import FILE, Results, RunResult
+from clforget.tracking.checkpoints import Checkpoint
+from clforget.tracking.results import Results
 from clforget.training.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -29,76 +34,136 @@ SAMPLES = "samples.html"
 PRETRAINING = "pretraining"
 
 
-def run_study(
-    name: str,
-    setting: Setting,
-    orders: Mapping[str, BenchmarkReader],
-    recipes: Sequence[Recipe],
-    seeds: Sequence[int],
-    diagnostics: Sequence[str],
-) -> Results:
-    """`results.json` is rewritten as each run ends, so an interrupted command leaves those that finished."""
-    first = next(iter(orders.values()))
-    sequence = first.read({})
-    for recipe in recipes:
-        _try_out(setting.model, recipe, orders.values())
-    if pretraining := first.pretraining():
-        setting = replace(setting, model=_pretrained(setting, pretraining))
-    inspector = LayerInspector(setting.model)
-    _warn_of_an_unused_head(setting.model, sequence)
-    results = Results(name, setting.model.name, [], [], {}, {}, [], setting.out)
-    try:
-        for order, reader in orders.items():
-            if diagnostics:
-                setting = replace(setting, diagnosis=Diagnosis(inspector, diagnostics, reader.read({})))
-            for recipe, seed in product(recipes, seeds):
-                sequence = reader.read(recipe.train)
-                results.tasks += [task.name for task in sequence.tasks if task.name not in results.tasks]
-                results.probes += [probe.name for probe in sequence.probes if probe.name not in results.probes]
-                results.score_metrics |= {task.name: task.metrics[0].name for task in sequence.scored}
-                results.scales |= {metric.name: metric.scale for task in sequence.scored for metric in task.metrics}
-                details = [order] * (len(orders) > 1) + [f"seed {seed}"] * (list(seeds) != [0])
-                run = SequenceRun(setting, sequence, order, recipe.with_defaults(reader.options), seed)
-                results.runs.append(run.execute(", ".join([recipe.text, *details])))
-                results.save()
-            if setting.diagnosis:
-                runs = [result for result in results.runs if result.order_name == order]
-                plotted, prefix = [result for result in runs if result.seed == seeds[0]], order * (len(orders) > 1)
-                _attach(setting, runs, setting.diagnosis.plot(run.untouched, plotted, setting.out, prefix))
-    finally:
-        if results.runs:
-            files = [plot_retention(results, setting.out / PLOT), setting.out / FILE]
-            if any(run.samples for run in results.runs):
-                files.append(write_samples(results, setting.out / SAMPLES))
-            _attach(setting, results.runs, files)
-    return results
+@dataclass(frozen=True)
+class Plan:
+    """A run that is yet to be made."""
+
+    order: str
+    reader: BenchmarkReader
+    recipe: Recipe
+    seed: int
+    start: Start | None = None
 
 
-def _pretrained(setting: Setting, tasks: list[Task]) -> Pretrained:
-    """The model after plain training on `tasks`, with a new head."""
-    model = setting.model
-    headless = model.trained_further(model.backbone, None, digest(model.fingerprint, "new head"))
-    plain = Recipe(PRETRAINING, [], {})
-    run = SequenceRun(replace(setting, model=headless), TaskSequence(tasks), PRETRAINING, plain, 0)
-    run.execute(PRETRAINING)
-    return run.final_model()
+@dataclass
+class Study:
+    name: str
+    setting: Setting
+    orders: Mapping[str, BenchmarkReader]
+    known: Registry
+    diagnostics: Sequence[str]
+    #: Where the model came from, unless it is an `nn.Module`.
+    source: dict[str, Any] | None
+
+    def plan(self, recipes: Sequence[Recipe], seeds: Sequence[int]) -> list[Plan]:
+        """Every strategy with every seed in every order. The model is pretrained now, if the scenario asks."""
+        plans = [
+            Plan(order, reader, recipe.with_defaults(reader.options), seed)
+            for (order, reader), recipe, seed in product(self.orders.items(), recipes, seeds)
+        ]
+        self._try_out([plan for plan in plans if plan.seed == seeds[0]])
+        if self.setting.pretraining is None and (tasks := plans[0].reader.pretraining()):
+            _check_validation_rows(tasks)
+            setting = replace(self.setting, model=reviving.headless(self.setting.model))
+            run = SequenceRun(setting, TaskSequence(tasks), PRETRAINING, Recipe(PRETRAINING, [], {}), 0)
+            key = run.execute(PRETRAINING).checkpoints[-1]
+            self.setting = replace(self.setting, model=reviving.after_pretraining(run.learner(), key), pretraining=key)
+        return plans
+
+    def plan_from(self, starts: Sequence[tuple[Start, Recipe]]) -> list[Plan]:
+        """Each goes on in the scenario's order of the same name, or else in its first."""
+        first, out = starts[0][0].checkpoint, self.setting.out
+        model = reviving.starting_model(self.setting.model, first, self.known)
+        self.setting = replace(self.setting, model=model, pretraining=first.about()["pretraining"])
+        plans = []
+        for start, recipe in starts:
+            order = start.order or next(iter(self.orders))
+            reader = self.orders.get(order, next(iter(self.orders.values())))
+            plans.append(Plan(order, reader, recipe, start.seed, start))
+        self._try_out(plans)
+        for doubt in dict.fromkeys(d for p in plans if p.start for d in continuing.doubts(self.sequence(p), p.start)):
+            log.warning("%s", doubt)
+        ends = [start.checkpoint for start, _ in starts]
+        for end in ends + ([Checkpoint(first.out, self.setting.pretraining)] if self.setting.pretraining else []):
+            for checkpoint in end.chain():
+                checkpoint.copied_to(out)
+        return plans
+
+    def sequence(self, plan: Plan) -> TaskSequence:
+        sequence = plan.reader.read(plan.recipe.train)
+        if plan.start is None:
+            return sequence
+        return continuing.continued(sequence, plan.start, self.known, numbered_heads=plan.reader.is_ours)
+
+    def run(self, plans: Sequence[Plan]) -> Results:
+        """`results.json` is rewritten as each run ends, so an interrupted command leaves those that finished."""
+        setting, out = self.setting, self.setting.out
+        inspector = LayerInspector(setting.model)
+        _warn_of_an_unused_head(setting.model, plans[0].reader.read({}))
+        results = Results(self.name, setting.model.name, [], [], {}, {}, [], out, self.source, self.known.files)
+        several_orders, seeded = len({plan.order for plan in plans}) > 1, any(plan.seed for plan in plans)
+        try:
+            for (order, reader), of_order in groupby(plans, lambda plan: (plan.order, plan.reader)):
+                if self.diagnostics:
+                    setting = replace(setting, diagnosis=Diagnosis(inspector, self.diagnostics, reader.read({})))
+                for plan in of_order:
+                    sequence = self.sequence(plan)
+                    _describe(results, sequence, setting.model)
+                    inherited = [link.key for link in plan.start.checkpoint.chain()] if plan.start else []
+                    run = SequenceRun(setting, sequence, order, plan.recipe, plan.seed, inherited)
+                    details = [order] * several_orders + [f"seed {plan.seed}"] * seeded
+                    run.execute(", ".join([plan.recipe.text, *details]))
+                    results.runs.append(run.with_records())
+                    results.save()
+                if setting.diagnosis:
+                    runs = [result for result in results.runs if result.order_name == order]
+                    plotted = [result for result in runs if result.seed == runs[0].seed]
+                    plots = list(setting.diagnosis.plot(run.untouched, plotted, out, order * several_orders))
+                    results.plots += [plot.relative_to(out).as_posix() for plot in plots]
+                    setting.tracker.attach([result.mlflow_run_id for result in runs], plots)
+        finally:
+            if results.runs:
+                files = [results.save(), plot_retention(results, out / PLOT)]
+                if any(run.samples for run in results.runs):
+                    files.append(write_page(out / SAMPLES, results=results))
+                setting.tracker.attach([run.mlflow_run_id for run in results.runs], files)
+        return results
+
+    def _try_out(self, plans: Sequence[Plan]) -> None:
+        """So that a misspelt target, or a task that a strategy cannot learn, is reported before anything trains."""
+        for text in dict.fromkeys(plan.recipe.text for plan in plans):
+            own = [plan for plan in plans if plan.recipe.text == text]
+            sequences = [self.sequence(plan) for plan in own]
+            pairs = zip(own, sequences, strict=True)
+            tasks = [task for plan, s in pairs for task in s.tasks[len(plan.start.outlines) if plan.start else 0 :]]
+            _check_validation_rows(tasks)
+            strategies = own[0].recipe.instantiate()
+            if any(strategy.selects_weights or hasattr(strategy, "check_task") for strategy in strategies):
+                with within(f"strategy {text!r}"):
+                    learner = Learner(self.setting.model, strategies, 0, CPU, sequences[0].references)
+                    for task in tasks:
+                        with within(task.name):
+                            learner.check(task)
 
 
-def _attach(setting: Setting, runs: Sequence[RunResult], files: Iterable[Path]) -> None:
-    for file, run in product(files, runs):
-        setting.tracker.attach(run.mlflow_run_id, file)
+def _check_validation_rows(tasks: Sequence[Task]) -> None:
+    for task in tasks:
+        if task.settings.patience and not task.validation:
+            raise UserError(
+                f"{task.name}: patience stops on validation rows, and it has none. "
+                "Name them in data.validation, or hold some training rows out with limit.validation."
+            )
 
 
-def _try_out(model: Pretrained, recipe: Recipe, orders: Iterable[BenchmarkReader]) -> None:
-    """So that a misspelt target, or a task that a strategy cannot learn, is reported before anything trains."""
-    strategies = recipe.instantiate()
-    if any(strategy.selects_weights or hasattr(strategy, "check_task") for strategy in strategies):
-        with within(f"strategy {recipe.text!r}"):
-            sequences = [reader.read(recipe.train) for reader in orders]
-            learner = Learner(model, strategies, 0, CPU, sequences[0].references)
-            for task in (task for sequence in sequences for task in sequence.tasks):
-                with within(task.name):
-                    learner.check(task)
+def _describe(results: Results, sequence: TaskSequence, model: Pretrained) -> None:
+    results.tasks += [task.name for task in sequence.tasks if task.name not in results.tasks]
+    results.probes += [probe.name for probe in sequence.probes if probe.name not in results.probes]
+    results.score_metrics |= {task.name: task.metrics[0].name for task in sequence.scored}
+    results.scales |= {metric.name: metric.scale for task in sequence.scored for metric in task.metrics}
+    for task in sequence.tasks:
+        if task.prompt and isinstance(model, GenerativeModel):
+            decoding = asdict(decoding_for(model, task, task.test)) if task.kind.per_token else None
+            results.asking[task.name] = {"prompt": task.prompt.as_json(), "decoding": decoding}
 
 
 def _warn_of_an_unused_head(model: Pretrained, sequence: TaskSequence) -> None:

@@ -10,10 +10,12 @@ from clforget.models.image import load_processor
 from clforget.scenario.avalanche_bridge import avalanche_dataset, scenario_of
 from clforget.scenario.images import Images
 from clforget.scenario.prepared import Prepared, TaskData
+from clforget.scenario.prompts import blank_prompt
 from clforget.scenario.transforms import parse_transform
 from clforget.tasks.kind import TaskKind
 from clforget.tasks.labels import match_labels
 from clforget.tasks.metrics import Metric
+from clforget.tasks.prompt import Prompt
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Description:
     generate: Mapping[str, Any] = field(default_factory=dict)
     class_prompts: Mapping[str, str] = field(default_factory=dict)
     ids: Sequence[str] | None = None
+    #: In the kinds that have prompts, the prompt with its columns' names in braces.
+    prompt: Prompt | None = None
     #: Stands for the inputs, where they are slow to make and so to hash.
     inputs_fingerprint: str | None = None
 
@@ -65,7 +69,7 @@ def build_benchmarks(prepared: Prepared) -> dict[str, Any]:
             own_head = task.config.uses_own_head
             numbers = _class_numbers(task, shared_classes if shared and not role and not own_head else [])
             for split, rows in task.splits.items():
-                if role == "probe_" and (split == "validation" or (split == "train" and own_head)):
+                if role == "probe_" and split == "train" and own_head:
                     continue
                 stream = role + split
                 targets = [numbers[label] for label in rows.targets] if numbers else rows.targets
@@ -82,6 +86,7 @@ def build_benchmarks(prepared: Prepared) -> dict[str, Any]:
                         generate=task.config.generate,
                         class_prompts=task.class_prompts,
                         ids=rows.ids,
+                        prompt=blank_prompt(task.config) if task.config.task_kind.prompted else None,
                         inputs_fingerprint=fingerprint,
                     )
                 )

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, PrivateAttr, model_val
 
 from clforget.errors import UserError
 from clforget.scenario.section import Name, Names, Section, Train, one_of
-from clforget.scenario.task_config import ProbeConfig, ReferenceConfig, TaskConfig
+from clforget.scenario.task_config import AuditedConfig, ProbeConfig, ReferenceConfig, TaskConfig
 
 DIAGNOSTICS = ("layers", "agreement", "geometry", "tsne")
 Diagnostic = Annotated[str, one_of("diagnostic", *DIAGNOSTICS)]
@@ -65,13 +65,19 @@ class Scenario(Section):
 
     @property
     def modality(self) -> str:
-        return self.tasks[0].task_kind.modality
+        return self.entries[0].task_kind.modality
 
     @model_validator(mode="after")
-    def _one_model_can_do_it(self) -> Self:
+    def _one_modality(self) -> Self:
+        if not self.entries:
+            raise UserError("there is nothing to score. Add probes or tasks.")
         for task in self.entries:
             if task.task_kind.modality != self.modality:
-                raise UserError(f"{self.tasks[0].name} and {task.name} mix texts and images; a model reads one.")
+                raise UserError(f"{self.entries[0].name} and {task.name} mix texts and images; a model reads one.")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_trained(self) -> Self:
         golden = [probe for probe in self.probes if probe.head == "model" and not probe.uses_own_head]
         if golden and self.heads != "shared":
             raise UserError(f"probe {golden[0].name} scores the shared head, so it needs heads: shared.")
@@ -82,4 +88,14 @@ class Scenario(Section):
             raise UserError("a strategy keeps its options through a sequence, so a task's need independent: true.")
         if self.independent and self.orders:
             raise UserError("independent makes each task an order of its own. Remove it, or remove orders.")
+        return self
+
+
+class AuditScenario(Scenario):
+    """Nothing trains, so a task needs only its test rows, and probes alone will do."""
+
+    tasks: list[AuditedConfig] = []  # type: ignore[assignment]
+
+    @model_validator(mode="after")
+    def _can_be_trained(self) -> Self:
         return self

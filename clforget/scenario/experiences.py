@@ -29,6 +29,15 @@ class TaskSequence:
     def scored(self) -> list[Task]:
         return [*self.tasks, *self.probes]
 
+    def on_validation(self, *, probes: bool) -> "TaskSequence":
+        """With validation rows in the place of test rows, so that no search can see those."""
+        kept = [probe for probe in self.probes if probes and probe.validation]
+        for task in [*self.tasks, *kept]:
+            if not task.validation:
+                raise UserError(f"{task.name} has no validation rows. Give the benchmark a stream called valid.")
+            task.test, task.originals, task.fingerprints["test"] = task.validation, (), task.fingerprints["validation"]
+        return TaskSequence(self.tasks, kept, self.references)
+
 
 class _Inputs(Sequence[Any]):
     def __init__(self, dataset: Any) -> None:
@@ -45,7 +54,8 @@ class _Inputs(Sequence[Any]):
 
 def first_input(benchmark: Any) -> Any:
     with Stream("reading").active():
-        return next(iter(benchmark.train_stream)).dataset[0][0]
+        streams = sorted(benchmark.streams.items(), key=lambda stream: stream[0] != "train")
+        return next(experience for _, stream in streams for experience in stream).dataset[0][0]
 
 
 class BenchmarkReader:
@@ -57,11 +67,13 @@ class BenchmarkReader:
         self._train = train
         self._encoded: dict[tuple[int, int, bool], tuple[Sequence[Any], list[Any], Sequence[str], str]] = {}
         streams = {name: list(stream) for name, stream in benchmark.streams.items()}
-        self._tasks = _grouped(streams, "") if hasattr(benchmark, "description") else _paired(streams)
+        #: Whether a scenario was compiled to it.
+        self.is_ours = hasattr(benchmark, "description")
+        self._tasks = _grouped(streams, "") if self.is_ours else _paired(streams)
         self._probes = _grouped(streams, "probe_")
         self._references = _grouped(streams, "reference_")
         self._pretraining = _grouped(streams, "pretraining_")
-        labels = [_task_label(splits["train"]) for splits in self._tasks]
+        labels = [_task_label(splits.get("train") or splits["test"]) for splits in self._tasks]
         ours = getattr(benchmark, "description", None)
         self._has_task_ids = ours.heads != "shared" if ours else len(set(labels)) > 1
         self._shared_head = shared_head = shared_head or not self._has_task_ids
@@ -86,7 +98,7 @@ class BenchmarkReader:
     @property
     def options(self) -> Mapping[str, Mapping[str, Any]]:
         """The options that an independent task gives the strategies."""
-        return _describe(self._tasks[0], 0).options
+        return _describe(self._tasks[0], 0).options if self._tasks else {}
 
     def pretraining(self) -> list[Task]:
         """No strategy has a hand in these."""
@@ -110,7 +122,10 @@ class BenchmarkReader:
         head = about.kind.own_head(about.name) or head
         task = Task(about.name, about.kind, head, labels, settings, about.metrics, Decoding(**about.generate))
         task.class_prompts = tuple(about.class_prompts.values())
-        task.has_task_id, task.is_reference = self._has_task_ids, reference
+        task.has_task_id, task.is_reference, task.prompt = self._has_task_ids, reference, about.prompt
+        if "test" in splits:
+            dataset = splits["test"].dataset
+            task.originals = _Inputs(dataset.eval() if hasattr(dataset, "eval") else dataset)
         for split, experience in splits.items():
             key = (id(experience), settings.max_length, settings.chat)
             if key not in self._encoded:
@@ -172,8 +187,8 @@ def _paired(streams: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
 
 
 def _describe(splits: Mapping[str, Any], number: int) -> Description:
-    if hasattr(splits["train"], "description"):
-        return splits["train"].description
+    if hasattr(splits["test"], "description"):
+        return splits["test"].description
     if any(float(target) % 1 for target in _targets(splits["train"].dataset)):
         return Description(f"experience-{number}", KINDS["text-regression"], (METRICS["mse"],))
     classes = sorted(set().union(*map(_classes, splits.values())))

@@ -46,7 +46,10 @@ def bundled() -> dict[str, Path]:
 
 
 def load_scenario(
-    source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None, known: Registry | None = None
+    source: str | Path | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    known: Registry | None = None,
+    schema: type[Scenario] = Scenario,
 ) -> Scenario:
     """`source` is a path, a bundled name, or the keys themselves. `overrides` go by dotted path."""
     known = known or Registry(installed=False)
@@ -60,7 +63,7 @@ def load_scenario(
             with within(f"cannot set {path}"):
                 _assign(keys, path.split("."), value)
         try:
-            scenario = Scenario.model_validate(_with_defaults(keys, known), context=known)
+            scenario = schema.model_validate(_with_defaults(keys, known), context=known)
         except ValidationError as error:
             raise UserError(_explain(error)) from None
     scenario._file = file

@@ -1,7 +1,7 @@
 """A scenario with its data read, cut into tasks and sampled. No model is loaded for this."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -66,25 +66,44 @@ class Prepared:
         return [*self.pretraining, *self.tasks, *self.probes, *self.references]
 
 
-def prepare(scenario: Scenario, data_root: Path | None) -> Prepared:
+def prepare(
+    scenario: Scenario, data_root: Path | None, *, learnt: Collection[str] = (), tuning: bool = False
+) -> Prepared:
+    """The files of `learnt` tasks may be gone. For `tuning`, a task without validation rows has some held out."""
     warnings: list[str] = []
     with within(scenario.origin):
+        left = [_what_is_left(config, scenario.folder, learnt) for config in scenario.tasks]
         tasks, probes, references, pretraining = (
-            [task for config in configs for task in _read(config, scenario.folder, data_root, warnings.append)]
-            for configs in (scenario.tasks, scenario.probes, scenario.references, scenario.pretraining)
+            [
+                task
+                for config in filter(None, configs)
+                for task in _read(config, scenario.folder, data_root, warnings.append, tuning and configs is left)
+            ]
+            for configs in (left, scenario.probes, scenario.references, scenario.pretraining)
         )
         for name, count in Counter(task.name for task in [*tasks, *probes, *references, *pretraining]).items():
             if count > 1:
                 raise UserError(f"{count} tasks or probes are called {name!r}. Give each its own name.")
         names = [task.name for task in tasks]
-        _check_orders(scenario.orders, names)
+        orders = {
+            order: [name for name in listed if name in names or name not in learnt]
+            for order, listed in scenario.orders.items()
+        }
+        _check_orders(orders, names)
         if scenario.heads == "shared" and not scenario.independent and sum(bool(t.class_prompts) for t in tasks) > 1:
             raise UserError("each zero-shot task ranks its own labels, so they cannot share a head. Remove heads.")
     usual = {name: [name] for name in names} if scenario.independent else {DEFAULT_ORDER: names}
-    return Prepared(scenario, tasks, probes, references, pretraining, scenario.orders or usual, warnings)
+    return Prepared(scenario, tasks, probes, references, pretraining, orders or usual, warnings)
 
 
-def _read(config: TaskConfig, folder: Path, data_root: Path | None, warn: Callable[[str], None]) -> list[TaskData]:
+def _what_is_left(config: TaskConfig, folder: Path, learnt: Collection[str]) -> TaskConfig | None:
+    is_learnt = any(name.startswith(f"{config.name}-") for name in learnt) if config.cut else config.name in learnt
+    return config.without_lost_files(folder) if is_learnt else config
+
+
+def _read(
+    config: TaskConfig, folder: Path, data_root: Path | None, warn: Callable[[str], None], validated: bool
+) -> list[TaskData]:
     with within(config.name):
         cut_by = [config.cut.column] if config.cut and config.cut.column else []
         targets = [config.target, *(config.choices or [])] if config.has_target else []
@@ -93,7 +112,7 @@ def _read(config: TaskConfig, folder: Path, data_root: Path | None, warn: Callab
         if "train" not in tables and (config.needs_training_rows or "test" not in tables):
             raise UserError("the data set has no split called train. Name its splits under data.")
         if not config.needs_training_rows and "test" in tables:
-            tables = {"test": tables["test"]}
+            tables.pop("train", None)
         if not config.needs_test_rows:
             tables = {"train": tables["train"]}
         read = {split: Rows.read(with_fields(table, wanted), split, config, warn) for split, table in tables.items()}
@@ -107,10 +126,19 @@ def _read(config: TaskConfig, folder: Path, data_root: Path | None, warn: Callab
         if "test" not in read and config.needs_test_rows:
             held_out = max(1, round(len(read["train"]) * config.data.holdout))
             read["train"], read["test"] = read["train"].divide(len(read["train"]) - held_out)
-        splits: Splits = read if config.needs_training_rows else {"test": read["test"]}
+        splits: Splits = {split: rows for split, rows in read.items() if split != "train" or config.needs_training_rows}
         for column, values in config.where.items():
             splits = select(splits, column, values)
-        return [_sampled(piece, config) for piece in cut(config, splits)]
+        pieces = cut(config, splits)
+        if validated and not config.limit.validation and "validation" not in splits:
+            config = _with_validation(config, min(len(piece.splits["train"]) for piece in pieces))
+            warn(f"{config.name} has no validation rows, so {config.limit.validation} training rows are held out")
+        return [_sampled(piece, config) for piece in pieces]
+
+
+def _with_validation(config: TaskConfig, training_rows: int) -> TaskConfig:
+    count = min(max(1, round(training_rows * config.data.holdout)), config.limit.test or training_rows)
+    return config.model_copy(update={"limit": config.limit.model_copy(update={"validation": count})})
 
 
 def _one_spelling(splits: Mapping[str, Rows]) -> dict[str, Rows]:

@@ -37,6 +37,13 @@ def read_prompts(table: Table, config: TaskConfig) -> tuple[list[Prompt | None],
         return prompts, [_references(cell) for cell in _cells(table, config.target)]
 
 
+def blank_prompt(config: TaskConfig) -> Prompt:
+    """With each column's name, in braces, where its cell goes."""
+    asked = config.prompt or "\n".join(f"{{{column}}}" for column in config.input_columns)
+    system = [Turn(SYSTEM, config.system)] if config.system else []
+    return Prompt((*system, Turn(USER, asked)), templated=bool(config.prompt))
+
+
 def _cells(table: Table, column: str) -> Sequence[Any]:
     return names_in(table, column) if table.find(column) in table.class_names else table.columns[table.find(column)]
 

@@ -1,5 +1,6 @@
 """The keys of a task, a probe or a reference set."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -145,7 +146,9 @@ class TaskConfig(Section):
     metrics: Annotated[list[Annotated[str, registered("metrics")]], listed] = []
     train: Train = {}
     options: dict[Name, dict[str, Any]] = {}
+    max_drop: float | None = Field(None, ge=0, allow_inf_nan=False)
 
+    _scored_only: bool = PrivateAttr(False)
     _kind: TaskKind = PrivateAttr()
     _metrics: tuple[Metric, ...] = PrivateAttr()
 
@@ -182,7 +185,18 @@ class TaskConfig(Section):
 
     @property
     def needs_training_rows(self) -> bool:
-        return True
+        return not self._scored_only
+
+    def without_lost_files(self, folder: Path) -> Self | None:
+        """For a task that needs no more training. None if nothing is left to score it on."""
+        data = self.data
+        named = {} if data.named_sources else {"train": data.train, "validation": data.validation, "test": data.test}
+        gone = [split for split, name in named.items() if name and not (folder / Path(name).expanduser()).exists()]
+        if "test" in gone or ("train" in gone and not data.test):
+            return None
+        left = self.model_copy(update={"data": data.model_copy(update=dict.fromkeys(gone))})
+        left._scored_only = self._scored_only or "train" in gone
+        return left
 
     @model_validator(mode="after")
     def _fits_kind(self, info: ValidationInfo) -> Self:
@@ -219,6 +233,10 @@ class ProbeConfig(TaskConfig):
     @property
     def needs_training_rows(self) -> bool:
         return self.head == "fresh" and not self.uses_own_head
+
+
+class AuditedConfig(TaskConfig):
+    _scored_only: bool = PrivateAttr(True)
 
 
 class ReferenceConfig(TaskConfig):

@@ -1,7 +1,7 @@
 """What a generative model is asked, before any model has given it a form."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 USER, ASSISTANT, SYSTEM = "user", "assistant", "system"
 #: What follows the input when neither a template nor a chat format says that the answer comes next.
@@ -22,6 +22,13 @@ class Prompt:
     choices: tuple[str, ...] = ()
     #: The user's own template made it, so it needs no cue to say that the answer comes next.
     templated: bool = False
+
+    @classmethod
+    def from_json(cls, kept: dict[str, Any]) -> "Prompt":
+        return cls(tuple(Turn(**turn) for turn in kept["turns"]), templated=kept["templated"])
+
+    def as_json(self) -> dict[str, Any]:
+        return {"turns": [turn._asdict() for turn in self.turns], "templated": self.templated}
 
     def __str__(self) -> str:
         if len(self.turns) == 1:

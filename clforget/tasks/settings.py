@@ -10,6 +10,7 @@ from clforget.options import option
 class TrainSettings:
     epochs: int = option(2, "passes over the task's examples", at_least=1)
     updates: int | None = option(None, "a number of updates, in place of epochs", at_least=1)
+    patience: int | None = option(None, "stop after this many epochs without a better validation score", at_least=1)
     batch_size: int = option(16, "examples in a micro-batch", at_least=1)
     accumulate: int = option(1, "micro-batches in an update", at_least=1)
     max_length: int = option(128, "tokens at which a text, a prompt or an answer is cut", at_least=4)

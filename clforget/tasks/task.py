@@ -10,6 +10,7 @@ from torch import Tensor
 
 from clforget.tasks.kind import Form, TaskKind
 from clforget.tasks.metrics import Metric
+from clforget.tasks.prompt import Prompt
 from clforget.tasks.settings import Decoding, TrainSettings
 
 SHARED_HEAD = "shared"
@@ -38,6 +39,12 @@ class Task:
     test: list[Example] = field(default_factory=list, repr=False)
     #: A hash of each split's rows.
     fingerprints: dict[str, str] = field(default_factory=dict, repr=False)
+    #: Over its training examples, in the kinds that predict tokens. It is filled in when first needed.
+    mean_target_tokens: float | None = field(default=None, repr=False)
+    #: In the kinds that have prompts, the prompt with its columns' names in braces.
+    prompt: Prompt | None = field(default=None, repr=False)
+    #: The inputs of `test` before they were encoded, to show to people.
+    originals: Sequence[Any] = field(default=(), repr=False)
 
     @property
     def forms(self) -> list[Form]:

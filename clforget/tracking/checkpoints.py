@@ -4,6 +4,7 @@ Resuming, adding a strategy and appending a task are then one thing: finding a k
 """
 
 import math
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -15,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from clforget.code_hashing import source_of
-from clforget.errors import UserError
+from clforget.errors import UserError, unknown
 from clforget.hashing import digest
 from clforget.hookspecs import PROJECT
 from clforget.tasks.kind import TaskKind
@@ -26,24 +27,38 @@ from clforget.training.learner import Learner, TaskRecord
 FORMAT = 1
 #: Part of every key. Raise it when a change to the framework alters what training or scoring computes.
 COMPUTATION = 1
+MANIFEST = "checkpoint.json"
 
 
-def boundary_keys(model: str, platform: str, recipe: str, seed: int, tasks: Sequence[Task]) -> list[str]:
-    """The key after each number of tasks. The first is the untouched model's, which all runs share."""
-    keys = [digest(COMPUTATION, model, platform)]
-    for task in tasks:
+def boundary_keys(
+    model: str, platform: str, recipe: str, seed: int, tasks: Sequence[Task], inherited: Sequence[str] = ()
+) -> list[str]:
+    """The key after each number of tasks. The first is the untouched model's, which all runs share.
+
+    `inherited` are the keys of the first tasks, where a run goes on from a chosen checkpoint.
+    """
+    keys = [digest(COMPUTATION, model, platform), *inherited]
+    for task in tasks[len(inherited) :]:
         keys.append(digest(keys[-1], recipe, seed, training_key(task)))
     return keys
 
 
 def training_key(task: Task) -> str:
-    return digest(task.name, _kind(task), task.head, task.labels, task.fingerprints["train"], asdict(task.settings))
+    stops = task.settings.patience and task.validation
+    stops_by = [scoring_key(task, "validation"), metric_keys(task)[0]] if stops else []
+    learns = [task.head, task.labels, task.fingerprints["train"], asdict(task.settings)]
+    return digest(task.name, _kind(task), *learns, *stops_by)
 
 
 def scoring_key(task: Task, split: str) -> str:
     fitted_on = task.fingerprints["train"] if task.head is None else None
     asked = (task.forms, asdict(task.decoding))
-    return digest(task.name, _kind(task), task.head, task.labels, task.fingerprints[split], fitted_on, asked)
+    return digest(task.name, _kind(task), task.head, task.labels, task.fingerprints.get(split), fitted_on, asked)
+
+
+def metric_keys(task: Task) -> list[tuple[str, str, bool]]:
+    """An edited metric gives other scores."""
+    return [(metric.name, source_of(metric.compute), metric.lower_is_better) for metric in task.metrics]
 
 
 def _kind(task: Task) -> Any:
@@ -58,14 +73,40 @@ class Checkpoint:
     """A folder with the weights, the strategies' state, and the predictions made there."""
 
     def __init__(self, out: Path, key: str) -> None:
+        self.out, self.key = out, key
         self.folder = out / "checkpoints" / key
-        self._manifest = self.folder / "checkpoint.json"
+        self._manifest = self.folder / MANIFEST
 
     def exists(self) -> bool:
         return self._manifest.exists()
 
+    def about(self) -> dict[str, Any]:
+        return read_json(self._manifest, FORMAT)
+
     def record(self) -> TaskRecord:
-        return TaskRecord(**read_json(self._manifest, FORMAT)["record"])
+        return TaskRecord(**self.about()["record"])
+
+    def chain(self) -> list["Checkpoint"]:
+        """Those of all its tasks, from the first to itself."""
+        chain = [self]
+        for _ in range(self.about()["position"] - 1):
+            chain.insert(0, Checkpoint(self.out, chain[0].about()["previous"]))
+        return chain
+
+    def after(self, task: str | None) -> "Checkpoint":
+        """The one in its chain at which `task` ended. None is the last."""
+        by_task = {link.about()["task"]["name"]: link for link in self.chain()}
+        if task is not None and task not in by_task:
+            raise unknown("task", task, by_task)
+        return self if task is None else by_task[task]
+
+    def copied_to(self, out: Path) -> "Checkpoint":
+        copy = Checkpoint(out, self.key)
+        if not copy.exists():
+            for file in sorted(self.folder.iterdir(), key=lambda file: file.name == MANIFEST):
+                with replacing(copy.folder / file.name) as temporary:
+                    shutil.copyfile(file, temporary)
+        return copy
 
     def save(
         self, record: TaskRecord, weights: Mapping[str, torch.Tensor], states: Any, about: Mapping[str, Any]
@@ -84,7 +125,7 @@ class Checkpoint:
             state_tensors = load_file(self.folder / "state.safetensors")
         except (OSError, SafetensorError) as error:
             raise UserError(f"{self.folder} is damaged ({error}). Delete it, and that task is redone.") from None
-        return weights, _rebuild(read_json(self._manifest, FORMAT)["state"], state_tensors, device)
+        return weights, _rebuild(self.about()["state"], state_tensors, device)
 
     def scored(self, key: str) -> dict[str, Any] | None:
         path = self.folder / f"predictions-{key}.json"

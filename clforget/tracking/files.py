@@ -25,9 +25,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Path, version: int, content: dict[str, Any], indent: int | None = None) -> None:
-    with replacing(path) as temporary:
-        text = json.dumps({"format": version, **content}, indent=indent, ensure_ascii=False, allow_nan=False)
-        temporary.write_text(text + "\n", encoding="utf-8")
+    text = json.dumps({"format": version, **content}, indent=indent, ensure_ascii=False, allow_nan=False)
+    write_text(path, text + "\n")
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
@@ -39,6 +38,20 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     if found > version:
         raise UserError(f"{path} has format {found}, from a later clforget. Upgrade to read it.")
     return content
+
+
+def made(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"nothing can be written to {folder}: {error.strerror}. Choose another folder.") from None
+    return folder
+
+
+def write_text(path: Path, text: str) -> Path:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", newline="")
+    return path
 
 
 def safe_name(name: str, longest: int = 60) -> str:

@@ -4,9 +4,11 @@ import logging
 import os
 import platform
 import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +80,29 @@ class Tracker:
             raise
         self._client.set_terminated(run_id)
 
-    def attach(self, run_id: str, file: Path) -> None:
-        self._client.log_artifact(run_id, str(file))
+    def attach(self, run_ids: Sequence[str], files: Sequence[Path]) -> None:
+        for run_id, file in product(run_ids, files):
+            self._client.log_artifact(run_id, str(file))
+
+    def present(self, run_ids: Sequence[str], name: str) -> list[str]:
+        """Those of an earlier command's runs that this store has. If it has none, a new run called `name`."""
+        if found := [run_id for run_id in run_ids if self._is_active(run_id)]:
+            return found
+        run_id = self._client.create_run(self._experiment, run_name=name).info.run_id
+        self._client.set_terminated(run_id)
+        return [run_id]
+
+    def register(self, run_id: str, model: Path, name: str) -> str:
+        """Log the folder of an MLflow model to the run, and return its new version in the registry."""
+        place = f"model-{uuid.uuid4().hex[:8]}"  # an earlier version's files must stay as they are
+        try:
+            with suppress(MlflowException):  # it is there already, or the next call says what is wrong
+                self._client.create_registered_model(name)
+            self._client.log_artifacts(run_id, str(model), place)
+            source = f"{self._client.get_run(run_id).info.artifact_uri}/{place}"
+            return str(self._client.create_model_version(name, source, run_id).version)
+        except MlflowException as error:
+            raise UserError(f"MLflow's registry refused the model {name!r} ({error.error_code}).") from None
 
     def _find_or_create(self, name: str) -> str:
         """A deleted experiment keeps its name, so the next free one is taken."""
@@ -89,12 +112,15 @@ class Tracker:
             candidate = f"{name} ({number})"
         return found.experiment_id if found else self._client.create_experiment(candidate)
 
-    def _resumable(self, run_id: str, tasks_done: int) -> str | None:
+    def _is_active(self, run_id: str) -> bool:
         try:
             info = self._client.get_run(run_id).info
         except MlflowException:
-            return None
-        if info.lifecycle_stage != "active" or info.experiment_id != self._experiment:
+            return False
+        return info.lifecycle_stage == "active" and info.experiment_id == self._experiment
+
+    def _resumable(self, run_id: str, tasks_done: int) -> str | None:
+        if not self._is_active(run_id):
             return None
         ahead = any(key.startswith("score/") and step > tasks_done for key, step in _points(self._client, run_id))
         return None if ahead else run_id
@@ -112,6 +138,9 @@ class RunLog:
         self._log(
             [(f"loss/{_key(n)}", value, s) for s, terms in enumerate(losses, first_step) for n, value in terms.items()]
         )
+
+    def validation(self, name: str, scores: Sequence[float]) -> None:
+        self._log([(f"validation/{_key(name)}", score, epoch) for epoch, score in enumerate(scores, 1)])
 
     def scores(self, name: str, scores: Mapping[str, float | None], step: int) -> None:
         """The first of `scores` is the task's own, and is `score/<name>`. Others go under their metric."""

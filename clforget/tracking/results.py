@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from clforget.calls import parse_calls
+from clforget.errors import UserError, unknown, within
 from clforget.tracking.files import read_json, replacing, write_json
 
 FORMAT = 1
@@ -35,10 +37,12 @@ class RunResult:
     trainable_parameters: int = 0
     state_bytes: int = 0
     examples_seen: int = 0
+    peak_bytes: int = 0
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
     checkpoints: list[str] = field(default_factory=list)
     predictions: str = ""
+    evidence: str = ""
 
 
 @dataclass
@@ -55,6 +59,13 @@ class Results:
     scales: dict[str, str]
     runs: list[RunResult]
     folder: Path
+    #: Where the model came from, unless it was an `nn.Module`.
+    source: dict[str, Any] | None = None
+    #: The hash of each plugin file, by its path.
+    plugin_files: dict[str, str] = field(default_factory=dict)
+    #: For each task that is asked in words: how, and how its answers were decoded.
+    asking: dict[str, dict[str, Any]] = field(default_factory=dict)
+    plots: list[str] = field(default_factory=list)
 
     @property
     def independent(self) -> bool:
@@ -63,13 +74,28 @@ class Results:
 
     @classmethod
     def load(cls, folder: str | Path) -> "Results":
+        if not (Path(folder) / FILE).exists():
+            raise UserError(f"{folder} has no {FILE}. Give the folder that clforget run wrote to, such as runs/NAME.")
         content = read_json(Path(folder) / FILE, FORMAT)
         return cls(**{**content, "runs": [RunResult(**run) for run in content["runs"]]}, folder=Path(folder))
+
+    def select(self, strategy: str) -> list[RunResult]:
+        """The runs of a strategy, however its text is spaced and quoted."""
+        texts = list(dict.fromkeys(run.strategy for run in self.runs))
+        with within(f"strategy {strategy[:200]!r}"):
+            alike = [text for text in texts if parse_calls(text) == parse_calls(strategy)]
+        if not alike:
+            raise UserError(f"{self.folder / FILE}: {unknown('strategy', strategy, texts)}")
+        return [run for run in self.runs if run.strategy == (strategy if strategy in alike else alike[0])]
 
     def save(self) -> Path:
         content = {key: value for key, value in asdict(self).items() if key != "folder"}
         write_json(self.folder / FILE, FORMAT, content, indent=1)
         return self.folder / FILE
+
+
+def read_evidence(results: Results, run: RunResult) -> dict[str, Any]:
+    return read_json(results.folder / run.evidence, FORMAT)
 
 
 def write_predictions(path: Path, rows: Iterable[dict[str, Any]]) -> None:

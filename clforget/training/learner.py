@@ -1,9 +1,10 @@
 """A model and its strategies, taken from task to task."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from clforget.models.network import Network
 from clforget.models.pretrained import Pretrained
 from clforget.seeding import Stream, derive_seed
 from clforget.strategy import Strategy
-from clforget.tasks.task import Task
+from clforget.tasks.task import Example, Task
 from clforget.training import loop, remembered
 from clforget.training.hooks import Hooks
 from clforget.training.run import Run
+from clforget.training.stopping import EarlyStopping
 
 
 @dataclass
@@ -31,6 +33,9 @@ class TaskRecord:
     state_bytes: int
     #: Whether `before_task` added or removed weights, and so must be called again on resuming.
     reshaped: bool = False
+    #: With early stopping, the validation score after each epoch.
+    validation: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
 
 
 class Learner:
@@ -49,6 +54,7 @@ class Learner:
         self.run = Run(self.network, references, mergeable=all(s.mergeable for s in strategies))
         self.hooks = Hooks(strategies)
         self._seed = seed
+        self._mid_task = False
         copies = zip(self.network.backbone.parameters(), pretrained.backbone.parameters(), strict=True)
         originals = dict(copies)
         self.hooks.reseed(seed, "adapt", device=device)
@@ -74,7 +80,10 @@ class Learner:
         self._take_in_new_weights({})
         return names != self.network.state_dict().keys()
 
-    def learn(self, task: Task, progress: loop.Progress = lambda *_: None) -> TaskRecord:
+    def learn(
+        self, task: Task, progress: loop.Progress = lambda *_: None, validate: Callable[[Task], float] | None = None
+    ) -> TaskRecord:
+        """`validate` scores a task's validation rows, for early stopping."""
         self.check(task)
         self.begin(task)
         run, hooks, place = self.run, self.hooks, (self._seed, len(self.run.tasks))
@@ -84,9 +93,12 @@ class Learner:
         own_head = tuple(f"backbone.{path}." for path in self.network.pretrained.head_paths)
         trainable = [weight for name, weight in run.trainable(head=False).items() if not name.startswith(own_head)]
         trainable += self.network.auxiliary.parameters()
+        stopping = self._early_stopping(task, examples, validate) if validate else None
         with Stream(*place, "dropout", device=run.device).active():
             order = torch.Generator().manual_seed(derive_seed(*place, "order"))
-            history = loop.train(run, hooks, examples, order, progress)
+            self._mid_task = True
+            history = loop.train(run, hooks, examples, order, progress, stopping)
+            self._mid_task = False
         hooks.call("after_task", run=run, task=task)
         with Stream(*place, "remembering").active():
             for strategy in hooks.strategies:
@@ -100,16 +112,23 @@ class Learner:
             trainable_parameters=sum(weight.numel() for weight in trainable),
             state_bytes=_bytes(self.strategy_states()),
             reshaped=reshaped,
+            validation=stopping.scores if stopping else [],
         )
 
     @contextmanager
     def scoring(self, task: Task) -> Iterator[Network]:
         """The network as it answers `task`: with the strategies' `eval_weights`, and off the training streams."""
-        self.hooks.reseed(self._seed, len(self.run.tasks), "scoring", device=self.run.device)
         with torch.no_grad(), Stream("scoring", device=self.run.device).active():
-            weights = self.hooks.merged("eval_weights", run=self.run, task=task)
+            weights = {}
+            if not self._mid_task:  # strategies are asked only at the boundaries
+                self.hooks.reseed(self._seed, len(self.run.tasks), "scoring", device=self.run.device)
+                weights = self.hooks.merged("eval_weights", run=self.run, task=task)
             with self.network.substituted(weights):
                 yield self.network
+
+    def held_bytes(self) -> int:
+        """The weights, and the strategies' state."""
+        return _bytes(self.network.distinct_state()) + _bytes([strategy.state for strategy in self.hooks.strategies])
 
     def changed_weights(self) -> dict[str, Tensor]:
         """The heads, and whatever else differs from its initial value."""
@@ -135,6 +154,17 @@ class Learner:
         for strategy in self.hooks.strategies:
             strategy.state.clear()
             strategy.state.update(remembered.revived(states[strategy.name], self.network.pretrained, self._task_called))
+
+    def _early_stopping(
+        self, task: Task, examples: Sequence[Example], validate: Callable[[Task], float]
+    ) -> EarlyStopping | None:
+        """A strategy that trains on earlier tasks again is judged on those too."""
+        if task.settings.patience is None:
+            return None
+        trained = {example.task for example in examples}
+        earlier = [other for other in self.run.tasks[:-1] if other in trained and other.settings.patience]
+        judged = [task, *(other for other in earlier if other.validation)]
+        return EarlyStopping(self.network, task.settings.patience, lambda: fmean(map(validate, judged)))
 
     def _task_called(self, name: str) -> Task:
         return next((task for task in self.run.tasks if task.name == name), None) or self.run.reference(name)

@@ -8,13 +8,14 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from clforget.errors import UserError
+from clforget.errors import Diverged
 from clforget.tasks.settings import TrainSettings
 from clforget.tasks.task import Batch, Example
 from clforget.training.hooks import Hooks
 from clforget.training.optimizer import Optimizer
 from clforget.training.run import Run
 from clforget.training.step import Step
+from clforget.training.stopping import EarlyStopping
 
 #: Reading a loss makes the host wait for the device, so losses are read only this often.
 UPDATES_BETWEEN_READS = 32
@@ -30,7 +31,14 @@ class History:
     examples_seen: int = 0
 
 
-def train(run: Run, hooks: Hooks, examples: Sequence[Example], order: torch.Generator, progress: Progress) -> History:
+def train(
+    run: Run,
+    hooks: Hooks,
+    examples: Sequence[Example],
+    order: torch.Generator,
+    progress: Progress,
+    stopping: EarlyStopping | None = None,
+) -> History:
     """Train the current task on `examples`, shuffled anew for each epoch by `order`."""
     network, settings = run._network, run.tasks[-1].settings
     history = History()
@@ -48,10 +56,15 @@ def train(run: Run, hooks: Hooks, examples: Sequence[Example], order: torch.Gene
         optimizer.schedule(number - 1)
         unread.append(update(run, hooks, optimizer, batches) if batches else {})
         history.examples_seen += sum(map(len, batches))
-        if len(unread) == UPDATES_BETWEEN_READS or number == updates:
+        validates = stopping is not None and (number % updates_an_epoch == 0 or number == updates)
+        if len(unread) == UPDATES_BETWEEN_READS or number == updates or validates:
             history.losses += _read(unread)
             unread = []
         progress(number, updates, history.losses[-1].get("task") if history.losses else None)
+        if stopping and validates and stopping.should_stop():
+            break
+    if stopping:
+        stopping.return_to_best()
     network.eval().set_gradient_checkpointing(False)
     return history
 
@@ -114,5 +127,5 @@ def _read(unread: list[dict[str, Tensor]]) -> list[dict[str, float]]:
     for terms in losses:
         for name, value in terms.items():
             if not math.isfinite(value):
-                raise UserError(f"training diverged: the {name} loss is {value}. Lower the learning rate.")
+                raise Diverged(f"training diverged: the {name} loss is {value}. Lower the learning rate.")
     return losses

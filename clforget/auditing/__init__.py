@@ -1,0 +1,1 @@
+"""What a model forgot, whatever it was trained with."""

@@ -1,0 +1,86 @@
+"""A scenario's probes, logged during training with transformers' `Trainer`."""
+
+import copy
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import mlflow
+from transformers import TrainerCallback
+
+from clforget.adapting import NOTE, merge
+from clforget.auditing.subject import Examination
+from clforget.errors import UserError
+from clforget.models.stock import silenced
+from clforget.registry import Plugin
+from clforget.retention.scoring import score
+from clforget.seeding import Stream
+from clforget.tracking.mlflow_log import RunLog, Tracker
+
+
+class ProbeCallback(TrainerCallback):
+    """Scores the probes before training, after each epoch or `every` updates, and at the end.
+
+    The scores go to `trainer.state.log_history` and to MLflow as `score/<name>`: into the active run, or else into
+    one of their own. A copy of the model is scored, just as `audit` would, and training goes on as it would have.
+    """
+
+    def __init__(
+        self,
+        scenario: str | Path | Mapping[str, Any],
+        *,
+        every: int | None = None,
+        base: str | Path | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        data_root: str | Path | None = None,
+        plugins: Iterable[Plugin] = (),
+    ) -> None:
+        if every is not None and every < 1:
+            raise UserError("every is a number of updates, from 1 up.")
+        self._every = every
+        self._examination = Examination(scenario, base, overrides, data_root, plugins, probes_only=True)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._key, self._scored_at = uuid.uuid4().hex, None
+        active = mlflow.active_run()  # now, since Trainer's own MLflow callback ends it before ours is called
+        self._active = RunLog(mlflow.MlflowClient(), active.info.run_id) if active else None
+        self._probe(args, state, parts)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._every and state.global_step % self._every == 0:
+            self._probe(args, state, parts)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._every is None:
+            self._probe(args, state, parts)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._probe(args, state, parts)
+
+    def _probe(self, args: Any, state: Any, parts: Mapping[str, Any]) -> None:
+        if not state.is_world_process_zero or self._scored_at == state.global_step:
+            return
+        self._scored_at, model = state.global_step, parts["model"]
+        with tempfile.TemporaryDirectory() as folder, Stream("probing", device=args.device).active():
+            with silenced():
+                (merge(copy.deepcopy(model)) if hasattr(model, NOTE) else model).save_pretrained(folder)
+                if hasattr(parts.get("processing_class"), "vocab_size"):
+                    parts["processing_class"].save_pretrained(folder)
+            subject = self._examination.subject(self._examination.load_tuned(folder), args.device)
+            scores = {probe.name: score(probe, probe.test, subject.answers(probe)) for probe in subject.probes}
+        firsts = {f"score/{name}": next(iter(own.values())) for name, own in scores.items()}
+        state.log_history.append({**firsts, "epoch": state.epoch, "step": state.global_step})
+        if self._active:
+            self._log(self._active, scores, state.global_step)
+            return
+        tracker = Tracker(self._examination.config.name, Path(args.output_dir))
+        parameters = {"model": self._examination.base.name}
+        with tracker.run(self._key, args.run_name or "Trainer", parameters, sys.maxsize) as log:
+            self._log(log, scores, state.global_step)
+
+    def _log(self, log: RunLog, scores: Mapping[str, Mapping[str, float | None]], step: int) -> None:
+        for name, own in scores.items():
+            log.scores(name, own, step)

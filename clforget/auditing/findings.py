@@ -1,0 +1,102 @@
+"""What an audit found."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from clforget.evidence.changes import gains_of
+from clforget.evidence.intervals import Estimate, estimate
+from clforget.evidence.jackknife import replicated
+from clforget.retention.scoring import Predictions, score
+from clforget.tasks.metrics import UNIT_SCALE
+from clforget.tasks.task import Task
+
+#: So that 0.9 − 0.88 is not past a limit of 0.02.
+ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One probe or task. A score is None where that model has no head for it."""
+
+    name: str
+    role: str
+    metric: str
+    base: float | None
+    tuned: float | None
+    #: Whether `drop` and `limit` are shares of the base's score, as they are unless 1 is a perfect score.
+    relative: bool
+    limit: float | None
+    drop: float | None = None
+    #: Tuned less base, with its interval over the test examples.
+    change: Estimate | None = None
+    #: Each class's `label`, `examples`, and share answered rightly by `base` and `tuned`. The largest drop is first.
+    classes: list[dict[str, Any]] = field(default_factory=list)
+    #: The ids of the examples that got worse, and better.
+    worse: list[str] = field(default_factory=list, repr=False)
+    better: list[str] = field(default_factory=list, repr=False)
+
+    @property
+    def checked(self) -> bool:
+        return self.limit is not None and self.base is not None
+
+    @property
+    def breached(self) -> bool:
+        """Losing the head that answered it breaches any limit."""
+        return self.checked and (self.drop is None or self.drop > (self.limit or 0) + ROUNDING)
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What `clforget.audit` returns: the content of `audit.json`, and the folder that it is in."""
+
+    scenario: str
+    base: str
+    tuned: str
+    findings: list[Finding]
+    diagnostics: dict[str, float]
+    layers: dict[str, dict[str, float]] = field(repr=False)
+    folder: Path
+
+    @property
+    def passed(self) -> bool:
+        return not any(finding.breached for finding in self.findings)
+
+    @property
+    def outcome(self) -> str:
+        if not self.passed:
+            return f"Failed: past the limit on {', '.join(f.name for f in self.findings if f.breached)}"
+        return "Passed: within every limit" if any(f.checked for f in self.findings) else "No limit was set"
+
+
+def find(task: Task, role: str, before: Predictions | None, after: Predictions | None, limit: float | None) -> Finding:
+    metric = task.metrics[0]
+    base, tuned = (score(task, task.test, answers)[metric.name] for answers in (before, after))
+    finding = Finding(task.name, role, metric.name, base, tuned, metric.scale != UNIT_SCALE, limit)
+    if before is None or after is None or base is None or tuned is None:
+        return finding
+    drop = abs(base - tuned) * (1 if metric.oriented(tuned) < metric.oriented(base) else -1) + 0.0
+    gains = list(zip(task.test, gains_of(task, before, after), strict=True))
+    # Both models are given, so no seed is in question.
+    change = replace(estimate((replicated(task, after) - replicated(task, before))[None], len(task.test)), seeds=0)
+    return replace(
+        finding,
+        drop=drop / max(abs(base), ROUNDING) if finding.relative else drop,
+        change=change,
+        classes=_by_class(task, before, after) if task.kind.has_labels else [],
+        worse=[example.id for example, gain in gains if gain < 0],
+        better=[example.id for example, gain in gains if gain > 0],
+    )
+
+
+def _by_class(task: Task, before: Predictions, after: Predictions) -> list[dict[str, Any]]:
+    hits = defaultdict(list)
+    for example, old, new in zip(task.test, before["label"], after["label"], strict=True):
+        hits[example.target].append((old == example.target, new == example.target))
+    rows: list[dict[str, Any]] = [
+        {"label": label, "examples": len(own), "base": fmean(b for b, _ in own), "tuned": fmean(t for _, t in own)}
+        for label, own in hits.items()
+    ]
+    return sorted(rows, key=lambda row: (row["tuned"] - row["base"], row["label"]))

@@ -1,0 +1,1 @@
+"""How sure a result is: intervals over seeds and test examples, paired differences, and the examples behind them."""

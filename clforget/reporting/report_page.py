@@ -1,0 +1,117 @@
+"""`report.html`: from the decision down to single examples."""
+
+import base64
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from clforget.evidence.comparison import Comparison, Standing, compare
+from clforget.reporting import charts
+from clforget.reporting.decision import decide, pareto_front, ranked
+from clforget.reporting.html import write_page
+from clforget.reporting.table_files import metrics_of, write_csv, write_latex
+from clforget.reporting.units import HEADINGS, Units, caption
+from clforget.tracking.mlflow_log import Tracker
+from clforget.tracking.results import Results, RunResult, read_evidence
+
+
+def report(results: Results | str | Path, *, baseline: str | None = None) -> Path:
+    """Write `report.html`, `table.tex` and `table.csv` beside the results, and log them to MLflow. Returns the page.
+
+    Args:
+        results: what `run` returned, or the folder that it wrote to.
+        baseline: the strategy that differences are taken from; by default the first.
+    """
+    if not isinstance(results, Results):
+        results = Results.load(results)
+    comparison = compare(results, baseline=baseline)
+    standings, decision = ranked(comparison), decide(results, comparison)
+    last_task = comparison.standings[decision.strategy].runs[0].order[-1]
+    export = ["clforget", "export", str(results.folder), "-s", decision.strategy, "--task", last_task, "--to", "model"]
+    page = write_page(
+        results.folder / "report.html",
+        results=results,
+        comparison=comparison,
+        standings=standings,
+        decision=decision,
+        export=shlex.join(export) if results.source and not results.independent else None,
+        metrics={name: HEADINGS[name] for name in metrics_of(standings)},
+        units_of=lambda metric="average": Units.of(results, metric),
+        caption=caption(results),
+        colour=charts.colour,
+        orders=list(_orders(results, comparison, standings)),
+        trade_off=_trade_off(standings, Units.of(results)),
+        diagnostics=_diagnostics(standings),
+        plots={plot: _encoded(results.folder / plot) for plot in results.plots if (results.folder / plot).exists()},
+        changes={standing.strategy: list(_changes(results, standing)) for standing in standings},
+    )
+    latex = write_latex(results.folder / "table.tex", results, comparison, standings)
+    files = [page, latex, write_csv(results.folder / "table.csv", comparison, standings)]
+    tracker = Tracker(results.scenario, results.folder)
+    tracker.attach(tracker.present([run.mlflow_run_id for run in results.runs], "report"), files)
+    return page
+
+
+def _orders(results: Results, comparison: Comparison, standings: Sequence[Standing]) -> Iterator[dict[str, Any]]:
+    for order in comparison.orders:
+        runs = {n: [run for run in s.runs if run.order_name == order] for n, s in enumerate(standings, 1)}
+        # Runs that went on from several checkpoints can share an order's name, and differ in their tasks.
+        runs = {number: own for number, own in runs.items() if own and own[0].order == runs[1][0].order}
+        curves = {}
+        for name in runs[1][0].scores:
+            units = Units.of(results, f"score/{name}")
+            label = results.score_metrics[name] + " (%)" * units.percent
+            curves[name] = charts.retention_curve(name, runs, units.factor, label)
+        yield {"name": order, "tasks": runs[1][0].order, "curves": curves, "matrices": _matrices(runs)}
+
+
+def _matrices(strategies: dict[int, list[RunResult]]) -> dict[int, dict[str, list[tuple[float | None, float]]]]:
+    """Each cell is the mean score, and its place from 0 to 1 among all that any strategy has in that row."""
+    matrices: dict[int, dict[str, Any]] = {number: {} for number in strategies}
+    for name in strategies[1][0].scores:
+        means = np.array([np.array([run.scores[name] for run in runs], float).mean(0) for runs in strategies.values()])
+        known = means[~np.isnan(means)]
+        shades = (means - known.min(initial=np.inf)) / (np.ptp(known) or 1) if known.size else means
+        for number, row, shade in zip(strategies, means.tolist(), shades.tolist(), strict=True):
+            matrices[number][name] = [(None, 0) if np.isnan(m) else (m, s) for m, s in zip(row, shade, strict=True)]
+    return matrices
+
+
+def _trade_off(standings: Sequence[Standing], units: Units) -> dict[str, Any] | None:
+    """With a single task, what is forgotten is the probes."""
+    means = [{name: estimate.mean * units.factor for name, estimate in s.estimates.items()} for s in standings]
+    for metric, sign, lost in (("forgetting", 1, "forgetting"), ("robustness", -1, "loss on the probes")):
+        known = {number: own for number, own in enumerate(means, 1) if {"learning", metric} <= own.keys()}
+        if points := {number: (own["learning"], sign * own[metric]) for number, own in known.items()}:
+            front, labels = pareto_front(points), ("learning (more is better)", f"{lost} (less is better)")
+            return {"chart": charts.trade_off(points, front, labels), "front": sorted(front)}
+    return None
+
+
+def _diagnostics(standings: Sequence[Standing]) -> dict[str, dict[str, float]]:
+    """By quantity and strategy: the mean over the runs, at the end."""
+    names = dict.fromkeys(name for standing in standings for run in standing.runs for name in run.diagnostics)
+    return {
+        name: {
+            standing.strategy: fmean(ends)
+            for standing in standings
+            if (ends := [v for run in standing.runs if (v := run.diagnostics.get(name, [None])[-1]) is not None])
+        }
+        for name in names
+    }
+
+
+def _changes(results: Results, standing: Standing) -> Iterator[dict[str, Any]]:
+    """From the first seed, in the first order or in each independent task."""
+    first = [run for run in standing.runs if run.seed == standing.runs[0].seed]
+    for run in first if results.independent else first[:1]:
+        for changed in read_evidence(results, run)["changes"]:
+            yield changed | {"name": changed["name"] + f", after {run.order_name}" * results.independent}
+
+
+def _encoded(path: Path) -> str:
+    return base64.b64encode(path.read_bytes()).decode()

@@ -1,0 +1,66 @@
+"""What a finished run leaves beside `results.json`: every prediction, and the evidence for its intervals."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from clforget.evidence.changes import changes
+from clforget.evidence.jackknife import replicated_metrics
+from clforget.retention.scoring import Predictions
+from clforget.runner.diagnosis import spread
+from clforget.scenario.experiences import TaskSequence
+from clforget.tasks.task import Task
+from clforget.tracking.files import safe_name, write_json
+from clforget.tracking.results import FORMAT, RunResult, write_predictions
+
+SAMPLES = 8
+LOST_EXAMPLES = 12
+
+#: For each task and probe, its test predictions after each number of tasks.
+Series = Mapping[Task, Sequence[Predictions | None]]
+
+
+def keep_records(result: RunResult, key: str, sequence: TaskSequence, series: Series, out: Path) -> None:
+    name = f"{safe_name(result.strategy)}-{result.seed}-{key[:8]}"
+    result.samples = {task.name: _samples(task, series[task]) for task in series if "text" in task.forms and task.test}
+    result.predictions, result.evidence = f"predictions/{name}.jsonl", f"evidence/{name}.json"
+    write_predictions(out / result.predictions, _prediction_rows(series))
+    if result.trained_tasks or not (out / result.evidence).exists():
+        evidence = {
+            "examples": min((len(task.test) for task in series if task.test), default=0),
+            "replicates": replicated_metrics(sequence.tasks, sequence.probes, series, result.scores),
+            "changes": list(_changes(sequence, series)),
+        }
+        write_json(out / result.evidence, FORMAT, evidence)
+
+
+def _changes(sequence: TaskSequence, series: Series) -> Iterator[dict[str, Any]]:
+    """A task's since it was learnt, and a probe's since it was first scored."""
+    for task, answers in series.items():
+        since = sequence.tasks.index(task) + 1 if task in sequence.tasks else 0
+        scored = [predictions for predictions in answers[since:] if predictions]
+        if len(scored) > 1:
+            yield changes(task, scored[0], scored[-1], LOST_EXAMPLES)
+
+
+def _samples(task: Task, answers: Sequence[Predictions | None]) -> list[dict[str, Any]]:
+    written = [predictions["text"] for predictions in answers if predictions]
+    return [
+        {
+            "id": example.id,
+            "prompt": str(example.input.original),
+            "references": list(example.target),
+            "outputs": [texts[task.test.index(example)] for texts in written],
+        }
+        for example in spread(task.test, SAMPLES)
+    ]
+
+
+def _prediction_rows(series: Series) -> Iterator[dict[str, Any]]:
+    for task, answers in series.items():
+        for position, predictions in enumerate(answers):
+            for index, example in enumerate(task.test if predictions else ()):
+                row = {"name": task.name, "after": position, "id": example.id, "target": example.target}
+                for form, values in (predictions or {}).items():
+                    row |= values[index] if form == "likelihood" else {"prediction": values[index]}
+                yield row

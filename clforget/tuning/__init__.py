@@ -1,0 +1,1 @@
+"""Choosing a strategy's options on validation rows."""
