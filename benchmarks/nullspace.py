@@ -14,13 +14,11 @@ from clforget import Example, Run, Strategy, hookimpl
 from clforget.process import tune_process
 
 SEQUENCES = ["text-sequence", str(Path(__file__).with_name("pairs-sequence.yaml"))]
-SEEDS = [0, 1, 2]
 CANDIDATES = {
     "joint": [f"joint_at_end+train(lr={lr})" for lr in ("1e-4", "2e-4", "4e-4")],
     "ewc": ["ewc", "ewc+train(lr=4e-4)"],
     "nullspace": ["nullspace"],
 }
-ABLATIONS = ["nullspace(refit=0)", "nullspace(damp=0)"]
 
 
 class JointAtEnd(Strategy):
@@ -56,19 +54,19 @@ def row(runs: Sequence[Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sequences", nargs="*", default=SEQUENCES, help="scenarios of four tasks, with validation rows")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--dtype", default="float32", help="bfloat16 is twice as fast on a CPU that has units for it")
     arguments = parser.parse_args()
     tune_process()
     for sequence in arguments.sequences:
         rows = []
         for candidates in CANDIDATES.values():
-            tried = runs_of(sequence, candidates, SEEDS[:1], arguments.dtype)
+            tried = runs_of(sequence, candidates, arguments.seeds[:1], arguments.dtype)
             print(
                 *(f"{run.strategy}: {run.metrics['validation_average']:.1%} on validation" for run in tried), sep="\n"
             )
             best = max(tried, key=lambda run: run.metrics["validation_average"])
-            rows.append(row(runs_of(sequence, [best.strategy], SEEDS, arguments.dtype)))
-        rows += [row([run]) for run in runs_of(sequence, ABLATIONS, SEEDS[:1], arguments.dtype)]
+            rows.append(row(runs_of(sequence, [best.strategy], arguments.seeds, arguments.dtype)))
         print(f"\n| Strategy | Seeds | Average | Forgetting | {' | '.join(best.order)} |", *rows, "", sep="\n")
 
 

@@ -60,6 +60,7 @@ def adapt(model: Model, strategy: str, *, head: str | Sequence[str] = (), plugin
         device = next(model.parameters()).device
         run = Run(Network(_Borrowed(model, [*heads, *kept]), device, in_place=True))
         trained = {weight: weight.requires_grad for weight in model.parameters()}
+        came_with = {*model.parameters(), *model.buffers()}
         hooks = Hooks(strategies)
         hooks.reseed(int(torch.randint(2**31, ())), device=device)
         try:
@@ -69,8 +70,9 @@ def adapt(model: Model, strategy: str, *, head: str | Sequence[str] = (), plugin
             raise
     for path in [*kept, *heads]:
         model.get_submodule(path).requires_grad_(path in heads)
-    for weight in set(model.parameters()) - trained.keys():
-        weight.data = weight.data.float()  # in bf16, small updates would round to nothing
+    for weight in {*model.parameters(), *model.buffers()} - came_with:
+        if weight.is_floating_point():
+            weight.data = weight.data.float()  # in bf16, small updates would round to nothing
     _leave_the_fused_path(model)
     setattr(model, NOTE, (run._layers if all(part.mergeable for part in strategies) else None, trained))
     return model.train(model.training)
@@ -114,7 +116,7 @@ def _heads(model: Any) -> tuple[list[str], Sequence[str]]:
     if not hasattr(model, "base_model_prefix"):
         return [], ()
     if model.config.model_type in DUAL_FAMILIES and hasattr(model, "logit_scale"):
-        return [], DualEncoder.head_paths
+        return [], [path for path, _ in model.named_modules() if path in DualEncoder.head_paths]
     layers, base = dict(model.named_modules()), model.base_model
     # Some models, such as T5, have no base model inside them, but an encoder and a decoder.
     last = [model.get_output_embeddings()] if base is model else [part for part in model.children() if part is not base]

@@ -6,10 +6,10 @@ Heavy libraries are imported inside the functions, after the input has been chec
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from clforget.calls import parse_calls
 from clforget.errors import UserError, unknown, within
 from clforget.registry import Plugin, Registry
 from clforget.request import Request, distinct_seeds, distinct_texts, parse_recipes, prepare_data
@@ -77,21 +77,24 @@ def run(
         from clforget.tuning.search import Search
 
         found = Search(study, chosen_seeds[:1], {}, probes=False).tune(recipes, tune)
-        recipes = parse_recipes([tuned.best for tuned in found], request.config, request.known)
+        written = {tuned.best: tuned.strategy for tuned in found}
+        best = parse_recipes(list(written), request.config, request.known)
+        recipes = [replace(recipe, tuned_from=written[recipe.text]) for recipe in best]
     return study.run(study.plan(recipes, chosen_seeds))
 
 
 def _go_on(request: Request, start: Path, strategies: list[str], seeds: list[int], after: str | None) -> Results:
     from clforget.runner.continuing import find_starts
 
-    for text in strategies:
-        with within(f"strategy {text[:200]!r}"):
-            parse_calls(text)
     with within(f"--from {start}"):
         starts = find_starts(start, strategies, seeds, after)
-        recipes = [parse_recipes(found.strategy, request.config, request.known)[0] for found in starts]
-    pairs = [(s, r.with_defaults(s.checkpoint.about()["options"])) for s, r in zip(starts, recipes, strict=True)]
-    study = request.open(learnt={outline["name"] for found in starts for outline in found.outlines})
+        pairs = []
+        for found in starts:
+            (recipe,) = parse_recipes(found.strategy, request.config, request.known)
+            recipe = recipe.with_defaults(found.checkpoint.about()["options"])
+            pairs.append((found, replace(recipe, tuned_from=found.tuned_from)))
+    learnt = {outline["name"] for found in starts for outline in found.outlines}
+    study = request.open(learnt=learnt, tuning=starts[0].checkpoint.about()["held_out"])
     return study.run(study.plan_from(pairs))
 
 

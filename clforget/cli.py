@@ -126,7 +126,8 @@ def tune(
     for tuned in found:
         first = "diverged" if tuned.trials[0][1] is None else f"{tuned.trials[0][1]:.3f}"
         print(f"{tuned.strategy}: {tuned.score:.3f} on validation, and {first} as written\n  {tuned.best}")
-    flags: dict[str, Any] = {"-s": [t.best for t in found], "--set": assignments, "--plugin": plugins}
+    settings = [*(assignments or ()), *(f"{key}={count}" for key, count in found[0].overrides.items())]
+    flags: dict[str, Any] = {"-s": [t.best for t in found], "--set": settings, "--plugin": plugins}
     flags |= {"--data-root": data_root and [data_root], "--out": out and [out]}
     words = [word for flag, values in flags.items() for value in values or () for word in (flag, str(value))]
     print(f"\nTo compare them: {shlex.join(['clforget', 'run', scenario, *words, '--seeds', '0,1,2'])}")

@@ -22,6 +22,8 @@ class Recipe:
     text: str
     parts: list[tuple[type[Strategy], dict[str, Any]]]
     train: dict[str, Any]
+    #: The text that the user wrote, if tuning made this one of it.
+    tuned_from: str | None = None
 
     @classmethod
     def parse(cls, text: str, known: Shelf[type[Strategy]], references: Collection[str] = ()) -> "Recipe":

@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -89,7 +90,18 @@ class Request:
             for order, benchmark in benchmarks.items()
         }
         setting = Setting(model, model.fingerprint, self._device, folder, tracker, Reporter(quiet=self._quiet))
+        if prepared and config and tuning:
+            setting = replace(setting, held_out=_held_out(config, prepared))
         return Study(name, setting, readers, self.known, config.diagnostics if config else [], source)
+
+
+def _held_out(config: Scenario, prepared: Prepared) -> dict[str, int]:
+    counts = {task.config.name: task.config.limit.validation for task in prepared.tasks}
+    return {
+        f"tasks.{position}.limit.validation": count
+        for position, task in enumerate(config.tasks)
+        if (count := counts.get(task.name)) and not task.limit.validation
+    }
 
 
 def with_model(overrides: Mapping[str, Any] | None, model: str | Path) -> dict[str, Any]:

@@ -20,7 +20,8 @@ class Isolated(LoRA):
     def check_task(self, run: Run, task: Task) -> None:
         if not task.has_task_id:
             raise UserError("it picks an adapter by the task's id, and with one head for all tasks there is none.")
-        if any(earlier.head == task.head and run.head(earlier) is not None for earlier in run.tasks):
+        own_heads = [earlier.head for earlier in run.tasks if run.head(earlier) and earlier.head != "shared"]
+        if task.head in own_heads:
             raise UserError(f"it picks an adapter by the task's id, and {task.name} has that of an earlier task.")
 
     @hookimpl

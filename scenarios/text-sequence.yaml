@@ -1,9 +1,9 @@
 # Every strategy on four unlike text tasks in a row, with banking intents as a probe.
-model: sentence-transformers/all-MiniLM-L6-v2
-train: {epochs: 2, batch_size: 16, max_length: 64, lr: 2.0e-4}
+model: sentence-transformers/paraphrase-MiniLM-L3-v2
+train: {epochs: 2, batch_size: 16, max_length: 32, lr: 2.0e-4}
 
 defaults:
-  limit: {train: 640, validation: 300, test: 500}
+  limit: {train: 640, validation: 200, test: 400}
 
 tasks:
   - name: ag-news
@@ -17,11 +17,12 @@ tasks:
   - name: qqp
     data: {hub: nyu-mll/glue, config: qqp, test: validation}
     input: [question1, question2]
+    train: {max_length: 64}
 
 probes:
   - name: banking77
     data: {hub: PolyAI/banking77}
-    limit: {train: 1000, validation: null, test: 500}
+    limit: {train: 616, validation: null, test: 400}
 
 strategies:
   - naive

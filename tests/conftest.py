@@ -1,5 +1,7 @@
+import gc
 import os
 
+gc.set_threshold(100_000)  # as the command does, before the imports that make millions of objects
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("CLFORGET_DATA_ROOT", None)

@@ -6,8 +6,8 @@ import yaml
 from clforget_scenarios import vefa_line
 
 import clforget
-from clforget.api import _recipes
 from clforget.registry import Registry
+from clforget.request import parse_recipes
 from clforget.scenario.file import bundled, load_scenario
 
 MIRROR = Path(__file__).parents[2] / "shared/data"
@@ -16,7 +16,7 @@ MIRROR = Path(__file__).parents[2] / "shared/data"
 @pytest.mark.parametrize("name", bundled())
 def test_every_bundled_scenario_has_valid_keys_and_strategies(name):
     written = yaml.safe_load(bundled()[name].read_text())["strategies"]
-    assert [recipe.text for recipe in _recipes(None, load_scenario(name), Registry())] == written
+    assert [recipe.text for recipe in parse_recipes(None, load_scenario(name), Registry())] == written
 
 
 @pytest.mark.skipif(not MIRROR.is_dir(), reason="needs the data in ../shared/data")

@@ -49,7 +49,7 @@ def test_paths_are_relative_to_the_scenario_file(cli, scenario):
         (["run", "s.yaml", "--set", "tasks.frist.limit.train=1"], "Did you mean 'first'"),
         (["run", "s.yaml", "--set", "model=./nowhere"], "could not be loaded"),
         (["run", "s.yaml", "--device", "cuda:99"], "no device"),
-        (["run", "s.yaml", "--out", "s.yaml"], "Choose another --out"),
+        (["run", "s.yaml", "--out", "s.yaml"], "Choose another folder"),
         (["check", "s.yaml", "--data-root", "nowhere"], "not a folder"),
         (["new", "scenario", "s"], "File exists"),
     ],

@@ -34,6 +34,12 @@ TEXT_SETS = {
     "local/pheme": ["text"],
     "community-datasets/yahoo_answers_topics": ["question_title"],
     "stanfordnlp/imdb": ["text"],
+    "Salesforce/wikitext/wikitext-2-v1": ["text"],
+}
+#: Added to the commands of whole studies, whose other runs would only repeat other tests.
+SHORTER = {
+    "clforget run text-sequence": "-s nullspace -s ranpac",
+    "python benchmarks/nullspace.py": "benchmarks/pairs-sequence.yaml --seeds 0",
 }
 GLUE_CONFIGS = [{"config_name": name, "data_dir": name} for name in ("sst2", "qqp", "qnli", "mrpc")]
 
@@ -42,11 +48,13 @@ GLUE_CONFIGS = [{"config_name": name, "data_dir": name} for name in ("sst2", "qq
 def mirror(tmp_path_factory):
     root = tmp_path_factory.mktemp("mirror")
     for name, columns in TEXT_SETS.items():
-        for split, count in {"train": 316, "validation" if "glue" in name else "test": 14}.items():
+        for split, count in {"train": 316, "validation" if re.search("glue|wikitext", name) else "test": 14}.items():
             texts, labels = zip(*tiny.text_rows(count, range(14 if "banking" in name else 2), count), strict=True)
             cells = dict.fromkeys(columns, texts) | {"label": labels, "topic": labels}
             datasets.Dataset.from_dict(cells).to_parquet(root / name / f"{split}.parquet")
     (root / "nyu-mll/glue/README.md").write_text(f"---\nconfigs: {GLUE_CONFIGS}\n---\n")
+    wikitext = [{"config_name": "wikitext-2-v1", "data_dir": "wikitext-2-v1"}]
+    (root / "Salesforce/wikitext/README.md").write_text(f"---\nconfigs: {wikitext}\n---\n")
     for name in ("ylecun/mnist", "flwrlabs/usps"):
         for split, shades in {"train": range(20), "test": range(20, 30)}.items():
             rows = []
@@ -62,6 +70,11 @@ def users_folder(mirror, bert_folder, dinov2_folder, monkeypatch):
     monkeypatch.setenv("CLFORGET_DATA_ROOT", str(mirror))
     # transformers takes a folder before a hub id of the same name.
     shutil.copytree(bert_folder, "sentence-transformers/all-MiniLM-L6-v2")
+    shutil.copytree(bert_folder, "sentence-transformers/paraphrase-MiniLM-L3-v2")
+    tiny.save_masked_model("distilbert/distilbert-base-uncased", "distilbert")
+    tiny.save_text_model(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "distilbert", labels=["NO", "YES"]
+    )
     shutil.copytree(dinov2_folder, "facebook/dinov2-small")
     tiny.save_generative_model("HuggingFaceTB/SmolLM2-135M-Instruct", "llama")
     tiny.save_generative_model("distilbert/distilgpt2", "gpt2")
@@ -113,7 +126,7 @@ def test_the_examples_run(page, users_folder, cli, monkeypatch):
             assert clforget.run(file[1], train={"epochs": 1}).runs
         elif language == "sh":
             for line in code.replace("\\\n", " ").splitlines():
-                run_line(shlex.split(line, comments=True), cli, monkeypatch)
+                run_line(shlex.split(f"{line} {SHORTER.get(line, '')}", comments=True), cli, monkeypatch)
         elif not file:
             exec(code, namespace)
 

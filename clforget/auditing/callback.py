@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import mlflow
+from peft import PeftModel
 from transformers import TrainerCallback
 
 from clforget.adapting import NOTE, merge
@@ -58,19 +59,20 @@ class ProbeCallback(TrainerCallback):
             self._probe(args, state, parts)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self._probe(args, state, parts)
+        # Trainer has put the best weights back by now, and the last step's scores are not theirs.
+        self._probe(args, state, parts, "best/" if args.load_best_model_at_end else "")
 
-    def _probe(self, args: Any, state: Any, parts: Mapping[str, Any]) -> None:
-        if not state.is_world_process_zero or self._scored_at == state.global_step:
+    def _probe(self, args: Any, state: Any, parts: Mapping[str, Any], prefix: str = "") -> None:
+        if not state.is_world_process_zero or (self._scored_at == state.global_step and not prefix):
             return
         self._scored_at, model = state.global_step, parts["model"]
         with tempfile.TemporaryDirectory() as folder, Stream("probing", device=args.device).active():
             with silenced():
-                (merge(copy.deepcopy(model)) if hasattr(model, NOTE) else model).save_pretrained(folder)
+                _whole(model).save_pretrained(folder)
                 if hasattr(parts.get("processing_class"), "vocab_size"):
                     parts["processing_class"].save_pretrained(folder)
             subject = self._examination.subject(self._examination.load_tuned(folder), args.device)
-            scores = {probe.name: score(probe, probe.test, subject.answers(probe)) for probe in subject.probes}
+            scores = {prefix + probe.name: score(probe, probe.test, subject.answers(probe)) for probe in subject.probes}
         firsts = {f"score/{name}": next(iter(own.values())) for name, own in scores.items()}
         state.log_history.append({**firsts, "epoch": state.epoch, "step": state.global_step})
         if self._active:
@@ -84,3 +86,10 @@ class ProbeCallback(TrainerCallback):
     def _log(self, log: RunLog, scores: Mapping[str, Mapping[str, float | None]], step: int) -> None:
         for name, own in scores.items():
             log.scores(name, own, step)
+
+
+def _whole(model: Any) -> Any:
+    """With any adapter merged into a copy, since its base need not be the scenario's model."""
+    if isinstance(model, PeftModel) and not model.active_peft_config.is_prompt_learning:
+        return copy.deepcopy(model).merge_and_unload()
+    return merge(copy.deepcopy(model)) if hasattr(model, NOTE) else model

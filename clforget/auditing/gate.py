@@ -110,6 +110,8 @@ def _check_limits(findings: list[Finding]) -> None:
     for finding in findings:
         if finding.base is None and finding.tuned is None:
             log.warning("%s: neither model has a head with its labels. As a probe, it would get one", finding.name)
+        if finding.limit is not None and not finding.checked:
+            log.warning("%s: the base model has no score, so the limit is not checked there", finding.name)
         if finding.checked and not finding.relative and (finding.limit or 0) >= 1:
             log.warning("%s: a limit of %g lets any drop pass. Two points are 0.02", finding.name, finding.limit)
     if any(finding.limit is not None for finding in findings) and not any(finding.checked for finding in findings):

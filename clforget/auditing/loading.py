@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,16 @@ from clforget.models.stock import loading
 from clforget.models.tokens import load_tokenizer
 from clforget.runner.loading import is_causal, load_source
 
+log = logging.getLogger(__name__)
+
 #: The ends of the names of stock classifiers' output layers.
-OUTPUT_LAYERS = (".classifier.weight", ".classifier.out_proj.weight", ".classifier.1.weight", ".score.weight")
+OUTPUT_LAYERS = (
+    ".classifier.weight",
+    ".classifier.out_proj.weight",
+    ".classification_head.out_proj.weight",
+    ".classifier.1.weight",
+    ".score.weight",
+)
 
 
 def load_tuned(name: str, base: Pretrained, source: dict[str, Any]) -> Pretrained:
@@ -47,7 +56,7 @@ def in_shape_of(base: Pretrained, tuned: Pretrained) -> nn.Module | None:
     shapes = {name: weight.shape for name, weight in target.state_dict().items()}
     if any(name not in state or state[name].shape != shape for name, shape in shapes.items()):
         return None
-    target.load_state_dict(state, strict=False)
+    target.load_state_dict({name: state[name] for name in shapes.keys() - set(tuned.missing)}, strict=False)
     return ours
 
 
@@ -65,7 +74,12 @@ def _file(model: str, name: str) -> Path | None:
 
 
 def _merged(adapter: str, source: dict[str, Any]) -> Any:
-    if PeftConfig.from_pretrained(adapter).is_prompt_learning:
+    settings = PeftConfig.from_pretrained(adapter)
+    if (trained_on := settings.base_model_name_or_path) and Path(trained_on).name != Path(source["id"]).name:
+        log.warning(
+            "%s was trained on %s, and is put on %s. If those differ, give --base", adapter, trained_on, source["id"]
+        )
+    if settings.is_prompt_learning:
         raise UserError(f"{adapter} learns a prompt, and only an adapter that merges into the weights can be audited.")
     config = transformers.AutoConfig.from_pretrained(source["id"], revision=source["revision"])
     weights = load_peft_weights(adapter, device="cpu")
@@ -100,9 +114,9 @@ def _labels(adapter: str, config: Any, count: int) -> list[str]:
 
 def _auto_class(config: Any, modality: str, weights: list[str], *, has_head: bool) -> Any:
     """The class that the adapter was trained in, as far as its weights' names tell."""
-    if config.model_type in DUAL_FAMILIES:
+    if config.model_type in DUAL_FAMILIES and not has_head:
         return transformers.AutoModel
-    if config.model_type in SEQ2SEQ_FAMILIES:
+    if config.model_type in SEQ2SEQ_FAMILIES and not has_head:
         return transformers.AutoModelForSeq2SeqLM
     prefix = transformers.MODEL_MAPPING[type(config)].base_model_prefix
     if not any(name.startswith(f"base_model.model.{prefix}.") for name in weights) and not has_head:

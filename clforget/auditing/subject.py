@@ -11,7 +11,6 @@ import torch
 from clforget.auditing.loading import in_shape_of, load_tuned
 from clforget.errors import within
 from clforget.models.pretrained import Pretrained
-from clforget.models.text import TextModel
 from clforget.registry import Plugin, Registry
 from clforget.request import prepare_data, with_model
 from clforget.retention.scoring import Predictions, predict
@@ -55,17 +54,17 @@ class Examination:
         prepared = prepare_data(self.config, data_root)
         self.limits = {entry.name: entry.config.max_drop for entry in prepared.entries}
         (self._benchmark,) = build_benchmarks(prepared).values()
-        self._fills_masks = any(entry.config.task_kind.per_token for entry in prepared.entries)
+        self._needs_own_head = any(entry.config.uses_own_head for entry in prepared.entries)
         self.base, source = load_model(self._benchmark, None, None)
         assert source is not None
         self._source = source
 
     def load_tuned(self, name: str | Path) -> Pretrained:
         tuned = load_tuned(str(name), self.base, self._source)
-        lost_its_head = isinstance(tuned, TextModel) and self.base.head_paths and not tuned.head_paths
-        if lost_its_head and self._fills_masks and (backbone := in_shape_of(self.base, tuned)):
-            log.warning("%s has no head for masked tokens, so it is given the base's", name)
-            tuned.backbone, tuned.head_paths = backbone, self.base.head_paths
+        lost_its_head = self.base.head_paths and (tuned.missing or not tuned.head_paths)
+        if lost_its_head and self._needs_own_head and (backbone := in_shape_of(self.base, tuned)):
+            log.warning("%s has dropped the head that reads tokens or prompts, so it is given the base's", name)
+            tuned.backbone, tuned.head_paths, tuned.missing = backbone, self.base.head_paths, self.base.missing
         return tuned
 
     def subject(self, model: Pretrained, device: torch.device) -> "Subject":
@@ -93,9 +92,10 @@ def _named_for(task: Task, outputs: list[str], model: str) -> list[str]:
     """Where the head or the data has only numbers for its labels, they are matched by position."""
     if len(outputs) < 2 or match_labels(task.labels, outputs):
         return outputs
-    if all(label.isdecimal() and int(label) < len(outputs) for label in task.labels):
+    unnamed, as_many = all(re.fullmatch(r"LABEL_\d+", name) for name in outputs), len(outputs) == len(task.labels)
+    if (unnamed or as_many) and all(label.isdecimal() and int(label) < len(outputs) for label in task.labels):
         named = [next((label for label in task.labels if int(label) == n), name) for n, name in enumerate(outputs)]
-    elif len(outputs) == len(task.labels) and all(re.fullmatch(r"LABEL_\d+", output) for output in outputs):
+    elif unnamed and as_many:
         named = list(task.labels)
     else:
         return outputs

@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import nn
 
+from clforget.errors import UserError
 from clforget.models.causal import CausalModel
 from clforget.models.dual import DualEncoder
 from clforget.models.families import IMAGE_FAMILIES, TEXT_FAMILIES, Family
@@ -36,8 +37,10 @@ def assemble(pretrained: Pretrained, backbone: Any, head: Head | None) -> Assemb
     config.id2label = dict(enumerate(head.labels))
     config.label2id = {label: output for output, label in config.id2label.items()}
     config.problem_type = "regression" if head.labels == [VALUE] else None
-    if isinstance(pretrained, CausalModel):  # by which the stock classifier finds a text's last token
-        config.pad_token_id = padded(pretrained.tokenizer).pad_token_id
+    if isinstance(pretrained, CausalModel):
+        if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise UserError(f"transformers has no classifier for {config.model_type} models, so it could not load one.")
+        config.pad_token_id = padded(pretrained.tokenizer).pad_token_id  # by which it finds a text's last token
     model = getattr(transformers, auto_class).from_config(config, dtype=torch.float32).eval()
     if isinstance(pretrained, DualEncoder):
         model.vision_model.load_state_dict(backbone.vision_model.state_dict(), strict=False)

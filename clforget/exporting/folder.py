@@ -14,7 +14,7 @@ from clforget.exporting.adapters import save_adapter
 from clforget.exporting.assembly import assemble, fit_positions, padded
 from clforget.exporting.card import model_card
 from clforget.exporting.folding import folded_backbone
-from clforget.exporting.registering import register_model
+from clforget.exporting.registering import PIPELINES, register_model
 from clforget.exporting.selection import load_learner, select_run
 from clforget.models.causal import CausalModel
 from clforget.models.generative import GenerativeModel
@@ -78,10 +78,14 @@ def export(
     source = dict(results.source)
     if model is not None:
         source |= {"id": str(Path(model).resolve() if Path(model).is_dir() else model), "revision": None}
+    if to.resolve() in (Path(source["id"]).resolve(), Path(results.source["id"]).resolve()):
+        raise UserError(
+            f"{to} is the model that this run started from, and its checkpoints need it. Choose another --to."
+        )
     learner = load_learner(results, checkpoint, source, plugins)
     pretrained, chosen = learner.network.pretrained, learner.run.tasks[learnt.index(task)]
     readers = _readers(pretrained, chosen, source)
-    asking = _asking(pretrained, chosen, results.asking.get(task))
+    asking = _asking(pretrained, chosen, results.asking.get(task) or checkpoint.after(task).about()["asking"])
     staging = tempfile.TemporaryDirectory(dir=made(to.resolve().parent), prefix=".export-")
     with staging as name, within(f"strategy {run.strategy!r}"), silenced(), Stream("exporting").active():
         folder, backbone = Path(name), folded_backbone(learner, chosen)
@@ -89,6 +93,8 @@ def export(
             head = network.head(chosen.head)
             tuned = assemble(pretrained, backbone, head)
             base = assemble(pretrained, copy.deepcopy(pretrained.backbone).float(), head) if adapter else None
+        if register and tuned.auto_class not in PIPELINES:
+            raise UserError("transformers has no pipeline for an encoder-decoder, so MLflow cannot serve it.")
         if base:
             save_adapter(base, tuned, folder, source)
         resized = bool(source["image_size"]) and fit_positions(tuned.model, source["image_size"])

@@ -15,7 +15,6 @@ PIPELINES = {
     "AutoModelForSequenceClassification": "text-classification",
     "AutoModelForImageClassification": "image-classification",
     "AutoModelForCausalLM": "text-generation",
-    "AutoModelForSeq2SeqLM": "text-generation",
     "AutoModelForMaskedLM": "fill-mask",
     "AutoModel": "zero-shot-image-classification",
 }

@@ -33,7 +33,7 @@ class CausalModel(GenerativeModel):
         ends = [tokenizer.eos_token, *([self._chat.end_token] if self._chat else [])]
         super().__init__(stock, tokenizer, tokenizer.convert_tokens_to_ids(ends))
         self.head_paths = outside_base_model(stock)
-        self._missing = list(missing)
+        self.missing = list(missing)
         if classifier is not None:
             self.own_head = head_of(classifier.config, nn.Identity(), classifier.score.float())
         self._most_tokens = getattr(config, "max_position_embeddings", None) or MOST_TOKENS
@@ -51,11 +51,6 @@ class CausalModel(GenerativeModel):
                 classifier, _ = load_stock(auto_class, model_id, config, revision, dtype)
             stock, missing = load_stock(transformers.AutoModelForCausalLM, model_id, config, revision, dtype)
             return cls(stock, tokenizer or load_tokenizer(model_id, revision), missing, classifier)
-
-    def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Encoded]:
-        if self._missing and task.kind.own_head(task.name):
-            raise UserError(f"{self.name} came without {self._missing[0]}, so it cannot run {task.kind.name}.")
-        return super().encode(task, inputs, targets)
 
     def asked(self, task: Task, prompt: Prompt) -> tuple[str, bool]:
         chat = self._chat if task.settings.chat else None

@@ -12,7 +12,7 @@ from clforget.models.families import DUAL_FAMILIES
 from clforget.models.head import Head
 from clforget.models.image import check_fits
 from clforget.models.pretrained import Pretrained, Reading
-from clforget.models.stock import fingerprint_of, fresh_linear, load_stock, loading
+from clforget.models.stock import fingerprint_of, fresh_linear, head_of, load_stock, loading
 from clforget.models.tokens import load_tokenizer
 from clforget.tasks.task import Task
 
@@ -50,11 +50,19 @@ class DualEncoder(Pretrained):
     def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
         with loading(model_id):
             config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
-            stock, _ = load_stock(transformers.AutoModel, model_id, config, revision, dtype)
-            return cls(stock, tokenizer or load_tokenizer(model_id, revision))
+            stock, missing = load_stock(transformers.AutoModel, model_id, config, revision, dtype)
+            model = cls(stock, tokenizer or load_tokenizer(model_id, revision))
+            model.missing = missing
+            if any(name.endswith("ForImageClassification") for name in config.architectures or []):
+                classifier, _ = load_stock(
+                    transformers.AutoModelForImageClassification, model_id, config, revision, dtype
+                )
+                model.own_head = head_of(config, nn.Identity(), classifier.classifier.float())
+            return model
 
     def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> Sequence[Prompted]:
         check_fits(self.name, self._config.vision_config, inputs[0])
+        self.check_answers(task)
         if not task.class_prompts:
             return _WithPrompts(inputs, {})
         assert task.head is not None

@@ -56,6 +56,7 @@ class GenerativeModel(TokenModel):
         return str(prompt), True
 
     def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Encoded]:
+        self.check_answers(task)
         if not task.kind.prompted:
             return [Encoded((passage,)) for passage in self._whole_texts(task, inputs)]
         encoded = []

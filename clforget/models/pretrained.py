@@ -43,6 +43,8 @@ class Pretrained(ABC):
     #: The trained head that it came with, from which a shared head starts.
     own_head: Head | None = None
     tokenizer: Any = None
+    #: The weights of its own head for tokens or prompts that its checkpoint lacked, as a classifier's does.
+    missing: Sequence[str] = ()
     #: The parts of the backbone that follow its last hidden state, where no adapter goes.
     head_paths: tuple[str, ...] = ()
 
@@ -78,7 +80,8 @@ class Pretrained(ABC):
 
     def check_answers(self, task: Task) -> None:
         """Refuse a task that needs a head of the model's own, if it came without."""
-        return
+        if self.missing and task.kind.own_head(task.name):
+            raise UserError(f"{self.name} came without {self.missing[0]}, so it cannot run {task.kind.name}.")
 
     def target_tokens(self, example: Example) -> int:
         return 0

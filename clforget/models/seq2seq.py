@@ -14,7 +14,7 @@ from clforget.models.generative import GenerativeModel, kept_of_prompt
 from clforget.models.head import Head
 from clforget.models.passages import Passage, tokens
 from clforget.models.pretrained import Entrance
-from clforget.models.stock import fresh_linear, load_stock, loading
+from clforget.models.stock import fresh_linear, head_of, load_stock, loading
 from clforget.models.tokens import compute_dtype, load_tokenizer
 from clforget.tasks.prompt import Prompt
 from clforget.tasks.task import Task
@@ -38,9 +38,17 @@ class Seq2SeqModel(GenerativeModel):
         with loading(model_id):
             config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
             stock, missing = load_stock(transformers.AutoModelForSeq2SeqLM, model_id, config, revision, dtype)
-            if missing:
+            classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
+            if missing and not classifies:
                 raise UserError(f"{model_id} is not a whole encoder-decoder: it came without {missing[0]}.")
-            return cls(stock, tokenizer or load_tokenizer(model_id, revision))
+            model = cls(stock, tokenizer or load_tokenizer(model_id, revision))
+            model.missing = missing
+            if classifies:
+                auto_class = transformers.AutoModelForSequenceClassification
+                head = load_stock(auto_class, model_id, config, revision, dtype)[0].classification_head.float()
+                body = nn.Sequential(head.dropout, head.dense, nn.Tanh(), head.dropout)
+                model.own_head = head_of(config, body, head.out_proj)
+            return model
 
     def new_head(self) -> Head:
         size, dropout = self.representation_size, self._config.classifier_dropout

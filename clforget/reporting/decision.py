@@ -30,12 +30,15 @@ def decide(results: Results, comparison: Comparison) -> Decision:
     validated = all(standing.validation_average is not None for standing in standings)
     best = max(standings, key=lambda standing: standing.validation_average or 0) if validated else standings[0]
     reasons = [f"Its final average on the test rows is {units.interval(best.estimates.get('average'))}."]
+    if len(results.runs) < results.planned_runs:
+        done = f"Only {len(results.runs)} of {results.planned_runs} runs finished"
+        reasons.insert(0, f"{done}, so strategies, seeds or orders are missing. The same command goes on with them.")
     if len(standings) == 1:
         return Decision(best.strategy, "It is the only strategy that ran.", reasons)
     if validated:
         reasons.append("It was chosen by its average on validation rows, so the test rows check the choice.")
     else:
-        reasons.append("There are no validation rows, so it was chosen on the test rows, which flatters it.")
+        reasons.append("Not every task has validation rows, so it was chosen on the test rows, which flatters it.")
     if gap := best.differences.get("average"):
         reasons.append(f"Against {comparison.baseline}: {units.interval(gap, signed=True)}, {gap.verdict}.")
     rivals = compare(results, baseline=best.strategy).standings
@@ -48,17 +51,14 @@ def decide(results: Results, comparison: Comparison) -> Decision:
     elif level:
         confidence = f"Not sure: it is {NOT_DISTINGUISHABLE} from {_listed(level)}."
     else:
-        confidence = (
-            f"{'Likely' if seeds == 1 else 'Clear'}: it is ahead of every other strategy by more than the interval."
-        )
+        confidence = f"{'Likely' if seeds == 1 else 'Clear'}: it is ahead of all others by more than the interval."
     if seeds < 3:
-        reasons.append(
-            f"{('One seed cannot', 'Two seeds hardly')[seeds - 1]} show how much training varies. Run again with --seeds 0,1,2."
-        )
+        few = "One seed cannot" if seeds == 1 else "Two seeds hardly"
+        reasons.append(f"{few} show how much training varies. Run again with --seeds 0,1,2.")
     quickest = min((rivals[name] for name in level), key=lambda standing: standing.train_seconds, default=best)
     if quickest.train_seconds < MUCH_CHEAPER * best.train_seconds:
         share = quickest.train_seconds / best.train_seconds
-        reasons.append(f"{quickest.strategy} is {NOT_DISTINGUISHABLE} from it, and trains in {share:.0%} of the time.")
+        reasons.append(f"{quickest.strategy} is {NOT_DISTINGUISHABLE} from it, in {share:.0%} of the time.")
     if change := best.estimates.get("robustness"):
         gentler = [n for n, rival in rivals.items() if (gap := rival.differences.get("robustness")) and gap.low > 0]
         others = f" They are kept better by {_listed(gentler)}." if gentler else ""
@@ -67,7 +67,7 @@ def decide(results: Results, comparison: Comparison) -> Decision:
 
 
 def pareto_front(points: dict[int, tuple[float, float]]) -> list[int]:
-    """Of (learning, forgetting) by the strategy's number: those that no other beats on one without losing on the other."""
+    """Of strategies' (learning, forgetting): those that no other beats on one without losing on the other."""
     front = [
         name
         for name, own in points.items()

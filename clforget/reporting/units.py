@@ -46,4 +46,7 @@ def caption(results: Results) -> str:
     if any(results.scales[name] == INVERSE_SCALE for name in results.score_metrics.values()):
         notes.append("perplexity enters as its inverse")
     covered = f"{seeds} seeds and the test examples" if seeds > 1 else "the test examples alone, with one seed"
-    return "; ".join([*notes, f"± is a 95% interval over {covered}"])
+    notes.append(f"± is a 95% interval over {covered}")
+    if len({sum(run.strategy == other.strategy for other in results.runs) for run in results.runs}) > 1:
+        notes.append("some strategies have fewer runs")
+    return "; ".join(notes)

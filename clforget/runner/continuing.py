@@ -26,7 +26,11 @@ class Start:
     checkpoint: Checkpoint
     strategy: str
     seed: int
-    order: str | None
+    order: str | None = None
+    tuned_from: str | None = None
+
+    def is_called(self, strategy: str) -> bool:
+        return parse_calls(strategy) in map(parse_calls, filter(None, [self.strategy, self.tuned_from]))
 
     @property
     def outlines(self) -> list[dict[str, Any]]:
@@ -37,16 +41,18 @@ def find_starts(path: Path, strategies: Sequence[str], seeds: Sequence[int], aft
     """`path` is a checkpoint's folder or a command's, all of whose runs go on unless some are named."""
     if (path / MANIFEST).exists():
         checkpoint = Checkpoint(path.resolve().parents[1], path.resolve().name)
-        starts = [Start(checkpoint, checkpoint.about()["strategy"], checkpoint.about()["seed"], None)]
+        starts = [Start(checkpoint, checkpoint.about()["strategy"], checkpoint.about()["seed"])]
     else:
-        runs = Results.load(path).runs
-        starts = [Start(Checkpoint(path, run.checkpoints[-1]), run.strategy, run.seed, run.order_name) for run in runs]
+        starts = [
+            Start(Checkpoint(path, run.checkpoints[-1]), run.strategy, run.seed, run.order_name, run.tuned_from)
+            for run in Results.load(path).runs
+        ]
     for strategy in strategies:
-        if not any(parse_calls(strategy) == parse_calls(start.strategy) for start in starts):
+        if not any(start.is_called(strategy) for start in starts):
             error = unknown("strategy", strategy, dict.fromkeys(start.strategy for start in starts))
             raise UserError(f"{error} A run goes on with the strategy that it began with.")
     if strategies:
-        starts = [start for start in starts if parse_calls(start.strategy) in map(parse_calls, strategies)]
+        starts = [start for start in starts if any(map(start.is_called, strategies))]
     if absent := set(seeds) - {start.seed for start in starts}:
         raise unknown("seed", min(absent), dict.fromkeys(str(start.seed) for start in starts))
     chosen = [start for start in starts if not seeds or start.seed in seeds]
@@ -88,6 +94,10 @@ def _as_learnt(task: Task, learnt: Task) -> Task:
         return task
     if task.train:
         log.warning("%s has other training rows than it was learnt from. To learn them, give it a new name", task.name)
+    for split in ("test", "validation"):  # held out of other rows than then, they may have been trained on
+        if any(example.id.startswith("train:") for example in getattr(task, split)):
+            setattr(task, split, [])
+            del task.fingerprints[split]
     task.train, task.fingerprints["train"] = learnt.train, learnt.fingerprints["train"]
     task.mean_target_tokens = learnt.mean_target_tokens
     if task.kind.has_labels and not task.class_prompts:

@@ -1,11 +1,15 @@
 """What a finished run leaves beside `results.json`: every prediction, and the evidence for its intervals."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from clforget.evidence.changes import changes
 from clforget.evidence.jackknife import replicated_metrics
+from clforget.models.generative import GenerativeModel
+from clforget.models.pretrained import Pretrained
+from clforget.retention.inference import decoding_for
 from clforget.retention.scoring import Predictions
 from clforget.runner.diagnosis import spread
 from clforget.scenario.experiences import TaskSequence
@@ -32,6 +36,14 @@ def keep_records(result: RunResult, key: str, sequence: TaskSequence, series: Se
             "changes": list(_changes(sequence, series)),
         }
         write_json(out / result.evidence, FORMAT, evidence)
+
+
+def asking_of(model: Pretrained, task: Task) -> dict[str, Any] | None:
+    """How a task is put into words, and how its answers are decoded."""
+    if task.prompt is None or not task.test or not isinstance(model, GenerativeModel):
+        return None
+    decoding = asdict(decoding_for(model, task, task.test)) if task.kind.per_token else None
+    return {"prompt": task.prompt.as_json(), "decoding": decoding}
 
 
 def _changes(sequence: TaskSequence, series: Series) -> Iterator[dict[str, Any]]:

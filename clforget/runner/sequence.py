@@ -1,8 +1,8 @@
 """One run: a strategy and a seed, through one order of tasks."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -21,7 +21,7 @@ from clforget.retention.scoring import Predictions, oriented, predict, score, va
 from clforget.retention.summary import summarise
 from clforget.runner.diagnosis import Diagnosis
 from clforget.runner.memory import MemoryMeter
-from clforget.runner.records import keep_records
+from clforget.runner.records import asking_of, keep_records
 from clforget.scenario.experiences import TaskSequence
 from clforget.tasks.task import Task
 from clforget.tracking.checkpoints import Checkpoint, boundary_keys, metric_keys, resume, scoring_key, training_key
@@ -47,6 +47,8 @@ class Setting:
     diagnosis: Diagnosis | None = None
     #: The key of the checkpoint at which pretraining ended.
     pretraining: str | None = None
+    #: The overrides that say which validation rows were held out for tuning.
+    held_out: Mapping[str, int] = field(default_factory=dict)
 
 
 class SequenceRun:
@@ -69,6 +71,7 @@ class SequenceRun:
         self._predictions: dict[Task, list[Predictions | None]] = {task: [] for task in sequence.scored}
         self.result = RunResult(
             strategy=recipe.text,
+            tuned_from=recipe.tuned_from,
             seed=seed,
             order=[task.name for task in self._tasks],
             order_name=order_name,
@@ -158,6 +161,8 @@ class SequenceRun:
             "shaping": shaping,
             "seed": self.result.seed,
             "task": outline(task),
+            "asking": asking_of(self._setting.model, task),
+            "held_out": bool(self._setting.held_out),
             "position": position,
             "previous": self._keys[position - 1],
         }
@@ -205,7 +210,8 @@ class SequenceRun:
         for task in validated:
             predictions = self._predict(len(self._tasks), task, "validation")
             result.validation_scores[task.name] = score(task, task.validation, predictions)[task.metrics[0].name]
-        if validated:
+        # A mean over some of the tasks would pass for the whole, and hide what is forgotten of the others.
+        if validated and all(task.validation for task in self._tasks if task.test):
             final = [oriented(task, result.validation_scores[task.name]) for task in validated]
             result.metrics["validation_average"] = fmean(value for value in final if value is not None)
 

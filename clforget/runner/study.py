@@ -2,29 +2,28 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import groupby, product
 from typing import Any
 
 from clforget.errors import UserError, within
-from clforget.models.generative import GenerativeModel
 from clforget.models.pretrained import Pretrained
 from clforget.recipe import Recipe
 from clforget.registry import Registry
 from clforget.reporting.html import write_page
 from clforget.reporting.plot import plot_retention
 from clforget.retention.damage import LayerInspector
-from clforget.retention.inference import decoding_for
 from clforget.runner import continuing, reviving
 from clforget.runner.continuing import Start
 from clforget.runner.diagnosis import Diagnosis
+from clforget.runner.records import asking_of
 from clforget.runner.sequence import SequenceRun, Setting
 from clforget.scenario.experiences import BenchmarkReader, TaskSequence
 from clforget.seeding import CPU
 from clforget.tasks.labels import match_labels
 from clforget.tasks.task import SHARED_HEAD, Task
 from clforget.tracking.checkpoints import Checkpoint
-from clforget.tracking.results import Results
+from clforget.tracking.results import FILE, Results
 from clforget.training.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -73,6 +72,10 @@ class Study:
     def plan_from(self, starts: Sequence[tuple[Start, Recipe]]) -> list[Plan]:
         """Each goes on in the scenario's order of the same name, or else in its first."""
         first, out = starts[0][0].checkpoint, self.setting.out
+        if first.out.samefile(out) and (out / FILE).exists():
+            going_on = {(start.strategy, start.seed) for start, _ in starts}
+            if any((run.strategy, run.seed) not in going_on for run in Results.load(out).runs):
+                raise UserError(f"{out / FILE} would lose the runs that do not go on. Choose another --out.")
         model = reviving.starting_model(self.setting.model, first, self.known)
         self.setting = replace(self.setting, model=model, pretraining=first.about()["pretraining"])
         plans = []
@@ -101,6 +104,9 @@ class Study:
         inspector = LayerInspector(setting.model)
         _warn_of_an_unused_head(setting.model, plans[0].reader.read({}))
         results = Results(self.name, setting.model.name, [], [], {}, {}, [], out, self.source, self.known.files)
+        results.planned_runs = len(plans)
+        # The list of the runs that this command goes on from must outlast an interruption.
+        in_place = any(plan.start and plan.start.checkpoint.out.samefile(out) for plan in plans)
         several_orders, seeded = len({plan.order for plan in plans}) > 1, any(plan.seed for plan in plans)
         try:
             for (order, reader), of_order in groupby(plans, lambda plan: (plan.order, plan.reader)):
@@ -114,7 +120,8 @@ class Study:
                     details = [order] * several_orders + [f"seed {plan.seed}"] * seeded
                     run.execute(", ".join([plan.recipe.text, *details]))
                     results.runs.append(run.with_records())
-                    results.save()
+                    if not in_place:
+                        results.save()
                 if setting.diagnosis:
                     runs = [result for result in results.runs if result.order_name == order]
                     plotted = [result for result in runs if result.seed == runs[0].seed]
@@ -122,7 +129,7 @@ class Study:
                     results.plots += [plot.relative_to(out).as_posix() for plot in plots]
                     setting.tracker.attach([result.mlflow_run_id for result in runs], plots)
         finally:
-            if results.runs:
+            if len(results.runs) >= (len(plans) if in_place else 1):
                 files = [results.save(), plot_retention(results, out / PLOT)]
                 if any(run.samples for run in results.runs):
                     files.append(write_page(out / SAMPLES, results=results))
@@ -160,10 +167,7 @@ def _describe(results: Results, sequence: TaskSequence, model: Pretrained) -> No
     results.probes += [probe.name for probe in sequence.probes if probe.name not in results.probes]
     results.score_metrics |= {task.name: task.metrics[0].name for task in sequence.scored}
     results.scales |= {metric.name: metric.scale for task in sequence.scored for metric in task.metrics}
-    for task in sequence.tasks:
-        if task.prompt and isinstance(model, GenerativeModel):
-            decoding = asdict(decoding_for(model, task, task.test)) if task.kind.per_token else None
-            results.asking[task.name] = {"prompt": task.prompt.as_json(), "decoding": decoding}
+    results.asking |= {task.name: asking for task in sequence.tasks if (asking := asking_of(model, task))}
 
 
 def _warn_of_an_unused_head(model: Pretrained, sequence: TaskSequence) -> None:

@@ -80,6 +80,8 @@ def _doubts(task: TaskData, *, shared_head: bool) -> Iterator[str]:
     for split in task.splits.keys() - {"train"}:
         if repeated := _repeated(task, task, split):
             yield f"{repeated} of {len(task.splits[split])} {split} rows are also training rows, so scores will flatter"
+    if "validation" in task.splits and (twice := len(set(task.contents["validation"]) & set(task.contents["test"]))):
+        yield f"{twice} validation rows are also test rows, so tuning and early stopping will flatter the scores"
     labels = task.labels
     if not labels:
         return

@@ -130,7 +130,7 @@ def _read(
         for column, values in config.where.items():
             splits = select(splits, column, values)
         pieces = cut(config, splits)
-        if validated and not config.limit.validation and "validation" not in splits:
+        if validated and not config.limit.validation and "validation" not in splits and "train" in splits:
             config = _with_validation(config, min(len(piece.splits["train"]) for piece in pieces))
             warn(f"{config.name} has no validation rows, so {config.limit.validation} training rows are held out")
         return [_sampled(piece, config) for piece in pieces]

@@ -25,6 +25,7 @@ class RunResult:
     options: dict[str, Any]
     device: str
     precision: str
+    tuned_from: str | None = None
     mlflow_run_id: str = ""
     trained_tasks: list[str] = field(default_factory=list)
     scores: dict[str, list[float | None]] = field(default_factory=dict)
@@ -66,6 +67,8 @@ class Results:
     #: For each task that is asked in words: how, and how its answers were decoded.
     asking: dict[str, dict[str, Any]] = field(default_factory=dict)
     plots: list[str] = field(default_factory=list)
+    #: More than there are `runs`, if the command did not finish.
+    planned_runs: int = 0
 
     @property
     def independent(self) -> bool:
@@ -80,11 +83,12 @@ class Results:
         return cls(**{**content, "runs": [RunResult(**run) for run in content["runs"]]}, folder=Path(folder))
 
     def select(self, strategy: str) -> list[RunResult]:
-        """The runs of a strategy, however its text is spaced and quoted."""
+        """The runs of a strategy, however its text is spaced and quoted, or by the text that it was tuned from."""
         texts = list(dict.fromkeys(run.strategy for run in self.runs))
         with within(f"strategy {strategy[:200]!r}"):
             alike = [text for text in texts if parse_calls(text) == parse_calls(strategy)]
-        if not alike:
+        tuned = [run for run in self.runs if run.tuned_from and parse_calls(run.tuned_from) == parse_calls(strategy)]
+        if not (alike := alike or [run.strategy for run in tuned]):
             raise UserError(f"{self.folder / FILE}: {unknown('strategy', strategy, texts)}")
         return [run for run in self.runs if run.strategy == (strategy if strategy in alike else alike[0])]
 

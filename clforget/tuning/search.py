@@ -33,6 +33,8 @@ class Tuned:
     score: float
     #: Each trial's text and score, which is None if it diverged. The first is the strategy as written.
     trials: list[tuple[str, float | None]]
+    #: For `run` to hold out the same validation rows, where the scenario has none.
+    overrides: dict[str, int]
 
 
 class Search:
@@ -65,7 +67,7 @@ class Search:
                 tried.append((text, score))
         if not (finished := [(text, score) for text, score in tried if score is not None]):
             raise UserError(f"every trial of {recipe.text} diverged. Lower the scenario's learning rates.")
-        return Tuned(recipe.text, *max(finished, key=lambda trial: trial[1]), tried)
+        return Tuned(recipe.text, *max(finished, key=lambda trial: trial[1]), tried, dict(self._study.setting.held_out))
 
     def _score(self, plans: Sequence[Plan], recipe: Recipe) -> float | None:
         """The mean over seeds and orders. A trial's checkpoints last only until it has its score."""

@@ -76,7 +76,9 @@ def test_means_and_differences_are_those_of_the_runs(results):
 
 
 def test_an_order_that_only_some_strategies_finished_is_left_out(results):
-    assert compare(replace(results, runs=results.runs[:-1])).orders == ["forth"]
+    stopped = replace(results, runs=results.runs[:-1])
+    assert compare(stopped).orders == ["forth"]
+    assert "Only 7 of 8 runs finished" in decide(stopped, compare(stopped)).reasons[0]
 
 
 def test_a_strategy_is_not_distinguishable_from_itself(results):

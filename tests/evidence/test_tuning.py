@@ -71,6 +71,7 @@ def test_the_command_prints_what_to_paste_and_run_tunes_first(small, cli):
     done = cli("tune", "small.yaml", "-s", "frozen", "--trials", 2, "--search", "train.head_lr=0.05,0.2")
     assert "5 training rows are held out" in done.err
     assert "To compare them: clforget run small.yaml -s " in done.out
+    assert "--set tasks.0.limit.validation=5 --set tasks.1.limit.validation=5" in done.out
     (tuned,) = clforget.tune(small, strategies="vefa", trials=2)
     (run,) = clforget.run(small, strategies="vefa", tune=2).runs
     assert (run.strategy, run.metrics["validation_average"]) == (tuned.best, tuned.score)
@@ -88,6 +89,14 @@ def test_the_command_prints_what_to_paste_and_run_tunes_first(small, cli):
 def test_a_bad_search_is_refused(small, search, message):
     with pytest.raises(UserError, match=message):
         clforget.tune(small, search=search)
+
+
+def test_validation_rows_must_cover_every_task_and_differ_from_the_test_rows(small):
+    data = small["tasks"][0]["data"]
+    data["validation"], small["defaults"] = data["test"], {}
+    assert any("validation rows are also test rows" in warning for warning in clforget.check(small)["warnings"])
+    (run,) = clforget.run(small, strategies="frozen").runs
+    assert list(run.validation_scores) == ["first"] and "validation_average" not in run.metrics
 
 
 def test_early_stopping_returns_to_the_best_epoch(bert):

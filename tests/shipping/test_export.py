@@ -174,10 +174,11 @@ def test_generation(family, strategy, beams):
             assert names["tokenizer"].decode(new, skip_special_tokens=True).strip() == scored
 
 
-def test_every_strategy_is_exported_as_it_was_scored_or_refused(bert_folder, scored_logits):
+def test_every_strategy_that_shapes_the_model_is_exported_as_it_was_scored_or_refused(bert_folder, scored_logits):
     (first, rows), (second, _) = text_task("first", ["a", "b"]), text_task("second", ["c", "d"])
     refused = {}
-    for name in sorted(Registry().strategies):
+    shaping = [n for n, part in Registry().strategies.items() if {"adapt_model", "eval_weights"} & set(dir(part))]
+    for name in shaping:
         results = clforget.run({"model": bert_folder, "train": TRAIN, "tasks": [first, second]}, strategies=name)
         try:
             names = from_card(clforget.export(results, task="first", to=name))
@@ -240,3 +241,25 @@ def test_the_registry_serves_the_model(scenario):
     pipeline = mlflow.transformers.load_model("models:/desk/1")
     texts = [text for text, _ in tiny.text_rows(12, ["a", "b"], 13)]
     assert [answer["label"] for answer in pipeline(texts)] == predictions(results, "first")
+
+
+def test_the_model_that_a_run_started_from_is_not_replaced(scenario):
+    clforget.export(clforget.run(scenario, strategies="frozen"), to="model")
+    with pytest.raises(UserError, match="is the model that this run started from"):
+        clforget.export(clforget.run(scenario, strategies="frozen", model="model"), to="model")
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+@pytest.mark.parametrize("family", ["t5", "llama"])
+def test_an_audit_of_a_generative_models_classifier_repeats_its_scores(family, adapter):
+    probe, _ = text_task("reply", ["yes", "no"], kind="text-generation", metrics=["perplexity"])
+    scenario = {
+        "model": text_model(family),
+        "train": TRAIN,
+        "tasks": [text_task("sort", [*"abc"])[0]],
+        "probes": [probe],
+    }
+    results = clforget.run(scenario, strategies="lora(lr=0.05)")
+    found = clforget.audit(scenario, tuned=clforget.export(results, to="model", adapter=adapter), diagnostics=False)
+    ends = {name: series[-1] for name, series in results.runs[0].scores.items()}
+    assert {finding.name: finding.tuned for finding in found.findings} == pytest.approx(ends, rel=1e-4)

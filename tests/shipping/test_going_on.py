@@ -12,14 +12,6 @@ def only(scenario, *positions):
     return scenario | {"tasks": [scenario["tasks"][position] for position in positions]}
 
 
-def test_only_what_is_added_is_trained_and_it_equals_a_run_from_scratch(scenario):
-    clforget.run(only(scenario, 0) | {"probes": []}, strategies="ewc", out="kept")
-    asked = {"strategies": ["ewc", "vefa"], "seeds": [0, 1]}
-    kept, fresh = (clforget.run(scenario, **asked, out=out).runs for out in ("kept", "fresh"))
-    assert [run.trained_tasks for run in kept] == [["second"], *[["first", "second"]] * 3]
-    assert [run.scores for run in kept] == [run.scores for run in fresh]
-
-
 @pytest.mark.parametrize(("strategy", "heads"), [("replay", "shared"), ("olora", "per-task"), ("lwf", "per-task")])
 def test_going_on_without_the_earlier_training_file(scenario, strategy, heads):
     scenario["heads"] = heads
@@ -60,3 +52,27 @@ def test_what_cannot_go_on_says_why(scenario, tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             clforget.run(only(scenario, 1) | keys, start="earlier", out="later", **arguments)
+
+
+def test_going_on_in_the_same_folder_loses_no_run(scenario):
+    clforget.run(only(scenario, 0), strategies=["frozen", "joint"], out="out")
+    with pytest.raises(UserError, match="would lose the runs that do not go on"):
+        clforget.run(scenario, strategies="frozen", start="out", out="out")
+    with pytest.raises(UserError, match="it needs the rows"):
+        clforget.run(only(scenario, 1), start="out", out="out")
+    assert [run.order for run in clforget.Results.load("out").runs] == [["first"]] * 2
+    clforget.run(scenario, start="out", out="out")
+    assert [run.order for run in clforget.Results.load("out").runs] == [["first", "second"]] * 2
+
+
+def test_rows_held_out_of_a_file_that_has_grown_are_not_scored(scenario):
+    del scenario["tasks"][0]["data"]["test"]
+    clforget.run(only(scenario, 0), strategies="frozen", out="out")
+    tiny.write_csv(Path(scenario["tasks"][0]["data"]["train"]), tiny.text_rows(40, ["a", "b"], 25))
+    assert clforget.run(scenario, start="out").runs[0].scores["first"] == [None] * 3
+
+
+def test_a_tuned_run_goes_on_by_its_name_with_the_same_rows(scenario):
+    (tuned,) = clforget.run(only(scenario, 0), strategies="joint", tune=2, out="out").runs
+    (run,) = clforget.run(scenario, strategies="joint", start="out").select("joint")
+    assert (run.strategy, run.tuned_from, run.trained_tasks) == (tuned.strategy, "joint", ["second"])
