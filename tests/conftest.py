@@ -1,7 +1,5 @@
-import gc
 import os
 
-gc.set_threshold(100_000)  # as the command does, before the imports that make millions of objects
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("CLFORGET_DATA_ROOT", None)
@@ -15,7 +13,9 @@ import tiny
 import torch
 
 from clforget.cli import main
+from clforget.process import tune_process
 
+tune_process()
 torch.set_num_threads(1)  # tiny models lose more to a second thread than they gain
 
 

@@ -117,8 +117,8 @@ def test_strategies_start_from_what_pretraining_left(tmp_path):
     }
     (run,) = clforget.run(scenario, strategies=["frozen"], out="out").runs
     assert run.scores["high"][0] == run.scores["high"][1] > 0.3
-    manifest = json.loads(Path("out/checkpoints", run.checkpoints[0], "checkpoint.json").read_text())
-    assert (manifest["task"]["head"], manifest["position"]) == ("shared", 1)
+    about = json.loads((clforget.export("out", to="model") / "clforget.json").read_text())
+    assert about["labels"] == list("0123456789")
     (again,) = clforget.run(scenario, strategies=["frozen"], out="out").runs
     assert (again.trained_tasks, again.scores) == ([], run.scores)
 
