@@ -36,7 +36,7 @@ def retention_curve(name: str, strategies: Mapping[int, Sequence[RunResult]], fa
         for number, runs in reversed(list(strategies.items())):
             scores = np.array([run.scores[name] for run in runs], dtype=float) * factor
             style: Any = {"color": colour(number), "gid": f"series-{number}"}
-            axes.plot(steps, scores.mean(0), marker="o", ms=3.5, **style)
+            axes.plot(steps, scores.mean(0), marker="o", ms=3.5, ls="-" if number <= 20 else "--", **style)
             if len(runs) > 1 and len(strategies) <= MOST_SHADED:
                 axes.fill_between(steps, scores.min(0), scores.max(0), alpha=0.15, linewidth=0, **style)
         if name in order:
