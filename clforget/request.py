@@ -18,7 +18,7 @@ from clforget.registry import Plugin, Registry
 from clforget.scenario.config import Scenario
 from clforget.scenario.file import load_scenario
 from clforget.tasks.settings import TrainSettings
-from clforget.tracking.files import made, safe_name
+from clforget.tracking.files import absolute_if_folder, made, safe_name
 from clforget.training.device import pick_device
 from clforget.validation import checked_options
 
@@ -105,8 +105,7 @@ def _held_out(config: Scenario, prepared: Prepared) -> dict[str, int]:
 
 
 def with_model(overrides: Mapping[str, Any] | None, model: str | Path) -> dict[str, Any]:
-    source = str(Path(model).resolve()) if Path(model).is_dir() else str(model)
-    return {**(overrides or {}), "model.id": source, "model.revision": None}
+    return {**(overrides or {}), "model.id": absolute_if_folder(model), "model.revision": None}
 
 
 def distinct_texts(texts: str | Sequence[str] | None) -> list[str]:

@@ -73,13 +73,14 @@ def audit(
         findings.append(find(task, role, before, after, max_drop if own_limit is None else own_limit))
         if before and after:
             changed.append(changes(task, before, after, EXAMPLES_SHOWN))
+        if diagnostics:
             values[f"agreement/{task.name}"] = agreement(task, before, after)
     _check_limits(findings)
     layers: LayerValues = {}
     if diagnostics:
         layers = _layers(old, new, chosen_device)
         values = totals(layers) | values | _geometry(old, new)
-    measured = {key: value for key, value in values.items() if value is not None and diagnostics}
+    measured = {key: value for key, value in values.items() if value is not None}
     found = Audit(name, examination.base.name, str(tuned), findings, measured, layers, folder)
     _write(found, changed)
     return found

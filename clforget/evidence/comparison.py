@@ -9,6 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from clforget.evidence.intervals import Estimate, estimate
+from clforget.retention.summary import mean_of_present
 from clforget.tracking.results import Results, RunResult, read_evidence
 
 
@@ -71,12 +72,11 @@ def compare(results: Results | str | Path, *, baseline: str | None = None) -> Co
             (metric, [row - theirs[metric][seed] for seed, row in seeds.items() if seed in theirs.get(metric, {})])
             for metric, seeds in values[strategy].items()
         )
-        validated = [value for run in own if (value := run.metrics.get("validation_average")) is not None]
         standings[strategy] = Standing(
             strategy,
             estimates((metric, list(seeds.values())) for metric, seeds in values[strategy].items()),
             estimates(paired),
-            fmean(validated) if validated else None,
+            mean_of_present(run.metrics.get("validation_average") for run in own),
             fmean(run.train_seconds for run in own) * (len(orders) if results.independent else 1),
             max(run.peak_bytes for run in own),
             max(run.state_bytes for run in own),

@@ -26,7 +26,7 @@ from clforget.seeding import Stream
 from clforget.tasks.prompt import Prompt
 from clforget.tasks.task import Task
 from clforget.tracking.checkpoints import Checkpoint
-from clforget.tracking.files import made, read_json, write_json, write_text
+from clforget.tracking.files import absolute_if_folder, made, read_json, write_json, write_text
 from clforget.tracking.results import Results
 
 FORMAT = 1
@@ -77,7 +77,7 @@ def export(
         )
     source = dict(results.source)
     if model is not None:
-        source |= {"id": str(Path(model).resolve() if Path(model).is_dir() else model), "revision": None}
+        source |= {"id": absolute_if_folder(model), "revision": None}
     if to.resolve() in (Path(source["id"]).resolve(), Path(results.source["id"]).resolve()):
         raise UserError(
             f"{to} is the model that this run started from, and its checkpoints need it. Choose another --to."

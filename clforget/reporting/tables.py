@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from statistics import fmean
 from typing import Any
 
 from rich import box
@@ -13,6 +12,7 @@ from rich.text import Text
 from clforget.evidence.comparison import Comparison, compare
 from clforget.reporting.table_files import metrics_of
 from clforget.reporting.units import HEADINGS, Units, caption
+from clforget.retention.summary import mean_of_present
 from clforget.tasks.metrics import UNIT_SCALE
 from clforget.tracking.results import Results, RunResult
 
@@ -101,7 +101,8 @@ def _scores_table(orders: Mapping[str, Mapping[str, Sequence[RunResult]]], resul
             for metric, series in by_metric.items():
                 ends = [[run.scores_by_metric[name][metric][-1] for run in seeds] for seeds in strategies.values()]
                 cells = [
-                    Units(results.scales[metric] == UNIT_SCALE).number(_mean(values)) for values in [series[:1], *ends]
+                    Units(results.scales[metric] == UNIT_SCALE).number(mean_of_present(values))
+                    for values in [series[:1], *ends]
                 ]
                 table.add_row(*[Text(order)] * (len(orders) > 1), Text(name), metric, *cells)
     return table
@@ -146,8 +147,3 @@ def _table(title: str, *headings: str) -> Table:
     for heading in headings:
         table.add_column(heading, overflow="fold")
     return table
-
-
-def _mean(values: Sequence[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return fmean(present) if present else None

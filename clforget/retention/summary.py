@@ -15,12 +15,12 @@ def summarise(tasks: Sequence[Series], probes: Sequence[Series]) -> dict[str, fl
     earlier = numbered[:-1]
     probe_changes = [change for series in probes if (change := _minus(series[-1], series[0])) is not None]
     return {
-        "average": _mean(series[-1] for series in tasks),
-        "learning": _mean(series[j] for j, series in numbered),
-        "forgetting": _mean(_minus(_best(series[j:-1]), series[-1]) for j, series in earlier),
-        "backward_transfer": _mean(_minus(series[-1], series[j]) for j, series in earlier),
-        "forward_transfer": _mean(_minus(series[j - 1], series[0]) for j, series in numbered[1:]),
-        "robustness": _mean(probe_changes),
+        "average": mean_of_present(series[-1] for series in tasks),
+        "learning": mean_of_present(series[j] for j, series in numbered),
+        "forgetting": mean_of_present(_minus(_best(series[j:-1]), series[-1]) for j, series in earlier),
+        "backward_transfer": mean_of_present(_minus(series[-1], series[j]) for j, series in earlier),
+        "forward_transfer": mean_of_present(_minus(series[j - 1], series[0]) for j, series in numbered[1:]),
+        "robustness": mean_of_present(probe_changes),
         "worst_robustness": min(probe_changes, default=None),
     }
 
@@ -33,6 +33,6 @@ def _best(scores: Series) -> float | None:
     return max((score for score in scores if score is not None), default=None)
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
+def mean_of_present(values: Iterable[float | None]) -> float | None:
     present = [value for value in values if value is not None]
     return fmean(present) if present else None

@@ -18,6 +18,7 @@ from clforget.models.stock import loading
 from clforget.models.text import TextModel
 from clforget.scenario.experiences import first_input
 from clforget.tasks.prompt import Prompt
+from clforget.tracking.files import absolute_if_folder
 
 
 def load_model(
@@ -40,7 +41,7 @@ def load_model(
     else:
         raise UserError("an Avalanche benchmark needs model=: an nn.Module, a hub id or a folder.")
     source = {
-        "id": str(Path(name).resolve()) if Path(name).is_dir() else name,
+        "id": absolute_if_folder(name),
         "revision": revision,
         "dtype": dtype,
         "modality": "text" if reads_text else "image",

@@ -48,6 +48,11 @@ def made(folder: Path) -> Path:
     return folder
 
 
+def absolute_if_folder(model: str | Path) -> str:
+    """A model's folder in a form that holds from any other folder. A hub id stays as it is."""
+    return str(Path(model).resolve() if Path(model).is_dir() else model)
+
+
 def write_text(path: Path, text: str) -> Path:
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8", newline="")
