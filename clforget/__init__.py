@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from clforget.api import benchmark, check, run, tune
     from clforget.auditing.callback import ProbeCallback
     from clforget.auditing.gate import audit
-    from clforget.errors import UserError
+    from clforget.errors import RunsFailed, UserError
     from clforget.evidence.comparison import compare
     from clforget.exporting.folder import export
     from clforget.hookspecs import hookimpl
@@ -38,7 +38,7 @@ _HOMES = {
     "api": ["benchmark", "check", "run", "tune"],
     "auditing.callback": ["ProbeCallback"],
     "auditing.gate": ["audit"],
-    "errors": ["UserError"],
+    "errors": ["RunsFailed", "UserError"],
     "evidence.comparison": ["compare"],
     "exporting.folder": ["export"],
     "hookspecs": ["hookimpl"],
@@ -69,6 +69,7 @@ __all__ = [
     "Regression",
     "Results",
     "Run",
+    "RunsFailed",
     "Source",
     "Step",
     "Strategy",

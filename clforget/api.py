@@ -5,21 +5,28 @@ Heavy libraries are imported inside the functions, after the input has been chec
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from clforget import team
 from clforget.errors import UserError, unknown, within
 from clforget.registry import Plugin, Registry
-from clforget.request import Request, distinct_seeds, distinct_texts, parse_recipes, prepare_data
+from clforget.request import Arguments, Request, distinct_seeds, distinct_texts, parse_recipes, prepare_data
 from clforget.scenario.file import load_scenario
+from clforget.tracking.files import claimed, made
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from clforget.runner.study import Study
+    from clforget.tracking.courier import Courier
     from clforget.tracking.results import Results
     from clforget.tuning.search import Tuned
+
+CHECKPOINT_MINUTES = 5.0
 
 ScenarioSource = str | Path | Mapping[str, Any]
 
@@ -40,6 +47,10 @@ def run(
     tune: int = 0,
     start: str | Path | None = None,
     after: str | None = None,
+    workers: int = 1,
+    cluster: str | None = None,
+    checkpoint_minutes: float = CHECKPOINT_MINUTES,
+    trust_remote_code: bool = False,
     quiet: bool = False,
 ) -> Results:
     """Train each strategy on the sequence, and record what it retained in `out` and in MLflow.
@@ -59,9 +70,16 @@ def run(
         tune: first give each strategy this many trials on validation rows, with the first seed, and run its best.
         start: an earlier `out`, or a checkpoint's folder, to go on from. `strategies` and `seeds` pick among its runs.
         after: go on from where this task ended there, and not from the last.
+        workers: make this many runs side by side, each on a GPU or on its share of the cores.
+        cluster: the address of a Dask scheduler, whose workers then make the runs.
+        checkpoint_minutes: the time between checkpoints inside a task.
+        trust_remote_code: let the model run the code that it comes with.
         quiet: show no progress.
+
+    Raises:
+        RunsFailed: once the other runs have finished, if any failed.
     """
-    request = Request(scenario, out, overrides, data_root, plugins, device, model, head, train, quiet)
+    request = Request(Arguments.among(locals()))
     if start is not None:
         if tune:
             raise UserError("a run goes on with the options that it began with, so --from cannot be tuned.")
@@ -72,18 +90,41 @@ def run(
         raise UserError("--tune takes a number of trials.")
     recipes = parse_recipes(strategies, request.config, request.known)
     chosen_seeds = distinct_seeds((0,) if seeds is None else seeds)
-    study = request.open(tuning=bool(tune))
-    if tune:
-        from clforget.tuning.search import Search
+    with _opened(request, tuning=bool(tune)) as (study, courier):
+        from clforget.runner.collecting import run_all
 
-        found = Search(study, chosen_seeds[:1], {}, probes=False).tune(recipes, tune)
-        written = {tuned.best: tuned.strategy for tuned in found}
-        best = parse_recipes(list(written), request.config, request.known)
-        recipes = [replace(recipe, tuned_from=written[recipe.text]) for recipe in best]
-    return study.run(study.plan(recipes, chosen_seeds))
+        if tune:
+            from clforget.tuning.search import Search
+
+            found = Search(study, chosen_seeds[:1], {}, probes=False).tune(recipes, tune)
+            written = {tuned.best: tuned.strategy for tuned in found}
+            best = parse_recipes(list(written), request.config, request.known)
+            recipes = [replace(recipe, tuned_from=written[recipe.text]) for recipe in best]
+        return run_all(study, study.plan(recipes, chosen_seeds), courier)
+
+
+@contextmanager
+def _opened(request: Request, **purpose: Any) -> Iterator[tuple[Study, Courier]]:
+    """With the data read, the model loaded and the results folder claimed."""
+    request.arguments = replace(request.arguments, **purpose)
+    prepared = request.prepare()
+
+    from clforget.tracking.courier import Courier
+
+    with ExitStack() as stack:
+        stack.enter_context(team.together(request.device))
+        stack.enter_context(claimed(made(request.folder)))
+        courier = stack.enter_context(Courier(request.folder))
+        study = request.study(prepared, courier.outbox(request.name))
+        if request.has_workers:
+            from clforget import workers
+
+            study.workers = stack.enter_context(workers.started(request, study.setting.outbox))
+        yield study, courier
 
 
 def _go_on(request: Request, start: Path, strategies: list[str], seeds: list[int], after: str | None) -> Results:
+    from clforget.runner.collecting import run_all
     from clforget.runner.continuing import find_starts
 
     with within(f"--from {start}"):
@@ -94,8 +135,8 @@ def _go_on(request: Request, start: Path, strategies: list[str], seeds: list[int
             recipe = recipe.with_defaults(found.checkpoint.about()["options"])
             pairs.append((found, replace(recipe, tuned_from=found.tuned_from)))
     learnt = {outline["name"] for found in starts for outline in found.outlines}
-    study = request.open(learnt=learnt, tuning=starts[0].checkpoint.about()["held_out"])
-    return study.run(study.plan_from(pairs))
+    with _opened(request, learnt=learnt, tuning=starts[0].checkpoint.about()["held_out"]) as (study, courier):
+        return run_all(study, study.plan_from(pairs), courier)
 
 
 def tune(
@@ -114,6 +155,10 @@ def tune(
     model: str | Path | nn.Module | None = None,
     head: str | None = None,
     train: Mapping[str, Any] | None = None,
+    workers: int = 1,
+    cluster: str | None = None,
+    checkpoint_minutes: float = CHECKPOINT_MINUTES,
+    trust_remote_code: bool = False,
     quiet: bool = False,
 ) -> list[Tuned]:
     """Search each strategy's options for the best final average on validation rows. No test row is scored.
@@ -126,15 +171,16 @@ def tune(
     """
     from clforget.tuning.space import check_asked
 
-    request = Request(scenario, out, overrides, data_root, plugins, device, model, head, train, quiet)
+    request = Request(Arguments.among(locals()))
     recipes, chosen_seeds = parse_recipes(strategies, request.config, request.known), distinct_seeds(seeds)
     if trials < 1:
         raise UserError("give at least one trial.")
     check_asked(search or {}, recipes)
 
-    from clforget.tuning.search import Search
+    with _opened(request, tuning=True) as (study, _):
+        from clforget.tuning.search import Search
 
-    return Search(request.open(tuning=True), chosen_seeds, search or {}, probes=probes).tune(recipes, trials)
+        return Search(study, chosen_seeds, search or {}, probes=probes).tune(recipes, trials)
 
 
 def check(

@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import os
 import re
 import shlex
 import sys
@@ -15,7 +16,7 @@ from rich.console import Console
 
 import clforget
 from clforget import __version__
-from clforget.errors import UserError, within
+from clforget.errors import RunsFailed, UserError, within
 from clforget.process import tune_process
 
 app = typer.Typer(
@@ -44,6 +45,10 @@ DataRoot = Annotated[
     Path | None, typer.Option(help="A mirror in which hub ids are looked up first. Also $CLFORGET_DATA_ROOT.")
 ]
 Plugins = Annotated[list[Path] | None, typer.Option("--plugin", help="A Python file that registers its own parts.")]
+Workers = Annotated[int, typer.Option(help="Runs to make side by side, each on a GPU or a share of the cores.")]
+Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler, whose workers make the runs.")]
+Minutes = Annotated[float, typer.Option(help="The time between checkpoints inside a task.")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run the code that it comes with.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -66,9 +71,12 @@ def run(
     data_root: DataRoot = None,
     plugins: Plugins = None,
     device: Device = "auto",
+    workers: Workers = 1,
+    cluster: Cluster = None,
+    checkpoint_minutes: Minutes = 5.0,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Train each strategy on the scenario's tasks, and compare what they retain."""
-    tune_process()
     results = clforget.run(
         scenario,
         strategies=strategies,
@@ -78,6 +86,10 @@ def run(
         data_root=data_root,
         plugins=plugins or (),
         device=device,
+        workers=workers,
+        cluster=cluster,
+        checkpoint_minutes=checkpoint_minutes,
+        trust_remote_code=trust_remote_code,
         tune=tune,
         start=start,
         after=after,
@@ -107,9 +119,12 @@ def tune(
     data_root: DataRoot = None,
     plugins: Plugins = None,
     device: Device = "auto",
+    workers: Workers = 1,
+    cluster: Cluster = None,
+    checkpoint_minutes: Minutes = 5.0,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Search each strategy's options on validation rows, with the same number of trials."""
-    tune_process()
     found = clforget.tune(
         scenario,
         strategies=strategies,
@@ -122,9 +137,13 @@ def tune(
         data_root=data_root,
         plugins=plugins or (),
         device=device,
+        workers=workers,
+        cluster=cluster,
+        checkpoint_minutes=checkpoint_minutes,
+        trust_remote_code=trust_remote_code,
     )
     for tuned in found:
-        first = "diverged" if tuned.trials[0][1] is None else f"{tuned.trials[0][1]:.3f}"
+        first = "failed" if tuned.trials[0][1] is None else f"{tuned.trials[0][1]:.3f}"
         print(f"{tuned.strategy}: {tuned.score:.3f} on validation, and {first} as written\n  {tuned.best}")
     settings = [*(assignments or ()), *(f"{key}={count}" for key, count in found[0].overrides.items())]
     flags: dict[str, Any] = {"-s": [t.best for t in found], "--set": settings, "--plugin": plugins}
@@ -153,6 +172,7 @@ def export(
     register: Annotated[str | None, typer.Option(metavar="NAME", help="Log it to MLflow's registry too.")] = None,
     model: Annotated[str | None, typer.Option(help="Where the model as it came is, if it has moved.")] = None,
     plugins: Plugins = None,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Write a trained model as a folder that plain transformers loads."""
     clforget.export(
@@ -166,6 +186,7 @@ def export(
         after=after,
         register=register,
         model=model,
+        trust_remote_code=trust_remote_code,
         plugins=plugins or (),
     )
     print(f"Wrote {to}. Its README.md shows how to load it." + (f" MLflow has it as {register}." if register else ""))
@@ -183,9 +204,9 @@ def audit(
     data_root: DataRoot = None,
     plugins: Plugins = None,
     device: Device = "auto",
+    trust_remote_code: Trust = False,
 ) -> None:
     """Say what a model forgot, whatever it was trained with."""
-    tune_process()
     found = clforget.audit(
         scenario,
         tuned=tuned,
@@ -197,6 +218,7 @@ def audit(
         data_root=data_root,
         plugins=plugins or (),
         device=device,
+        trust_remote_code=trust_remote_code,
     )
     from clforget.auditing.gate import findings_table
 
@@ -286,14 +308,22 @@ def _show(tables: Iterable[Any]) -> None:
 
 
 def main() -> None:
+    tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow encoding must not lose the table of a long run
         sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     logging.getLogger("clforget").addHandler(handler)
     logging.getLogger("clforget").propagate = False
+    if int(os.environ.get("RANK", 0)) and "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun's leader speaks for all
+        sys.stdout = io.StringIO()
+        handler.setLevel(logging.ERROR)
     try:
         app()
     except UserError as error:
+        if isinstance(error, RunsFailed) and error.results and error.results.runs:
+            from clforget.reporting.tables import results_tables
+
+            _show(results_tables(error.results))
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(1 if isinstance(error, RunsFailed) and not error.by_mistake else 2)

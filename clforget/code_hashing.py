@@ -1,30 +1,49 @@
 """Fingerprints of users' code, so that an edit is never answered from the checkpoints of the code before it."""
 
+import ast
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, ModuleType
+from functools import lru_cache
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
 
 from clforget.hashing import digest
+from clforget.hookspecs import PROJECT
 
 PLAIN = (bool, int, float, str, bytes, tuple, list, dict)
 
 
 def source_of(code: Callable[..., Any]) -> str:
-    """Of a class or a function: by its module's file or, at a prompt or in a notebook, by what it computes."""
-    return files_of(code) or behaviour_of(code)
+    """Of a class or a function: by its module's file or, in a script or a notebook, by what it computes."""
+    in_a_script = getattr(code, "__module__", None) == "__main__"  # which on a worker is another file
+    return (not in_a_script and files_of(code)) or behaviour_of(code)
 
 
 def files_of(code: Callable[..., Any]) -> str | None:
-    """A hash of the module that defines `code` and of the modules beside it that it imports from, as they are now."""
+    """A hash of the module that defines `code` and of the modules beside it that it imports, as they are now."""
     try:
-        modules = _with_neighbours(sys.modules[code.__module__], {})
-        return digest([inspect.getsource(module) for module in modules.values()])
-    except (OSError, TypeError, KeyError, AttributeError):
+        file = Path(inspect.getfile(sys.modules[code.__module__])).resolve()
+        depth = code.__module__.count(".") + (file.stem == "__init__")
+        return digest(*(own.read_bytes() for own in own_files(file, file.parents[depth], code.__module__)))
+    except (OSError, TypeError, KeyError, AttributeError, IndexError):
         return None
+
+
+def own_files(file: Path, root: Path, module: str = "") -> list[Path]:
+    """`file`, and then those under `root` that it imports, at any remove. Other installed packages are not its own."""
+    installed = root.name in ("site-packages", "dist-packages")
+    found = [file]
+    for current in found:
+        for level, parts in _imports(current.read_bytes()):
+            if level or (parts[0] == module.partition(".")[0] if installed else parts[0] != PROJECT):
+                stem = (current.parents[level - 1] if level else root).joinpath(*parts)
+                candidates = (stem.with_name(f"{stem.name}.py"), stem / "__init__.py")
+                found += [other for other in candidates if other not in found and other.is_file()]
+    return found
 
 
 def behaviour_of(code: Callable[..., Any]) -> str:
@@ -32,13 +51,20 @@ def behaviour_of(code: Callable[..., Any]) -> str:
     return digest(_described(code, getattr(code, "__module__", None), set()))
 
 
-def _with_neighbours(module: ModuleType, found: dict[str, ModuleType]) -> dict[str, ModuleType]:
-    found[module.__name__] = module
-    for value in vars(module).values() if module.__package__ else ():
-        other = value if inspect.ismodule(value) else inspect.getmodule(value) if callable(value) else None
-        if other and other.__package__ == module.__package__ and other.__name__ not in found:
-            _with_neighbours(other, found)
-    return found
+@lru_cache(256)
+def _imports(source: bytes) -> list[tuple[int, list[str]]]:
+    """Each name that may be a module, with how many dots come before it. Imports inside functions count too."""
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):  # importing it says what is wrong
+        return []
+    names = [
+        (getattr(node, "level", 0), f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split("."))
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    ]
+    return [(level, parts[:length]) for level, parts in names for length in range(1, len(parts) + 1)]
 
 
 def _described(value: Any, module: str | None, seen: set[int]) -> Any:

@@ -1,8 +1,10 @@
 """Mistakes that the user can mend, and the wording of their messages."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import Any
 
 MOST_NAMES_LISTED = 20
 
@@ -13,6 +15,24 @@ class UserError(ValueError):
 
 class Diverged(UserError):
     """A loss or an output that is not finite. A search for settings goes on past it."""
+
+
+class Damaged(UserError):
+    """A stored file that is missing, or is not as it was written."""
+
+
+class Unwritable(UserError):
+    """As on a full disk. No further run could keep its work, so the command stops."""
+
+
+class RunsFailed(UserError):
+    """Raised once the command's other runs have finished. `results` has those, and lists the ones that `failed`."""
+
+    def __init__(self, message: str, results: Any = None, *, by_mistake: bool = False) -> None:
+        super().__init__(message)
+        self.results = results
+        #: Whether every cause lies in the scenario, the data or the arguments.
+        self.by_mistake = by_mistake
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> UserError:
@@ -32,6 +52,19 @@ def within(place: object) -> Iterator[None]:
         yield
     except UserError as error:
         raise type(error)(f"{place}: {error}") from error.__cause__
+
+
+def cause_of(error: BaseException) -> str:
+    """Why a run failed, in a line or two."""
+    if isinstance(error, UserError):
+        return str(error)
+    said = ": ".join(filter(None, [type(error).__name__, str(error).strip().partition("\n")[0]]))
+    if isinstance(error, MemoryError) or re.search(r"out of memory|(can't|cannot) allocate memory", said, re.I):
+        return (
+            f"out of memory ({said:.300}). "
+            "Lower train.batch_size and raise train.accumulate, or set train.gradient_checkpointing."
+        )
+    return " ".join([said.removesuffix(".") + ".", *getattr(error, "__notes__", [])])
 
 
 def first_line(error: BaseException) -> str:

@@ -5,7 +5,7 @@ from dataclasses import MISSING, Field, fields
 from typing import Any
 
 from clforget.registry import BUILT_IN, Plugin, Registry, Shelf
-from clforget.scenario.file import bundled
+from clforget.scenario.bundled import bundled
 
 
 def catalog(*, plugins: Iterable[Plugin] = ()) -> dict[str, dict[str, Any]]:

@@ -1,8 +1,6 @@
 """Finding what plugins bring: installed ones, plugin files, and objects handed over from Python."""
 
-import importlib.util
 import logging
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -17,6 +15,7 @@ from clforget import conformance
 from clforget.errors import UserError, first_line, unknown
 from clforget.hashing import digest
 from clforget.hookspecs import PLUGIN_HOOKS, PROJECT, PluginHooks
+from clforget.plugin_files import import_file
 from clforget.source import Source
 from clforget.strategy import Strategy
 from clforget.tasks import KINDS
@@ -63,7 +62,7 @@ class Registry:
             origin = BUILT_IN if package == PROJECT else f"{package} {entry.dist.version if entry.dist else ''}"
             with self._reporting(f"{entry.name} ({origin})"):
                 self._add(entry.load(), origin, f"{entry.name} ({origin})", asked_for=False)
-        for plugin in [plugins] if isinstance(plugins, str) or not isinstance(plugins, Iterable) else plugins:
+        for plugin in as_list(plugins):
             is_file = isinstance(plugin, str | Path)
             if is_file and not (Path(str(plugin)).is_file() and str(plugin).endswith(".py")):
                 raise UserError(f"plugin {plugin}: there is no such Python file.")
@@ -71,7 +70,7 @@ class Registry:
                 self.files[str(Path(str(plugin)).resolve())] = digest(Path(str(plugin)).read_bytes())
             label = str(plugin if is_file else getattr(plugin, "__name__", getattr(plugin, "name", plugin)))
             with self._reporting(label):
-                self._add(_import(Path(label)) if is_file else plugin, label if is_file else "Python", label)
+                self._add(import_file(Path(label)) if is_file else plugin, label if is_file else "Python", label)
 
     @contextmanager
     def _reporting(self, label: str) -> Iterator[None]:
@@ -125,16 +124,11 @@ class Registry:
         raise UserError(f"{item!r:.80} is not a subclass of Strategy or Source, nor an instance of Metric or TaskKind.")
 
 
+def as_list(plugins: Iterable[Plugin] | Any) -> list[Plugin]:
+    return [plugins] if isinstance(plugins, str) or not isinstance(plugins, Iterable) else list(plugins)
+
+
 def _same(known: Any, item: Any) -> bool:
     """A strategy may come twice: installed, and by its file."""
     files = getattr(known, "_files", None)
     return known is item or (files is not None and (files, known.__name__) == (item._files, item.__name__))
-
-
-def _import(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"clforget_plugin_{digest(str(path.resolve()))}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # From the source: a cached compilation goes by the second, and would miss a quick edit.
-    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
-    return module

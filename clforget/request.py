@@ -6,19 +6,22 @@ Heavy libraries are imported inside the functions, after the input has been chec
 from __future__ import annotations
 
 import logging
+import multiprocessing
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from clforget import team
 from clforget.errors import UserError, within
 from clforget.recipe import Recipe
-from clforget.registry import Plugin, Registry
+from clforget.registry import Registry, as_list
 from clforget.scenario.config import Scenario
 from clforget.scenario.file import load_scenario
+from clforget.seeding import CPU
 from clforget.tasks.settings import TrainSettings
-from clforget.tracking.files import absolute_if_folder, made, safe_name
+from clforget.tracking.files import absolute_if_folder, safe_name
 from clforget.training.device import pick_device
 from clforget.validation import checked_options
 
@@ -27,50 +30,80 @@ if TYPE_CHECKING:
 
     from clforget.runner.study import Study
     from clforget.scenario.prepared import Prepared
+    from clforget.tracking.outbox import Outbox
 
 log = logging.getLogger(__name__)
 
+DATA_ROOT = "CLFORGET_DATA_ROOT"
+UNGUARDED = 'the workers could not start. A script must make this call under if __name__ == "__main__":'
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """Those that `run` and `tune` have in common."""
+
+    scenario: Any
+    out: str | Path | None
+    overrides: Mapping[str, Any] | None
+    data_root: str | Path | None
+    plugins: Any
+    device: str
+    model: str | Path | nn.Module | None
+    head: str | None
+    train: Mapping[str, Any] | None
+    workers: int
+    cluster: Any
+    checkpoint_minutes: float
+    trust_remote_code: bool
+    quiet: bool
+    #: The tasks of the checkpoints that runs go on from.
+    learnt: Collection[str] = ()
+    tuning: bool = False
+
+    @classmethod
+    def among(cls, names: Mapping[str, Any]) -> Arguments:
+        return cls(**{field.name: names[field.name] for field in fields(cls) if field.default is MISSING})
+
 
 class Request:
-    """The arguments that `run` and `tune` have in common."""
-
-    def __init__(
-        self,
-        scenario: Any,
-        out: str | Path | None,
-        overrides: Mapping[str, Any] | None,
-        data_root: str | Path | None,
-        plugins: Iterable[Plugin],
-        device: str,
-        model: str | Path | nn.Module | None,
-        head: str | None,
-        train: Mapping[str, Any] | None,
-        quiet: bool,
-    ) -> None:
+    def __init__(self, arguments: Arguments) -> None:
+        root, plugins = arguments.data_root or os.environ.get(DATA_ROOT), as_list(arguments.plugins)
+        self.arguments = arguments = replace(arguments, data_root=root, plugins=plugins)
+        scenario, overrides, self._model = arguments.scenario, arguments.overrides, arguments.model
         self._benchmark = scenario if hasattr(scenario, "streams") else None
         if self._benchmark is not None and overrides:
             raise UserError(
                 "a benchmark has no keys to override. Pass train=, or give clforget.benchmark the overrides."
             )
-        if self._benchmark is None and isinstance(model, str | Path):  # its image processor must come with it
-            overrides, model = with_model(overrides, model), None
+        if self._benchmark is None and isinstance(self._model, str | Path):  # its image processor must come with it
+            overrides, self._model = with_model(overrides, self._model), None
+        self._check_sharing()
         self.known = Registry(plugins)
         self.config: Scenario | None = (
             load_scenario(scenario, overrides, self.known)
             if self._benchmark is None
             else getattr(scenario, "description", None)
         )
-        self._train = checked_options(TrainSettings, train or {}, "train setting")
-        self._device = pick_device(device)
-        self._out, self._data_root, self._model, self._head, self._quiet = out, data_root, model, head, quiet
+        self.name = self.config.name if self.config else "avalanche"
+        self.folder = Path(arguments.out) if arguments.out else Path("runs", safe_name(self.name))
+        self._train = checked_options(TrainSettings, arguments.train or {}, "train setting")
+        self.device = CPU if arguments.cluster else pick_device(arguments.device)
 
-    def open(self, *, learnt: Collection[str] = (), tuning: bool = False) -> Study:
-        """Read the data and load the model. `learnt` are the tasks of the checkpoints that runs go on from."""
-        config, prepared = self.config, None
-        if config and self._benchmark is None:
-            config = config.model_copy(update={"pretraining": []}) if learnt else config
-            prepared = prepare_data(config, self._data_root, learnt=learnt, tuning=tuning)
+    @property
+    def has_workers(self) -> bool:
+        return self.arguments.workers > 1 or bool(self.arguments.cluster)
 
+    def prepare(self) -> Prepared | None:
+        """Read the data, unless a benchmark has it."""
+        config, arguments = self.config, self.arguments
+        if config is None or self._benchmark is not None:
+            return None
+        config = config.model_copy(update={"pretraining": []}) if arguments.learnt else config
+        return prepare_data(config, arguments.data_root, learnt=arguments.learnt, tuning=arguments.tuning)
+
+    def study(self, prepared: Prepared | None, outbox: Outbox) -> Study:
+        """Load the model."""
+        from clforget.models.fetching import trusting
         from clforget.reporting.progress import Reporter
         from clforget.runner.loading import load_model
         from clforget.runner.sequence import Setting
@@ -78,21 +111,35 @@ class Request:
         from clforget.scenario.benchmark import build_benchmarks
         from clforget.scenario.experiences import BenchmarkReader
         from clforget.scenario.prepared import DEFAULT_ORDER
-        from clforget.tracking.mlflow_log import Tracker
 
-        name = config.name if config else "avalanche"
-        folder = made(Path(self._out) if self._out else Path("runs", safe_name(name)))
-        tracker = Tracker(name, folder)
-        benchmarks = build_benchmarks(prepared) if prepared else {DEFAULT_ORDER: self._benchmark}
-        model, source = load_model(next(iter(benchmarks.values())), self._model, self._head)
+        arguments, config = self.arguments, self.config
+        with trusting(arguments.trust_remote_code):
+            benchmarks = build_benchmarks(prepared) if prepared else {DEFAULT_ORDER: self._benchmark}
+            model, source = load_model(next(iter(benchmarks.values())), self._model, arguments.head)
+        shared_head = source is None and arguments.head is None
+        encoded: dict[Any, Any] = {}
         readers = {
-            order: BenchmarkReader(benchmark, model, self._train, shared_head=source is None and self._head is None)
+            order: BenchmarkReader(benchmark, model, self._train, shared_head=shared_head, encoded=encoded)
             for order, benchmark in benchmarks.items()
         }
-        setting = Setting(model, model.fingerprint, self._device, folder, tracker, Reporter(quiet=self._quiet))
-        if prepared and config and tuning:
+        reporter, minutes = Reporter(quiet=arguments.quiet or not team.leads()), arguments.checkpoint_minutes
+        setting = Setting(model, model.fingerprint, self.device, self.folder, outbox, reporter, minutes)
+        if prepared and config and arguments.tuning:
             setting = replace(setting, held_out=_held_out(config, prepared))
-        return Study(name, setting, readers, self.known, config.diagnostics if config else [], source)
+        return Study(self.name, setting, readers, self.known, config.diagnostics if config else [], source)
+
+    def _check_sharing(self) -> None:
+        arguments = self.arguments
+        if not arguments.checkpoint_minutes >= 0:
+            raise UserError("--checkpoint-minutes takes a number from 0 up.")
+        if arguments.workers < 1:
+            raise UserError("--workers takes a number from 1 up.")
+        if arguments.workers > 1 and arguments.cluster:
+            raise UserError("a cluster has its own workers. Give --workers or --cluster, not both.")
+        if self.has_workers and getattr(multiprocessing.current_process(), "_inheriting", False):
+            raise UserError(UNGUARDED)  # a worker is running the user's script again, and would wait for its lock
+        if self.has_workers and team.launched():
+            raise UserError("torchrun's processes share each run. Leave out --workers and --cluster, or torchrun.")
 
 
 def _held_out(config: Scenario, prepared: Prepared) -> dict[str, int]:
@@ -139,7 +186,7 @@ def prepare_data(
     from clforget.scenario.inspection import warnings
     from clforget.scenario.prepared import prepare
 
-    root = data_root or os.environ.get("CLFORGET_DATA_ROOT")
+    root = data_root or os.environ.get(DATA_ROOT)
     if root and not Path(root).expanduser().is_dir():
         raise UserError(f"the data root {root} is not a folder.")
     prepared = prepare(config, Path(root).expanduser() if root else None, learnt=learnt, tuning=tuning)

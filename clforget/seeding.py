@@ -1,10 +1,11 @@
 """Random streams that do not disturb one another."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
+from torch import Tensor
 
 CPU = torch.device("cpu")
 
@@ -17,24 +18,34 @@ class Stream:
     """Stands in for torch's global generators, which dropout and weight initialisers insist on using."""
 
     def __init__(self, *seed_parts: object, device: torch.device = CPU) -> None:
-        self._generators = [torch.default_generator]
+        seed = derive_seed(*seed_parts)
+        self._on_host = torch.Generator().manual_seed(seed).get_state()
+        self.on_gpu: torch.Generator | None = None
         if device.type == "cuda":
             torch.cuda.init()
             index = torch.cuda.current_device() if device.index is None else device.index
-            self._generators.append(torch.cuda.default_generators[index])
-        seed = derive_seed(*seed_parts)
-        self._states = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
+            self.on_gpu = torch.Generator(torch.device("cuda", index)).manual_seed(seed)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        self._swap()
-        try:
-            yield
-        finally:
-            self._swap()
+        with ExitStack() as leaving:
+            if self.on_gpu is not None:  # the one way to switch that a CUDA graph can capture
+                default = torch.cuda.default_generators[self.on_gpu.device.index]
+                leaving.callback(default.graphsafe_set_state, default.graphsafe_get_state())
+                default.graphsafe_set_state(self.on_gpu)
+                leaving.callback(self.on_gpu.graphsafe_set_state, default)  # a failed capture renews it
+            leaving.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.set_rng_state(self._on_host)
+            try:
+                yield
+            finally:
+                self._on_host = torch.get_rng_state()
 
-    def _swap(self) -> None:
-        outgoing = [generator.get_state() for generator in self._generators]
-        for generator, state in zip(self._generators, self._states, strict=True):
-            generator.set_state(state)
-        self._states = outgoing
+    def position(self) -> list[Tensor]:
+        """Where it has got to, while it is not active."""
+        return [self._on_host] if self.on_gpu is None else [self._on_host, self.on_gpu.get_state()]
+
+    def seek(self, position: Sequence[Tensor]) -> None:
+        self._on_host = position[0]
+        if self.on_gpu is not None:
+            self.on_gpu.set_state(position[1])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from clforget import Step, Strategy, hookimpl, option
+from clforget import Run, Step, Strategy, hookimpl, option
 
 from ._memory import Remembering
 
@@ -17,23 +17,28 @@ class AGEM(Remembering):
     """Keep a few examples of earlier tasks, and take out of the gradient what would raise their loss."""
 
     name = "agem"
+    replayable = True
 
     samples: int = option(
         16, "kept examples that each reference gradient is computed from", at_least=1, search=[16, 32, 64]
     )
 
     @hookimpl
+    def batch_examples(self, run: Run) -> None:
+        run.bring(self.name, self.recalled(self.samples))
+
+    @hookimpl
     def before_update(self, step: Step) -> None:
-        weights, recalled = step.run.trainable(), self.recalled(self.samples)
-        if not weights or not recalled:
+        weights, recalled = step.run.trainable(), step.brought(self.name)
+        if not weights or recalled is None:
             return
-        loss = step.forward(next(step.run.batches(recalled, self.samples))).loss
+        loss = step.forward(recalled).loss
         if not loss.requires_grad:  # these examples pass no weight that trains
             return
         r = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
         g = [weight.grad for weight in weights.values() if weight.grad is not None]
-        if (conflict := dot(g, r)) < 0:
-            step.add_gradient(dict(zip(weights, r, strict=True)), -float(conflict / dot(r, r)))
+        share = -dot(g, r).clamp_max(0) / dot(r, r).clamp_min(1e-30)
+        step.add_gradient(dict(zip(weights, torch._foreach_mul(r, share), strict=True)))
 
 
 def dot(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:

@@ -60,7 +60,7 @@ class CoAi(Strategy):
             self.theta_pre = [anchor[name].detach().to(step.run.device, copy=anchor is theta) for name in theta]
         g = [step.gradient[name] for name in theta]
         epsilon = self.epsilon if self.direction == "ascent" else -self.epsilon
-        scale = epsilon / nn.utils.get_total_norm(g, foreach=True).clamp_min(1e-12)
+        scale = epsilon / step.total_norm(g).clamp_min(1e-12)
         perturbed = torch._foreach_addcmul(list(theta.values()), g, [scale] * len(g))  # θ + r
         auxiliary = step.forward(weights=dict(zip(theta, perturbed, strict=True)))
 
@@ -70,7 +70,7 @@ class CoAi(Strategy):
         drift = [weight.detach() for weight in perturbed]
         torch._foreach_sub_(drift, self.theta_pre)
         step.add_gradient(dict(zip(theta, drift, strict=True)), 2 * self.gamma1 * self.beta)
-        distance = nn.utils.get_total_norm(drift, foreach=True)
+        distance = step.total_norm(drift)
         step.log("wor", self.gamma1 * (task_loss + self.beta * distance.square()))
         step.log("ca", self.gamma2 * alignment)
 

@@ -7,13 +7,13 @@ It is kin to OWM (Zeng et al., 2019), Adam-NSCL (Wang et al., 2021) and InfLoRA 
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from clforget import Run, Strategy, Task, UserError, hookimpl, option
+from clforget import Example, Run, Strategy, Task, UserError, hookimpl, option
 
 from ._memory import shuffled
 from ._projected import Projected
@@ -92,20 +92,18 @@ class Nullspace(Strategy):
             optimizer.zero_grad()
 
     def add_inputs(self, run: Run, task: Task) -> None:
-        inputs = run.layer_inputs(self.layers, shuffled(task.train)[: self.samples])
-        add_moments(self.state.setdefault("C", {}), ((" ".join(readers), x) for readers, x in inputs))
+        add_moments(self.state.setdefault("C", {}), run.input_moments(self.layers, self.sample(task)))
 
     def add_gradients(self, run: Run, task: Task) -> None:
         if self.output_damp:
-            gradients = run.layer_gradients(self.layers, shuffled(task.train)[: self.samples])
-            add_moments(self.state.setdefault("G", {}), gradients)
+            add_moments(self.state.setdefault("G", {}), run.gradient_moments(self.layers, self.sample(task)))
+
+    def sample(self, task: Task) -> list[Example]:
+        return shuffled(task.train)[: self.samples]
 
 
-def add_moments(totals: dict[str, Tensor], vectors: Iterable[tuple[str, Tensor]]) -> None:
+def add_moments(totals: dict[str, Tensor], sums: dict[str, Tensor]) -> None:
     """Each total gains E[vvᵀ] over the mean of its diagonal, so that all tasks count alike."""
-    sums: dict[str, Tensor] = {}
-    for name, v in vectors:
-        sums.setdefault(name, v.new_zeros(v.shape[1], v.shape[1])).addmm_(v.T, v)
     for name, moment in sums.items():
         totals[name] = totals.get(name, 0) + moment / moment.diagonal().mean().clamp_min(1e-30)
 

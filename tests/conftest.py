@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import torch
+from PIL import Image
 
 from clforget.cli import main
 from clforget.process import tune_process
@@ -29,6 +30,18 @@ def store(tmp_path_factory):
 def _own_folder(tmp_path, monkeypatch, store):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
+
+
+@pytest.fixture(autouse=True)
+def _blank_plot(request, monkeypatch):
+    """Drawing takes as long as the rest of a tiny run, so it is left to the tests that are marked `plots`."""
+
+    def blank(results, path):
+        Image.new("1", (1, 1)).save(path)
+        return path
+
+    if "clforget.runner.collecting" in sys.modules and not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("clforget.runner.collecting.plot_retention", blank)
 
 
 @pytest.fixture(scope="session")

@@ -1,18 +1,21 @@
-"""Runs each page's examples from top to bottom, with tiny models and made-up data under the real names."""
+"""Runs each page's examples from top to bottom, for two updates a task, with tiny models and made-up data."""
 
 import io
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 import datasets
 import pytest
 import tiny
 from PIL import Image
+from processes import Command
 
 import clforget
 from clforget.scenario.config import Scenario
@@ -35,11 +38,14 @@ TEXT_SETS = {
     "community-datasets/yahoo_answers_topics": ["question_title"],
     "stanfordnlp/imdb": ["text"],
     "Salesforce/wikitext/wikitext-2-v1": ["text"],
+    "tuetschek/e2e_nlg": ["meaning_representation", "human_reference"],
 }
 #: Added to the commands of whole studies, whose other runs would only repeat other tests.
 SHORTER = {
     "clforget run text-sequence": "-s nullspace -s ranpac",
     "python benchmarks/nullspace.py": "benchmarks/pairs-sequence.yaml --seeds 0",
+    "clforget run quickstart": "--set defaults.limit.train=20 --set defaults.limit.test=10",
+    "python benchmarks/speed.py": "--updates 2 --rounds 1 sst2 e2e strategies steps fisher five-tasks",
 }
 GLUE_CONFIGS = [{"config_name": name, "data_dir": name} for name in ("sst2", "qqp", "qnli", "mrpc")]
 
@@ -81,6 +87,8 @@ def users_folder(mirror, bert_folder, dinov2_folder, monkeypatch):
     tiny.save_generative_model("google-t5/t5-small", "t5")
     tiny.save_dual_encoder("google/siglip-base-patch16-224", "siglip")
     shutil.copytree(ROOT / "benchmarks", "benchmarks")
+    monkeypatch.syspath_prepend("benchmarks")
+    monkeypatch.setattr("clforget.scenario.experiences.TrainSettings", partial(TrainSettings, updates=2))
     for split, count in {"train": 40, "test": 10}.items():
         rows = tiny.text_rows(count, ["billing", "faults", "other"], count)
         tickets = [("w1", text, queue, ["north", "south"][row % 2]) for row, (text, queue) in enumerate(rows)]
@@ -92,6 +100,10 @@ def examples(page):
     return re.findall(r"^```(yaml|python|sh)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def shortened(line):
+    return shlex.split(f"{line} {SHORTER.get(line, '')}", comments=True)
+
+
 def run_line(words, cli, monkeypatch):
     match words:
         case ["clforget", *arguments]:
@@ -100,16 +112,21 @@ def run_line(words, cli, monkeypatch):
         case ["make", target]:  # what the target runs, without installing again
             plan = ["make", "--dry-run", "--no-print-directory", "--old-file=install", target]
             planned = subprocess.run(plan, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-            if target != "test":
-                run_line(shlex.split(planned.removeprefix(".venv/bin/")), cli, monkeypatch)
+            if target not in ("test", "gpu"):
+                run_line(shortened(planned.strip().removeprefix(".venv/bin/")), cli, monkeypatch)
         case ["pip", "install", "-e", package]:  # for real, but into a folder that goes with the test
             install = ["pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target=site", package]
             subprocess.run([sys.executable, "-m", *install], check=True)
             monkeypatch.syspath_prepend(Path("site").resolve())
         case ["pytest", *_]:
-            subprocess.run([sys.executable, "-m", *words], check=True)
+            command = Command(*words[1:], main="pytest:console_main")
+            assert command.wait() == 0, command.output
         case ["python", *arguments]:
-            subprocess.run([sys.executable, *arguments], check=True)
+            monkeypatch.setattr(sys, "argv", arguments)
+            try:
+                runpy.run_path(arguments[0], run_name="__main__")
+            except SystemExit as stop:
+                assert not stop.code
         case _:  # the MLflow tests start a server, and the shell is the reader's
             assert words in (["mlflow", "ui"], ["source", ".venv/bin/activate"])
 
@@ -126,7 +143,7 @@ def test_the_examples_run(page, users_folder, cli, monkeypatch):
             assert clforget.run(file[1], train={"epochs": 1}).runs
         elif language == "sh":
             for line in code.replace("\\\n", " ").splitlines():
-                run_line(shlex.split(f"{line} {SHORTER.get(line, '')}", comments=True), cli, monkeypatch)
+                run_line(shortened(line), cli, monkeypatch)
         elif not file:
             exec(code, namespace)
 

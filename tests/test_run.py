@@ -16,6 +16,7 @@ def predictions(results, run):
     return [json.loads(line) for line in (results.folder / run.predictions).read_text().splitlines()]
 
 
+@pytest.mark.plots
 def test_the_results_file_keeps_its_contract(scenario):
     scenario["tasks"][1]["metrics"] = ["f1", "accuracy"]
     returned = clforget.run(scenario, strategies=["vefa", "ewc(strength=5)"], seeds=[0, 1], out="out")

@@ -3,8 +3,11 @@
 import copy
 import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +18,13 @@ from transformers import TrainerCallback
 from clforget.adapting import NOTE, merge
 from clforget.auditing.subject import Examination
 from clforget.errors import UserError
-from clforget.models.stock import silenced
+from clforget.models.fetching import silenced
 from clforget.registry import Plugin
 from clforget.retention.scoring import score
 from clforget.seeding import Stream
-from clforget.tracking.mlflow_log import RunLog, Tracker
+from clforget.tracking.courier import Courier
+from clforget.tracking.outbox import Point, RunLog
+from clforget.tracking.store import log_new, logged_points
 
 
 class ProbeCallback(TrainerCallback):
@@ -46,8 +51,10 @@ class ProbeCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._key, self._scored_at = uuid.uuid4().hex, None
+        self._until_the_end = ExitStack()
+        self._courier: Courier | None = None
         active = mlflow.active_run()  # now, since Trainer's own MLflow callback ends it before ours is called
-        self._active = RunLog(mlflow.MlflowClient(), active.info.run_id) if active else None
+        self._active = RunLog(partial(_send, active.info.run_id)) if active else None
         self._probe(args, state, parts)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -60,7 +67,8 @@ class ProbeCallback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # Trainer has put the best weights back by now, and the last step's scores are not theirs.
-        self._probe(args, state, parts, "best/" if args.load_best_model_at_end else "")
+        with self._until_the_end:
+            self._probe(args, state, parts, "best/" if args.load_best_model_at_end else "")
 
     def _probe(self, args: Any, state: Any, parts: Mapping[str, Any], prefix: str = "") -> None:
         if not state.is_world_process_zero or (self._scored_at == state.global_step and not prefix):
@@ -78,14 +86,21 @@ class ProbeCallback(TrainerCallback):
         if self._active:
             self._log(self._active, scores, state.global_step)
             return
-        tracker = Tracker(self._examination.config.name, Path(args.output_dir))
         parameters = {"model": self._examination.base.name}
-        with tracker.run(self._key, args.run_name or "Trainer", parameters, sys.maxsize) as log:
+        self._courier = self._courier or self._until_the_end.enter_context(Courier(Path(args.output_dir)))
+        outbox = self._courier.outbox(self._examination.config.name)
+        with outbox.run(self._key, args.run_name or "Trainer", parameters, sys.maxsize) as log:
             self._log(log, scores, state.global_step)
 
     def _log(self, log: RunLog, scores: Mapping[str, Mapping[str, float | None]], step: int) -> None:
         for name, own in scores.items():
             log.scores(name, own, step)
+        log.flush()
+
+
+def _send(run_id: str, points: list[Point]) -> None:
+    client = mlflow.MlflowClient()
+    log_new(client, run_id, points, time.time_ns() // 10**6, logged_points(client, run_id))
 
 
 def _whole(model: Any) -> Any:

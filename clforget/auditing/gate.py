@@ -16,6 +16,7 @@ from clforget.auditing.loading import in_shape_of
 from clforget.auditing.subject import Examination, Subject
 from clforget.errors import UserError
 from clforget.evidence.changes import changes
+from clforget.models.fetching import trusting
 from clforget.models.network import Network
 from clforget.registry import Plugin
 from clforget.reporting.diagnostic_plots import plot_layers
@@ -47,6 +48,7 @@ def audit(
     data_root: str | Path | None = None,
     plugins: Iterable[Plugin] = (),
     device: str = "auto",
+    trust_remote_code: bool = False,
 ) -> Audit:
     """Score both models on the scenario's probes and, with their own heads, on its tasks. Nothing is trained.
 
@@ -61,10 +63,11 @@ def audit(
     if max_drop is not None and not 0 <= max_drop < math.inf:
         raise UserError(f"--max-drop is a share such as 0.02, not {max_drop}.")
     chosen_device = pick_device(device)
-    examination = Examination(scenario, base, overrides, data_root, plugins)
+    with trusting(trust_remote_code):
+        examination = Examination(scenario, base, overrides, data_root, plugins)
+        tuned_model = examination.load_tuned(tuned)
     name = examination.config.name
     folder = made(Path(out) if out else Path("runs", f"{safe_name(name)}-audit"))
-    tuned_model = examination.load_tuned(tuned)
     old, new = examination.subject(examination.base, chosen_device), examination.subject(tuned_model, chosen_device)
     findings, changed, values = [], [], {}
     for task, same in zip(old.scored, new.scored, strict=True):

@@ -15,8 +15,8 @@ from transformers.utils import cached_file
 
 from clforget.errors import UserError, first_line
 from clforget.models.families import DUAL_FAMILIES, SEQ2SEQ_FAMILIES
+from clforget.models.fetching import from_pretrained, loading
 from clforget.models.pretrained import Pretrained
-from clforget.models.stock import loading
 from clforget.models.tokens import load_tokenizer
 from clforget.runner.loading import is_causal, load_source
 
@@ -81,15 +81,15 @@ def _merged(adapter: str, source: dict[str, Any]) -> Any:
         )
     if settings.is_prompt_learning:
         raise UserError(f"{adapter} learns a prompt, and only an adapter that merges into the weights can be audited.")
-    config = transformers.AutoConfig.from_pretrained(source["id"], revision=source["revision"])
+    config = from_pretrained(transformers.AutoConfig, source["id"], source["revision"])
     weights = load_peft_weights(adapter, device="cpu")
     outputs = [len(weight) for name, weight in weights.items() if name.endswith(OUTPUT_LAYERS)]
     if outputs:
         config.id2label = dict(enumerate(_labels(adapter, config, outputs[0])))
         config.label2id = {label: output for output, label in config.id2label.items()}
     auto_class = _auto_class(config, source["modality"], list(weights), has_head=bool(outputs))
-    model = auto_class.from_pretrained(
-        source["id"], config=config, revision=source["revision"], dtype=torch.float32, ignore_mismatched_sizes=True
+    model = from_pretrained(
+        auto_class, source["id"], source["revision"], config=config, dtype=torch.float32, ignore_mismatched_sizes=True
     )
     # PEFT passes over weights that it finds no place for, and the base would be audited against itself.
     modules = {f"base_model.model.{path}" for path, _ in model.named_modules() if path}
@@ -107,7 +107,7 @@ def _labels(adapter: str, config: Any, count: int) -> list[str]:
     if file := _file(adapter, "clforget.json"):
         labels = json.loads(file.read_bytes())["labels"]
     else:
-        config = transformers.AutoConfig.from_pretrained(adapter) if _file(adapter, "config.json") else config
+        config = from_pretrained(transformers.AutoConfig, adapter) if _file(adapter, "config.json") else config
         labels = [config.id2label[output] for output in range(config.num_labels)]
     return labels if len(labels) == count else [f"LABEL_{output}" for output in range(count)]
 

@@ -1,6 +1,6 @@
 """Strategies side by side: means over seeds and orders, and differences that are paired by seed, order and example."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,10 +49,13 @@ def compare(results: Results | str | Path, *, baseline: str | None = None) -> Co
     """
     if not isinstance(results, Results):
         results = Results.load(results)
-    baseline = results.runs[0].strategy if baseline is None else results.select(baseline)[0].strategy
-    # An interrupted command leaves an order that only some strategies have run, on which none is compared.
-    counts = Counter(run.order_name for run in results.runs)
-    orders = [order for order, count in counts.items() if count == max(counts.values())]
+    # Failures and interruptions leave orders that lack some runs. Only orders with the same runs are compared.
+    present: dict[str, set[tuple[str, int]]] = defaultdict(set)
+    for run in results.runs:
+        present[run.order_name].add((run.strategy, run.seed))
+    orders = [order for order, own in present.items() if own == max(present.values(), key=len)]
+    candidates = results.runs if baseline is None else results.select(baseline)
+    baseline = next((run for run in candidates if run.order_name in orders), candidates[0]).strategy
     runs: dict[str, list[RunResult]] = defaultdict(list)
     for run in results.runs:
         if run.order_name in orders:

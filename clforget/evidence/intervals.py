@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
 
 CONFIDENCE = 0.95
 NOT_DISTINGUISHABLE = "not distinguishable"
@@ -58,4 +57,6 @@ def _jackknife_variance(replicates: np.ndarray) -> np.ndarray:
 
 
 def _t(degrees_of_freedom: int) -> float:
+    from scipy.special import stdtrit  # slow to import, and listing needs none of it
+
     return float(stdtrit(max(1, degrees_of_freedom), (1 + CONFIDENCE) / 2))

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from peft import IA3Config, LoraConfig, get_peft_model
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from clforget.errors import UserError
 from clforget.exporting.assembly import Assembled
-from clforget.models.targets import adaptable
+from clforget.models.targets import adaptable, is_transposed
 
 #: What folding in fp32 can leave behind, as a share of a weight's size.
 ROUNDING = 5e-7
@@ -43,7 +42,7 @@ def save_adapter(base: Assembled, tuned: Assembled, folder: Path, source: dict[s
     targets = "|".join(map(re.escape, paths))  # as a pattern, since PEFT matches a list by the paths' ends
     common = {
         "target_modules": targets,
-        "fan_in_fan_out": any(isinstance(layers[path], Conv1D) for path in paths),
+        "fan_in_fan_out": any(is_transposed(layers[path]) for path in paths),
         "modules_to_save": base.head_modules or None,
         "task_type": TASK_TYPES.get(base.auto_class),
     }
@@ -69,7 +68,7 @@ def save_adapter(base: Assembled, tuned: Assembled, folder: Path, source: dict[s
 
 def _matrix(layer: Any, weight: Tensor) -> Tensor:
     """[outputs, inputs, a convolution's taps]."""
-    weight = weight.T if isinstance(layer, Conv1D) else weight
+    weight = weight.T if is_transposed(layer) else weight
     return weight.reshape(*weight.shape[:2], -1)
 
 

@@ -17,10 +17,10 @@ from clforget.exporting.folding import folded_backbone
 from clforget.exporting.registering import PIPELINES, register_model
 from clforget.exporting.selection import load_learner, select_run
 from clforget.models.causal import CausalModel
+from clforget.models.fetching import silenced, trusting
 from clforget.models.generative import GenerativeModel
 from clforget.models.image import load_processor
 from clforget.models.pretrained import Pretrained
-from clforget.models.stock import silenced
 from clforget.registry import Plugin
 from clforget.seeding import Stream
 from clforget.tasks.prompt import Prompt
@@ -46,6 +46,7 @@ def export(
     register: str | None = None,
     model: str | Path | None = None,
     plugins: Iterable[Plugin] = (),
+    trust_remote_code: bool = False,
 ) -> Path:
     """Write a trained model as a folder that transformers loads without clforget. Returns the folder.
 
@@ -61,6 +62,7 @@ def export(
         register: also log the whole model to MLflow, as a new version of this name in its registry.
         model: where the model as it came is, if it has moved.
         plugins: those that shaped the model, unless they are installed or their files are where they were.
+        trust_remote_code: let the model run the code that it comes with.
     """
     results, to = results if isinstance(results, Results) else Results.load(results), Path(to)
     run = select_run(results, strategy, task, seed, order)
@@ -82,9 +84,10 @@ def export(
         raise UserError(
             f"{to} is the model that this run started from, and its checkpoints need it. Choose another --to."
         )
-    learner = load_learner(results, checkpoint, source, plugins)
-    pretrained, chosen = learner.network.pretrained, learner.run.tasks[learnt.index(task)]
-    readers = _readers(pretrained, chosen, source)
+    with trusting(trust_remote_code):
+        learner = load_learner(results, checkpoint, source, plugins)
+        pretrained, chosen = learner.network.pretrained, learner.run.tasks[learnt.index(task)]
+        readers = _readers(pretrained, chosen, source)
     asking = _asking(pretrained, chosen, results.asking.get(task) or checkpoint.after(task).about()["asking"])
     staging = tempfile.TemporaryDirectory(dir=made(to.resolve().parent), prefix=".export-")
     with staging as name, within(f"strategy {run.strategy!r}"), silenced(), Stream("exporting").active():

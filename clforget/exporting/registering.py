@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clforget.exporting.assembly import Assembled
-from clforget.tracking.mlflow_log import Tracker
+from clforget.tracking.courier import Courier
 from clforget.tracking.results import Results, RunResult
 
 #: MLflow serves a transformers model through a pipeline.
@@ -26,8 +26,7 @@ def register_model(
     import mlflow.transformers  # slow, and seldom needed
     from huggingface_hub import ModelCard
 
-    tracker = Tracker(results.scenario, results.folder)
-    with tempfile.TemporaryDirectory() as folder:
+    with Courier(results.folder) as courier, tempfile.TemporaryDirectory() as folder:
         mlflow.transformers.save_model(
             {"model": exported.model, **readers},
             str(Path(folder, "model")),
@@ -35,4 +34,5 @@ def register_model(
             model_card=ModelCard.load(card),
             pip_requirements=[f"{library}=={version(library)}" for library in ("torch", "torchvision", "transformers")],
         )
-        tracker.register(tracker.present([run.mlflow_run_id], "export")[0], Path(folder, "model"), name)
+        courier.drain()
+        courier.store.register(results.scenario, run.key, Path(folder, "model"), name)

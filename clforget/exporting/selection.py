@@ -55,7 +55,7 @@ def load_learner(
 def _unchanged_files(results: Results) -> list[str]:
     files = []
     for file, content in results.plugin_files.items():
-        if Path(file).is_file() and digest(Path(file).read_bytes()) == content:
+        if Path(file).is_absolute() and Path(file).is_file() and digest(Path(file).read_bytes()) == content:
             log.warning("loading the plugin %s, as the run did", file)
             files.append(file)
         else:

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from clforget.errors import UserError
 from clforget.models import dialogue, packing
 from clforget.models.families import PACKED_CAUSAL_FAMILIES
+from clforget.models.fetching import from_pretrained, loading
 from clforget.models.generative import GenerativeModel, kept_of_prompt
 from clforget.models.head import Head
 from clforget.models.passages import Encoded, Passage, tokens
-from clforget.models.stock import fresh_linear, head_of, load_stock, loading
+from clforget.models.stock import fresh_linear, head_of, load_stock
 from clforget.models.tokens import compute_dtype, load_tokenizer, outside_base_model
 from clforget.tasks.prompt import Prompt
 from clforget.tasks.task import Task
@@ -44,7 +45,7 @@ class CausalModel(GenerativeModel):
     @classmethod
     def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
         with loading(model_id):
-            config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
+            config = from_pretrained(transformers.AutoConfig, model_id, revision)
             classifier = None
             if any(name.endswith("ForSequenceClassification") for name in config.architectures or []):
                 auto_class = transformers.AutoModelForSequenceClassification
@@ -68,10 +69,10 @@ class CausalModel(GenerativeModel):
 
     def _whole_texts(self, task: Task, texts: Sequence[Any]) -> list[Passage]:
         if not task.kind.per_token:
-            return [Passage(tokens(row["input_ids"])) for row in self._tokenized(texts, task.settings.max_length)]
+            return [Passage(tokens(row["input_ids"])) for row in self._tokenized(texts, task)]
         # After the token that begins a document, so that the text's first token is predicted too.
         begin = self.tokenizer.convert_tokens_to_ids(self.tokenizer.bos_token or self.tokenizer.eos_token)
-        rows = (row["input_ids"] for row in self._tokenized(texts, task.settings.max_length, add_special_tokens=False))
+        rows = (row["input_ids"] for row in self._tokenized(texts, task, add_special_tokens=False))
         return [Passage(tokens([begin, *ids[:-1]]), np.arange(len(ids)), tokens(ids)) for ids in rows]
 
     def _answered(self, task: Task, prompt: Prompt, answer: str, *, ranked: bool) -> tuple[Passage, np.ndarray]:

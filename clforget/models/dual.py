@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from clforget.models.families import DUAL_FAMILIES
+from clforget.models.fetching import from_pretrained, loading
 from clforget.models.head import Head
 from clforget.models.image import check_fits
 from clforget.models.pretrained import Pretrained, Reading
-from clforget.models.stock import fingerprint_of, fresh_linear, head_of, load_stock, loading
+from clforget.models.stock import fingerprint_of, fresh_linear, head_of, load_stock
 from clforget.models.tokens import load_tokenizer
 from clforget.tasks.task import Task
 
@@ -49,7 +50,7 @@ class DualEncoder(Pretrained):
     @classmethod
     def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
         with loading(model_id):
-            config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
+            config = from_pretrained(transformers.AutoConfig, model_id, revision)
             stock, missing = load_stock(transformers.AutoModel, model_id, config, revision, dtype)
             model = cls(stock, tokenizer or load_tokenizer(model_id, revision))
             model.missing = missing

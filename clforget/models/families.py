@@ -58,6 +58,25 @@ IMAGE_FAMILIES = {
 }
 
 
+class Tail(NamedTuple):
+    """The end of a model's last block, in which no token looks at another."""
+
+    #: Paths: of the blocks in the base model, and in a block of the modules with which the tail begins and ends.
+    blocks: str
+    first: str
+    last: str
+
+
+TAILS = {
+    **dict.fromkeys(
+        ("bert", "roberta", "xlm-roberta", "camembert"), Tail("encoder.layer", "attention.output", "output")
+    ),
+    "distilbert": Tail("transformer.layer", "sa_layer_norm", "output_layer_norm"),
+    "gpt2": Tail("h", "mlp", "mlp"),
+    **dict.fromkeys(("gpt_neox", "llama", "mistral", "qwen2", "qwen3"), Tail("layers", "mlp", "mlp")),
+}
+
+
 class DualFamily(NamedTuple):
     #: How prompts are padded. SigLIP reads the last position, and was trained at full length.
     padding: str

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from transformers.activations import NewGELUActivation
 
 from clforget.models.passages import Encoded, Passage
 from clforget.models.stock import fingerprint_of
@@ -31,6 +32,9 @@ class GenerativeModel(TokenModel):
         config = stock.config
         self.name = config.name_or_path or config.model_type
         self.backbone = stock.eval()
+        for path, layer in list(stock.named_modules()):
+            if type(layer) is NewGELUActivation:  # the same function, in one operation and not eight
+                stock.set_submodule(path, torch.nn.GELU("tanh"))
         self.fingerprint = fingerprint_of(stock)
         self.representation_size = stock.get_output_embeddings().in_features
         self.tokenizer = tokenizer

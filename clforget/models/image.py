@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from clforget.errors import UserError
 from clforget.models.families import IMAGE_FAMILIES
+from clforget.models.fetching import from_pretrained, loading
 from clforget.models.pretrained import Reading
-from clforget.models.stock import StockModel, family_of, load_stock, loading
+from clforget.models.stock import StockModel, family_of, load_stock
 from clforget.tasks.task import Task
 
 
@@ -22,7 +23,7 @@ class ImageModel(StockModel):
     @classmethod
     def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32") -> "ImageModel":
         with loading(model_id):
-            config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
+            config = from_pretrained(transformers.AutoConfig, model_id, revision)
             family_of(config, IMAGE_FAMILIES, "image")
             auto_class = transformers.AutoModelForImageClassification
             return cls(*load_stock(auto_class, model_id, config, revision, dtype))
@@ -51,7 +52,7 @@ def check_fits(model: str, config: Any, image: Tensor) -> None:
 def load_processor(model_id: str, revision: str | None, image_size: int | None) -> Any:
     """The model's image processor, set to make squares of `image_size` if that is given."""
     with loading(model_id):
-        processor = transformers.AutoImageProcessor.from_pretrained(model_id, revision=revision)
+        processor = from_pretrained(transformers.AutoImageProcessor, model_id, revision)
     if image_size is None:
         return processor
     settings = processor.to_dict()

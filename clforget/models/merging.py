@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from clforget.errors import UserError
-from clforget.models.targets import CONVOLUTIONS
+from clforget.models.targets import CONVOLUTIONS, is_transposed
 
 ROWS_AT_ONCE = 256
 
@@ -26,7 +25,7 @@ def adapted(backbone: nn.Module, layers: Mapping[str, nn.Module]) -> Iterator[tu
 def merged_weight(layer: Any, wrapper: nn.Module) -> Tensor:
     """The weight with which `layer` alone computes what `wrapper` does."""
     matrix = effective_weight(wrapper, layer, whole=True)
-    return matrix.T.contiguous() if isinstance(layer, Conv1D) else matrix.view(layer.weight.shape)
+    return matrix.T.contiguous() if is_transposed(layer) else matrix.view(layer.weight.shape)
 
 
 def effective_weight(layer: nn.Module, original: nn.Module, *, whole: bool = False) -> Tensor:

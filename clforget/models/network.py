@@ -1,8 +1,10 @@
 """The model that one run trains: a copy of the backbone, and the heads made so far."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -13,10 +15,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.stateless import _reparametrize_module
 
 from clforget.errors import UserError
+from clforget.models import dropout, last_block
+from clforget.models.collating import collate
 from clforget.models.head import VALUE, Head
 from clforget.models.output import Answer, Output
 from clforget.models.pretrained import Pretrained
-from clforget.tasks.choice import CHOICE_HEAD
+from clforget.seeding import Stream
 from clforget.tasks.labels import match_labels
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
 
@@ -36,9 +40,17 @@ class Network(nn.Module):
         self.fixed_heads: dict[str, Head] = {}
         #: A strategy's body for all heads, and its width.
         self._head_body: tuple[nn.Module, int] | None = None
-        self._mixed_precision = precision(pretrained, device) == "bf16"
+        self.mixed_precision = precision(pretrained, device) == "bf16"
+        #: A GPU gains most from batches whose shapes recur.
+        self.few_shapes = device.type == "cuda"
+        #: Whether the model and all of its strategies can be replayed from a CUDA graph.
+        self.replayable = False
+        #: Where several processes train, the dropout on this one's share draws from this.
+        self.own_stream: Stream | None = None
         self._substitutes: Mapping[str, Tensor] = {}
-        self._recomputes = False
+        self.recomputes = False
+        plain_cpu = device.type == "cpu" and not self.mixed_precision and not in_place
+        self._quick_dropout = plain_cpu and dropout.is_worth_it(self.backbone, pretrained.representation_size)
 
     def head(self, name: str | None) -> Head | None:
         head: Any = self.heads[name] if name is not None and name in self.heads else self.fixed_heads.get(name or "")
@@ -75,38 +87,8 @@ class Network(nn.Module):
         assert head is not None, f"{task.name} has not started, so it has no head"
         return match_labels(task.labels, head.labels)
 
-    def collate(self, examples: Sequence[Example], *, pack: bool = True, labelled: bool = True) -> Batch:
-        """Without `labelled`, the batch is for scoring: its labels may be ones that no head has."""
-        tasks = list(dict.fromkeys(example.task for example in examples))
-        heads = dict(sorted({task.head: task.kind for task in tasks if task.head is not None}.items()))
-        places = {task: list(heads).index(task.head) if task.head else 0 for task in tasks}
-        outputs = {task: self.outputs(task) for task in tasks if labelled and task.kind.has_labels}
-        targets: list[float] = []
-        classes: list[float] = []
-        for position, example in enumerate(examples):
-            if example.task in outputs:
-                targets.append(outputs[example.task][example.target])
-                classes.append(targets[-1] * len(heads) + places[example.task])
-            else:
-                targets.append(_unlabelled_target(example) if labelled else 0)
-                classes.append(-1 - position)
-        inputs = self.pretrained.collate(
-            [example.input for example in examples],
-            pack=pack and all(task.settings.packing for task in tasks),
-            few_shapes=self.device.type == "cuda",
-        )
-        sizes = [self._size(example) for example in examples] if labelled else [1.0] * len(examples)
-        smoothing = [e.task.settings.label_smoothing * ("number" not in e.task.kind.forms) for e in examples]
-        return Batch(
-            inputs={name: self._send(tensor) for name, tensor in inputs.items()},
-            targets=self._send(torch.tensor(targets, dtype=torch.float32)),
-            classes=self._send(torch.tensor(classes)),
-            heads=tuple(heads.items()),
-            head_index=self._send(torch.tensor([places[example.task] for example in examples])),
-            size=sum(sizes),
-            weights=self._send(torch.tensor(sizes) / sum(sizes)) if any(t.kind.per_token for t in tasks) else None,
-            smoothing=self._send(torch.tensor(smoothing)) if any(smoothing) else None,
-        )
+    def collate(self, examples: Sequence[Example], **options: bool) -> Batch:
+        return collate(self, examples, **options)
 
     def mean_target_tokens(self, task: Task) -> float:
         if task.mean_target_tokens is None:
@@ -114,7 +96,7 @@ class Network(nn.Module):
         return task.mean_target_tokens
 
     def forward(self, batch: Batch) -> Output:
-        if len(batch) > 1:
+        if batch.examples_read > 1:
             return self._answer(batch)
         # One example has no batch statistics, so it goes by the running ones.
         norms = [layer.eval() for layer in self.modules() if isinstance(layer, _BatchNorm) and layer.training]
@@ -126,9 +108,14 @@ class Network(nn.Module):
 
     def _answer(self, batch: Batch) -> Output:
         own = [name for name, kind in batch.heads if kind.own_head(name)]
-        with self.autocast():
-            representation, logits = self.pretrained.read(self.backbone, batch.inputs, own)
-        representation = representation.float()  # heads are small, and a regression needs the digits
+        logits: Mapping[str, Tensor] = {}
+        if (representation := batch.features) is None:
+            stream = None if batch.places is None else self.own_stream
+            with self.autocast(), self._dropout(), stream.active() if stream else nullcontext():
+                representation, logits = self.pretrained.read(self.backbone, batch.inputs, own)
+            representation = batch.whole(representation.float())  # heads are small, and a regression needs the digits
+            kinds = dict(batch.heads)
+            logits = {name: logits[name] if kinds[name].per_token else batch.whole(logits[name]) for name in own}
         heads = {**self.fixed_heads, **self.heads}
         answers = [
             Answer(kind, logits[name] if name in own else heads[name](representation), batch.head_index == index)
@@ -136,8 +123,11 @@ class Network(nn.Module):
         ]
         return Output(batch, representation, answers)
 
+    def _dropout(self) -> AbstractContextManager[Any]:
+        return dropout.QuickDropout() if self._quick_dropout and self.backbone.training else nullcontext()
+
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, self._mixed_precision, cache_enabled=False)
+        return torch.autocast(self.device.type, torch.bfloat16, self.mixed_precision, cache_enabled=False)
 
     @contextmanager
     def without_dropout(self) -> Iterator[None]:
@@ -172,6 +162,7 @@ class Network(nn.Module):
             for name, statistic in layer.named_buffers(path)
         }
         substitutes.update(weights or {})
+        batch = replace(batch, features=None)
         if not substitutes:
             return self(batch)
         self._substitutes = substitutes
@@ -200,7 +191,7 @@ class Network(nn.Module):
 
     def set_gradient_checkpointing(self, wanted: bool) -> None:
         backbone: Any = self.backbone
-        if wanted == self._recomputes:
+        if wanted == self.recomputes:
             return
         if not getattr(backbone, "supports_gradient_checkpointing", False):
             raise UserError(f"{self.pretrained.name} has no gradient checkpointing. Remove it from train.")
@@ -212,30 +203,30 @@ class Network(nn.Module):
             )
         else:
             getattr(backbone, f"{feature}_checkpointing_disable")()
-        self._recomputes = wanted
+        self.recomputes = wanted
 
     def _recomputation(self) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
         """A layer is recomputed after `functional_call` has returned, and must see the same weights again."""
-        return nullcontext(), self.substituted(self._substitutes)
+        weights = partial(self.substituted, self._substitutes)
+        return nullcontext(), _Again(weights, last_block.in_force.get(), self._dropout)
 
     def _first_names(self) -> dict[str, str]:
         firsts: dict[int, str] = {}
         return {name: firsts.setdefault(id(weight), name) for name, weight in self.state_dict(keep_vars=True).items()}
 
-    def _size(self, example: Example) -> float:
-        """Within a task every target token counts the same, and between tasks every example does on average."""
-        if not example.task.kind.per_token:
-            return 1.0
-        return self.pretrained.target_tokens(example) / self.mean_target_tokens(example.task)
 
-    def _send(self, tensor: Tensor) -> Tensor:
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+class _Again(AbstractContextManager[None]):
+    """Contexts that are entered anew for each backward pass."""
 
+    def __init__(self, *contexts: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._contexts, self._stack = contexts, ExitStack()
 
-def _unlabelled_target(example: Example) -> float:
-    if example.task.head == CHOICE_HEAD:
-        return example.input.original.choices.index(example.target)
-    return 0 if example.task.kind.per_token else example.target
+    def __enter__(self) -> None:
+        for context in self._contexts:
+            self._stack.enter_context(context())
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
 
 
 def precision(pretrained: Pretrained, device: torch.device) -> str:

@@ -11,6 +11,11 @@ from clforget.tasks.kind import TaskKind
 from clforget.tasks.task import Batch
 
 
+def sums_by(owners: Tensor, rows: Tensor, count: int) -> Tensor:
+    """The sum of the rows of each of `count` owners. Any further owner's are dropped."""
+    return rows.new_zeros(count + 1, *rows.shape[1:]).index_add(0, owners.clamp_max(count), rows)[:count]
+
+
 class Answer(NamedTuple):
     """One head's logits for a whole batch, and which of the examples are its own."""
 
@@ -49,6 +54,13 @@ class Output:
     def targets(self) -> Tensor:
         """The right answer to each row of `logits`."""
         return self._targets(self._answers[0]) if len(self._answers) == 1 else self.batch.targets
+
+    @property
+    def is_answer(self) -> Tensor:
+        """For each row of `logits`, whether it counts. A replayed step has rows that only fill up its target tokens."""
+        if self._answers[0].kind.per_token:
+            return self.batch.inputs["owners"] < self.batch.examples_read
+        return torch.ones_like(self._answers[0].owns)
 
     @property
     def losses(self) -> Tensor:
@@ -96,7 +108,7 @@ class Output:
     def _sums(self, answer: Answer, rows: Tensor) -> Tensor:
         if not answer.kind.per_token:
             return rows
-        return rows.new_zeros(len(self.batch)).index_add(0, self.batch.inputs["owners"], rows)
+        return self.batch.whole(sums_by(self.batch.inputs["owners"], rows, self.batch.examples_read))
 
     def _means(self, answer: Answer, rows: Tensor) -> Tensor:
         if not answer.kind.per_token:

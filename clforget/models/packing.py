@@ -6,11 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 #: With few shapes wanted, widths are multiples of this, and rows are even in number.
 WIDTH_BUCKET = 128
+#: The same for rows of one text.
+PADDED_BUCKET = 16
+#: Target tokens are filled up to a multiple of this, or by at most a quarter.
+TARGET_BUCKET = 64
 #: The width at which attention costs a token about as much as the rest of a layer does.
-ATTENTION_PARITY = 1024
+ATTENTION_PARITY = 384
 
 
 class Layout(NamedTuple):
@@ -21,11 +26,11 @@ class Layout(NamedTuple):
 
 
 def lay_out(lengths: Sequence[int], *, pack: bool, few_shapes: bool) -> Layout:
-    return packed(lengths, few_shapes=few_shapes) if pack else padded(lengths)
+    return packed(lengths, few_shapes=few_shapes) if pack else padded(lengths, PADDED_BUCKET if few_shapes else 1)
 
 
-def padded(lengths: Sequence[int]) -> Layout:
-    width = max(lengths)
+def padded(lengths: Sequence[int], bucket: int = 1) -> Layout:
+    width = -(-max(lengths) // bucket) * bucket
     return Layout(len(lengths), width, [row * width for row in range(len(lengths))])
 
 
@@ -52,17 +57,36 @@ def _first_fit(lengths: Sequence[int], width: int) -> Layout:
     return Layout(len(used), width, starts)
 
 
-def fill(layout: Layout, texts: Sequence[np.ndarray], padding: int = 0) -> np.ndarray:
-    """[rows, width], with each text's values in its place."""
+def within(lengths: Sequence[int]) -> np.ndarray:
+    """For all texts' tokens end to end, each one's position in its text."""
+    return np.arange(sum(lengths)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def joined(parts: Sequence[np.ndarray | int], lengths: Sequence[int]) -> np.ndarray:
+    """End to end. A number stands for each of its text's tokens."""
+    if not any(getattr(part, "ndim", 0) for part in parts):
+        return np.repeat(np.array(parts), lengths)
+    return np.concatenate([p if np.ndim(p) else np.full(n, p) for p, n in zip(parts, lengths, strict=True)])
+
+
+def fill(layout: Layout, lengths: Sequence[int], values: np.ndarray, padding: int = 0) -> np.ndarray:
+    """[rows, width], with the `values` of all texts' tokens in their places."""
     grid = np.full(layout.rows * layout.width, padding, dtype=np.int64)
-    for start, values in zip(layout.starts, texts, strict=True):
-        grid[start : start + len(values)] = values
+    grid[np.repeat(layout.starts, lengths) + within(lengths)] = values
     return grid.reshape(layout.rows, layout.width)
 
 
 def segments(layout: Layout, lengths: Sequence[int]) -> np.ndarray:
     """Each token's text, counted from 1, and 0 for padding."""
-    return fill(layout, [np.full(length, number) for number, length in enumerate(lengths, 1)])
+    return fill(layout, lengths, np.repeat(np.arange(1, len(lengths) + 1), lengths))
+
+
+def with_bucketed_targets(inputs: dict[str, Tensor], examples: int) -> dict[str, Tensor]:
+    """Target tokens that are there only to fill up belong to an example past the last."""
+    count = len(inputs["reads"])
+    bucket = max(TARGET_BUCKET, 2 ** (count.bit_length() - 3))
+    fillers = {"reads": 0, "target_ids": 0, "choices": 0, "owners": examples}
+    return inputs | {name: pad(inputs[name], (0, -count % bucket), value=value) for name, value in fillers.items()}
 
 
 def block_mask(queries: Tensor, dtype: torch.dtype, *, keys: Tensor | None = None, causal: bool = False) -> Tensor:

@@ -17,6 +17,8 @@ from clforget.models.pretrained import Entrance, Pretrained, Reading
 class PlainModel(Pretrained):
     """All of the module is backbone, and output `c` answers class `c`, unless `head` names its last part."""
 
+    replayable = False
+
     def __init__(self, module: nn.Module, head: str | None, sample: Any) -> None:
         self.name = type(module).__name__
         self.backbone = copy.deepcopy(module).cpu().eval()

@@ -47,6 +47,8 @@ class Pretrained(ABC):
     missing: Sequence[str] = ()
     #: The parts of the backbone that follow its last hidden state, where no adapter goes.
     head_paths: tuple[str, ...] = ()
+    #: Its forward pass is known to keep nothing in Python from one call to the next.
+    replayable = True
 
     def trained_further(self, backbone: nn.Module, head: Head | None, fingerprint: str) -> "Pretrained":
         """The same model, as if it had come with other weights."""

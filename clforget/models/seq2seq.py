@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from clforget.errors import UserError
 from clforget.models import packing
+from clforget.models.fetching import from_pretrained, loading
 from clforget.models.generative import GenerativeModel, kept_of_prompt
 from clforget.models.head import Head
 from clforget.models.passages import Passage, tokens
 from clforget.models.pretrained import Entrance
-from clforget.models.stock import fresh_linear, head_of, load_stock, loading
+from clforget.models.stock import fresh_linear, head_of, load_stock
 from clforget.models.tokens import compute_dtype, load_tokenizer
 from clforget.tasks.prompt import Prompt
 from clforget.tasks.task import Task
@@ -36,7 +37,7 @@ class Seq2SeqModel(GenerativeModel):
     @classmethod
     def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
         with loading(model_id):
-            config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
+            config = from_pretrained(transformers.AutoConfig, model_id, revision)
             stock, missing = load_stock(transformers.AutoModelForSeq2SeqLM, model_id, config, revision, dtype)
             classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
             if missing and not classifies:
@@ -62,7 +63,7 @@ class Seq2SeqModel(GenerativeModel):
         """As in the stock classifier, both halves read the text."""
         if task.kind.per_token:
             raise UserError(f"{self.name} models answers, not whole texts. Use text-generation, with its perplexity.")
-        rows = (row["input_ids"] for row in self._tokenized(texts, task.settings.max_length))
+        rows = (row["input_ids"] for row in self._tokenized(texts, task))
         return [Passage(self._shifted(ids), source=tokens(ids)) for ids in rows]
 
     def _answered(self, task: Task, prompt: Prompt, answer: str, *, ranked: bool) -> tuple[Passage, np.ndarray]:
@@ -93,7 +94,9 @@ class Seq2SeqModel(GenerativeModel):
         bucket = DECODER_BUCKET if pack and few_shapes else 1
         width = -(-max(used.values()) // bucket) * bucket
         return packing.Layout(sources.rows, width, [row * width + column for row, column in places]), {
-            "source_ids": packing.fill(sources, [passage.source for passage in passages], self._padding_id),
+            "source_ids": packing.fill(
+                sources, lengths, np.concatenate([p.source for p in passages]), self._padding_id
+            ),
             "source_segments": packing.segments(sources, lengths),
         }
 

@@ -2,52 +2,22 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-import transformers
 from torch import nn
 
-from clforget.errors import UserError, first_line
+from clforget.errors import UserError
 from clforget.hashing import digest
 from clforget.models.families import OTHER_FAMILIES, Family
+from clforget.models.fetching import from_pretrained
 from clforget.models.head import VALUE, Head
 from clforget.models.pretrained import Pretrained
-from clforget.seeding import Stream
 
 log = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Family)
-
-
-@contextmanager
-def silenced() -> Iterator[None]:
-    """Without transformers' progress bars, and its report on a new head."""
-    verbosity, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-        if bars:
-            transformers.logging.enable_progress_bar()
-
-
-@contextmanager
-def loading(model_id: str) -> Iterator[None]:
-    """Around `from_pretrained`, to make a failure readable."""
-    try:
-        with silenced(), Stream("loading").active():  # weights missing from the checkpoint are the same every time
-            yield
-    except UserError:
-        raise
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"model {model_id!r} could not be loaded. Check the id or folder, and the network.\n  {first_line(error)}"
-        ) from error
 
 
 def family_of(config: Any, families: Mapping[str, F], modality: str) -> F:
@@ -95,9 +65,10 @@ class StockModel(Pretrained):
 
 
 def fingerprint_of(stock: Any) -> str:
+    """Of the weights, and after a dash of the settings, to which a new release of transformers may add."""
     incidental = ("_name_or_path", "transformers_version")
     settings = {key: value for key, value in stock.config.to_dict().items() if key not in incidental}
-    return digest(settings, *stock.state_dict().values())
+    return f"{digest(*stock.state_dict().values())}-{digest(settings)}"
 
 
 def head_of(config: Any, body: nn.Module, output: nn.Module) -> Head:
@@ -120,7 +91,7 @@ def _initialise(layer: Any, config: Any) -> nn.Module:
 
 def load_stock(auto_class: Any, model_id: str, config: Any, revision: str | None, dtype: str) -> tuple[Any, list[str]]:
     """The stock model, in `dtype` whatever the checkpoint's own, and the weights that were missing."""
-    stock, report = auto_class.from_pretrained(
-        model_id, config=config, revision=revision, dtype=getattr(torch, dtype), output_loading_info=True
+    stock, report = from_pretrained(
+        auto_class, model_id, revision, config=config, dtype=getattr(torch, dtype), output_loading_info=True
     )
     return stock, list(report["missing_keys"])

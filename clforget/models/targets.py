@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from clforget.errors import UserError, unknown
 
@@ -19,9 +18,16 @@ QUERY_AND_VALUE = {
     *("q", "v"),
     *("in_proj", "c_attn", "qkv_proj", "query_key_value"),
 }
-#: GPT-2's Conv1D is a linear layer with its weight transposed.
-LINEAR = (nn.Linear, Conv1D)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """GPT-2's Conv1D is a linear layer with its weight transposed. Importing its class would take seconds."""
+    return type(layer).__name__ == "Conv1D"
+
+
+def is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) or is_transposed(layer)
 
 
 def find_targets(
@@ -34,7 +40,7 @@ def find_targets(
         found = attention or layers
     elif targets == "all":
         # A transformer's only convolution is its patch embedding, which is no more a target than a word's.
-        found = {path: layer for path, layer in layers.items() if not attention or isinstance(layer, LINEAR)}
+        found = {path: layer for path, layer in layers.items() if not attention or is_linear(layer)}
     else:
         found = {}
         for name in [targets] if isinstance(targets, str) else targets:
@@ -51,7 +57,7 @@ def fused_outputs(backbone: nn.Module, path: str) -> dict[str, Tensor]:
     """See `Run.fused_outputs`."""
     owner, _, name = path.rpartition(".")
     attention: Any = backbone.get_submodule(owner)
-    if name == "c_attn" and isinstance(attention.c_attn, Conv1D):
+    if name == "c_attn" and is_transposed(attention.c_attn):
         outputs = torch.arange(attention.c_attn.nf).view(1, 3, -1)
     elif name == "in_proj" and hasattr(attention, "num_attention_heads"):  # DeBERTa lays them out head by head
         outputs = torch.arange(attention.in_proj.out_features).view(attention.num_attention_heads, 3, -1)
@@ -65,9 +71,10 @@ def adaptable(backbone: nn.Module, head_paths: Sequence[str]) -> dict[str, nn.Mo
     uses = Counter(id(weight) for _, weight in backbone.named_parameters(remove_duplicate=False))
     # nn.MultiheadAttention reads this layer's weight without calling it, so an adapter there would be idle.
     uncalled = [layer.out_proj for layer in backbone.modules() if isinstance(layer, nn.MultiheadAttention)]
+    layers: Any = backbone.named_modules()
     return {
         path: layer
-        for path, layer in backbone.named_modules()
-        if isinstance(layer, LINEAR + CONVOLUTIONS) and uses[id(layer.weight)] == 1
+        for path, layer in layers
+        if (is_linear(layer) or isinstance(layer, CONVOLUTIONS)) and uses[id(layer.weight)] == 1
         if layer not in uncalled and not f"{path}.".startswith(in_head)
     }

@@ -11,8 +11,9 @@ from clforget.errors import UserError
 from clforget.hashing import digest
 from clforget.models import packing
 from clforget.models.families import TEXT_FAMILIES
+from clforget.models.fetching import from_pretrained, loading
 from clforget.models.passages import Encoded, Passage, tokens
-from clforget.models.stock import StockModel, family_of, load_stock, loading
+from clforget.models.stock import StockModel, family_of, load_stock
 from clforget.models.tokens import TokenModel, compute_dtype, load_tokenizer, outside_base_model
 from clforget.tasks.task import Task
 
@@ -27,7 +28,7 @@ class TextModel(StockModel, TokenModel):
         super().__init__(stock, family, missing)
         if masked is not None:
             self.backbone, self.head_paths = masked.eval(), outside_base_model(masked)
-            self.fingerprint = digest(self.fingerprint, *masked.state_dict().values())
+            self.fingerprint = digest(*masked.state_dict().values()) + self.fingerprint
         self.tokenizer = tokenizer
         self._padding_id = config.pad_token_id or 0
         self._first_position = self._padding_id + 1 if family.positions_follow_padding else 0
@@ -38,7 +39,7 @@ class TextModel(StockModel, TokenModel):
     @classmethod
     def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
         with loading(model_id):
-            config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
+            config = from_pretrained(transformers.AutoConfig, model_id, revision)
             family_of(config, TEXT_FAMILIES, "text")
             tokenizer = tokenizer or load_tokenizer(model_id, revision)
             auto_class = transformers.AutoModelForSequenceClassification
@@ -56,7 +57,7 @@ class TextModel(StockModel, TokenModel):
         if not task.is_reference:  # of which a strategy may need the inputs alone
             self.check_answers(task)
         passages, masks = [], task.kind.per_token and self.head_paths
-        for row in self._tokenized(inputs, task.settings.max_length, return_special_tokens_mask=True):
+        for row in self._tokenized(inputs, task, return_special_tokens_mask=True):
             passage = Passage(tokens(row["input_ids"]), types=tokens(row.get("token_type_ids", 0)))
             passages.append(self._masked(passage, row["special_tokens_mask"]) if masks else passage)
         return [Encoded((passage,)) for passage in passages]

@@ -3,6 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,20 @@ import transformers
 from torch import Tensor, nn
 
 from clforget.errors import UserError
-from clforget.models import packing
+from clforget.models import last_block, packing
+from clforget.models.fetching import from_pretrained
+from clforget.models.output import sums_by
 from clforget.models.passages import Encoded, Passage, revived, stored, tokens
 from clforget.models.pretrained import Entrance, Pretrained, Reading
 from clforget.tasks.choice import ABSENT, CHOICE_HEAD
 from clforget.tasks.generation import TOKEN_HEAD
-from clforget.tasks.task import Example
+from clforget.tasks.task import Example, Task
 
 log = logging.getLogger(__name__)
 
 TEXTS_AT_ONCE = 4096
+#: `check` counts the texts that are cut however few they are. A run speaks up from this share.
+NOTABLE_SHARE = 0.05
 
 
 class TokenModel(Pretrained):
@@ -69,24 +74,27 @@ class TokenModel(Pretrained):
         owners = np.repeat(np.arange(len(inputs)), [len(encoded.passages) for encoded in inputs])
         summaries = np.add(layout.starts, np.mod(self._summary_position, lengths))
         counts = [len(passage.targets) for passage in passages]
-        choices = np.concatenate([np.broadcast_to(p.choices, len(p.targets)) for p in passages])
+        choices = packing.joined([passage.choices for passage in passages], counts)
         offered = np.zeros((len(inputs), choices.max(initial=0) + 1), dtype=bool)
         offered[:, 0] = offered[owners.repeat(counts), choices] = True
+        fill = partial(packing.fill, layout, lengths)
         arrays = {
-            "input_ids": packing.fill(layout, [passage.ids for passage in passages], self._padding_id),
-            "token_type_ids": packing.fill(layout, [np.broadcast_to(p.types, len(p.ids)) for p in passages]),
-            "position_ids": packing.fill(layout, [np.arange(length) + self._first_position for length in lengths]),
+            "input_ids": fill(np.concatenate([passage.ids for passage in passages]), self._padding_id),
+            "token_type_ids": fill(packing.joined([passage.types for passage in passages], lengths)),
+            "position_ids": fill(packing.within(lengths) + self._first_position),
             "segments": packing.segments(layout, lengths),
             "summaries": summaries[np.unique(owners, return_index=True)[1]],
             # By segment, so that 0 is padding here too.
             "examples": np.r_[0, owners + 1],
             # One entry for each target token.
-            "reads": np.concatenate([p.reads + start for p, start in zip(passages, layout.starts, strict=True)]),
+            "reads": np.concatenate([passage.reads for passage in passages]) + np.repeat(layout.starts, counts),
             "target_ids": np.concatenate([passage.targets for passage in passages]),
             "owners": owners.repeat(counts),
             "choices": choices,
             **others,
         }
+        if pack and self.packs:
+            arrays["slots"] = last_block.slots(np.r_[arrays["summaries"], arrays["reads"]], layout.rows * layout.width)
         tensors = {name: torch.from_numpy(array.astype(np.int64, copy=False)) for name, array in arrays.items()}
         return {**tensors, "offered": torch.from_numpy(offered)}
 
@@ -106,26 +114,32 @@ class TokenModel(Pretrained):
             # The model's own head, whatever its architecture, then computes logits at the target tokens alone.
             hidden = output.last_hidden_state.flatten(0, 1)
             states.update({name: hidden.index_select(0, inputs[name]) for name in ("summaries", "reads")})
-            output.last_hidden_state = states["reads"][None]
+            is_target = inputs["owners"] < len(inputs["summaries"])  # a filler passes no gradient back
+            output.last_hidden_state = (states["reads"] * is_target[:, None])[None]
 
-        with self._trunk(backbone).register_forward_hook(keep_what_is_read):
+        trunk = self._trunk(backbone)
+        with last_block.only_where_read(trunk, inputs), trunk.register_forward_hook(keep_what_is_read):
             output = self._run(backbone, inputs, block_mask=block_mask)
         if not len(inputs["reads"]):
             return Reading(states["summaries"])
         owners, summaries = inputs["owners"], states["summaries"].float()
-        totals = torch.zeros_like(summaries).index_add(0, owners, states["reads"].float())
-        counts = summaries.new_zeros(len(summaries)).index_add(0, owners, summaries.new_ones(len(owners)))[:, None]
+        totals = sums_by(owners, states["reads"].float(), len(summaries))
+        counts = sums_by(owners, summaries.new_ones(len(owners), 1), len(summaries))
         logits = {TOKEN_HEAD: output.logits[0].float()}
         if CHOICE_HEAD in heads:
             logits[CHOICE_HEAD] = _choice_logits(logits[TOKEN_HEAD], inputs)
         return Reading(torch.where(counts > 0, totals / counts.clamp_min(1), summaries), logits)
 
-    def _tokenized(self, texts: Sequence[Any], max_length: int, **options: Any) -> Iterator[dict[str, list[int]]]:
+    def _tokenized(self, texts: Sequence[Any], task: Task, **options: Any) -> Iterator[dict[str, list[int]]]:
         """`texts` are single ones, or pairs."""
+        limit, full = min(task.settings.max_length, self._most_tokens), 0
         for start in range(0, len(texts), TEXTS_AT_ONCE):
             chunk = [texts[index] for index in range(start, min(start + TEXTS_AT_ONCE, len(texts)))]
-            rows = self.tokenizer(chunk, truncation=True, max_length=min(max_length, self._most_tokens), **options)
+            rows = self.tokenizer(chunk, truncation=True, max_length=limit, **options)
+            full += sum(len(ids) == limit for ids in rows["input_ids"])
             yield from (dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True))
+        if full > NOTABLE_SHARE * len(texts):
+            log.warning("%s: %d of %d texts fill all %d tokens, and lose any more", task.name, full, len(texts), limit)
 
     @torch.no_grad()
     def _packing_is_exact(self) -> bool:
@@ -145,7 +159,7 @@ class TokenModel(Pretrained):
 
 
 def load_tokenizer(model_id: str, revision: str | None) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model_id, revision=revision)
+    tokenizer = from_pretrained(transformers.AutoTokenizer, model_id, revision)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up when there is none
         raise UserError(f"{model_id} has no tokenizer. Save one there with tokenizer.save_pretrained.")
     return tokenizer
@@ -165,5 +179,4 @@ def _choice_logits(token_logits: Tensor, inputs: dict[str, Tensor]) -> Tensor:
     offered = inputs["offered"]
     likelihoods = -nn.functional.cross_entropy(token_logits, inputs["target_ids"], reduction="none")
     places = inputs["owners"] * offered.shape[1] + inputs["choices"]
-    sums = likelihoods.new_zeros(offered.numel()).index_add(0, places, likelihoods)
-    return sums.view_as(offered).masked_fill(~offered, ABSENT)
+    return sums_by(places, likelihoods, offered.numel()).view_as(offered).masked_fill(~offered, ABSENT)

@@ -17,6 +17,7 @@ from clforget.tracking.results import Results, RunResult
 
 MOST_COLUMNS = 4
 MOST_NAMED_TICKS = 10
+PANEL = 2.4
 MARKERS = "osD^vPX"
 
 
@@ -34,26 +35,38 @@ def plot_retention(results: Results, path: Path) -> Path:
         rc_context({"text.parse_math": False}),
         warnings.catch_warnings(action="ignore", category=UserWarning),
     ):
-        figure = Figure(figsize=(max(3.6 * columns, 6), 3.2 * rows + 0.9), layout="constrained")
+        names = list(dict.fromkeys(run.strategy for run in results.runs))
+        width = max(3.6 * columns, 6)
+        across = max(1, int(width * 11 / (max(map(len, names)) + 8)))
+        # Margins in inches. A constrained layout would draw everything three times to find them.
+        ticks = 0.3 + 0.035 * max(len(task) for task in [*results.tasks, "as it came"]) * (len(results.tasks) <= 10)
+        below = ticks + 0.15 + 0.22 * math.ceil(len(names) / across)
+        height = 0.7 + rows * PANEL + (rows - 1) * (ticks + 0.35) + below
+        figure = Figure(figsize=(width, height))
+        edges = {"left": 0.85 / width, "right": 1 - 0.15 / width, "top": 1 - 0.7 / height, "bottom": below / height}
+        figure.subplots_adjust(**edges, wspace=0.3, hspace=(ticks + 0.35) / PANEL)
         for index, (order, name, strategies) in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, index)
             role = " (probe)" if name not in next(iter(strategies.values()))[0].order else ""
-            axes.set_title(f"{order}: {name}{role}" if several_orders else name + role, fontsize=11)
-            _draw(axes, name, strategies, results)
-        handles, labels = figure.axes[0].get_legend_handles_labels()
-        across = max(1, int(figure.get_figwidth() * 11 / (max(map(len, labels)) + 8)))
-        figure.legend(handles, labels, loc="outside lower center", ncols=across, frameon=False)
-        figure.suptitle(f"{results.scenario}: scores after each task (shaded where the task is trained)")
+            axes.set_title(f"{order}: {name}{role}" if several_orders else name + role, fontsize=11, y=1)
+            _draw(axes, name, strategies, names, results)
+        lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+        figure.legend([lines[name] for name in names], names, loc="lower center", ncols=across, frameon=False)
+        title = f"{results.scenario}: scores after each task (shaded where the task is trained)"
+        figure.suptitle(title, y=1 - 0.1 / height, fontsize=min(12, 125 * width / len(title)))
         with replacing(path) as temporary:
             figure.savefig(temporary, dpi=110)
     return path
 
 
-def _draw(axes: Axes, name: str, strategies: Mapping[str, Sequence[RunResult]], results: Results) -> None:
+def _draw(
+    axes: Axes, name: str, strategies: Mapping[str, Sequence[RunResult]], names: list[str], results: Results
+) -> None:
     percent = results.scales[results.score_metrics[name]] == UNIT_SCALE
     order = next(iter(strategies.values()))[0].order
     steps = np.arange(len(order) + 1)
-    for index, (strategy, seeds) in enumerate(strategies.items()):
+    for strategy, seeds in strategies.items():
+        index = names.index(strategy)
         scores = np.array([run.scores[name] for run in seeds], dtype=float) * (100 if percent else 1)
         colour = colormaps["tab10"](index % 10)
         axes.plot(steps, scores.mean(0), marker=MARKERS[index % len(MARKERS)], ms=4, color=colour, label=strategy)

@@ -43,6 +43,9 @@ class Reporter:
         if self._scores:
             self._console.print(line, soft_wrap=True)
 
+    def failed(self, title: str, cause: str) -> None:
+        self._console.print(Text.assemble((title, "bold"), (" failed", "red"), f": {cause}"), soft_wrap=True)
+
     def tried(self, title: str, score: float | None) -> None:
-        outcome = "diverged" if score is None else f"{score:.3f} on validation"
+        outcome = "failed" if score is None else f"{score:.3f} on validation"
         self._console.print(Text.assemble((title, "bold"), f": {outcome}"), soft_wrap=True)

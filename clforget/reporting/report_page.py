@@ -15,8 +15,10 @@ from clforget.reporting.decision import decide, pareto_front, ranked
 from clforget.reporting.html import write_page
 from clforget.reporting.table_files import metrics_of, write_csv, write_latex
 from clforget.reporting.units import HEADINGS, Units, caption
-from clforget.tracking.mlflow_log import Tracker
+from clforget.tracking.courier import Courier
+from clforget.tracking.files import claimed
 from clforget.tracking.results import Results, RunResult, read_evidence
+from clforget.tracking.store import Store
 
 
 def report(results: Results | str | Path, *, baseline: str | None = None) -> Path:
@@ -51,9 +53,20 @@ def report(results: Results | str | Path, *, baseline: str | None = None) -> Pat
     )
     latex = write_latex(results.folder / "table.tex", results, comparison, standings)
     files = [page, latex, write_csv(results.folder / "table.csv", comparison, standings)]
-    tracker = Tracker(results.scenario, results.folder)
-    tracker.attach(tracker.present([run.mlflow_run_id for run in results.runs], "report"), files)
+    with Courier(results.folder) as courier:
+        if not all(run.mlflow_run_id for run in results.runs) and courier.drain():
+            _note_late_runs(results.folder, courier.store)
+        courier.outbox(results.scenario).attach([run.key for run in results.runs], files)
     return page
+
+
+def _note_late_runs(folder: Path, store: Store) -> None:
+    """Those that ended while MLflow was down have only now been given their ids."""
+    with claimed(folder):
+        results = Results.load(folder)
+        for run in results.runs:
+            run.mlflow_run_id = run.mlflow_run_id or store.run_id(run.key)
+        results.save()
 
 
 def _orders(results: Results, comparison: Comparison, standings: Sequence[Standing]) -> Iterator[dict[str, Any]]:

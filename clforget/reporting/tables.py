@@ -11,7 +11,7 @@ from rich.text import Text
 
 from clforget.evidence.comparison import Comparison, compare
 from clforget.reporting.table_files import metrics_of
-from clforget.reporting.units import HEADINGS, Units, caption
+from clforget.reporting.units import HEADINGS, MISSING, Units, caption
 from clforget.retention.summary import mean_of_present
 from clforget.tasks.metrics import UNIT_SCALE
 from clforget.tracking.results import Results, RunResult
@@ -35,15 +35,19 @@ def results_tables(results: Results) -> Iterator[Table]:
     for group in [orders] if results.independent else [{name: runs} for name, runs in orders.items()]:
         runs = [run for strategies in group.values() for seeds in strategies.values() for run in seeds]
         tasks = "each task alone" if results.independent else " → ".join(runs[0].order)
-        yield _summary_table(f"{results.scenario}: {tasks}", replace(results, runs=runs))
+        part = replace(results, runs=runs)
+        if results.independent and len(compared := compare(part).orders) < len(orders):
+            tasks += f", of those that all finished: {', '.join(compared)}"
+        yield _summary_table(f"{results.scenario}: {tasks}", part)
         metrics = [metric for by_metric in runs[0].scores_by_metric.values() for metric in by_metric]
         plain = len(metrics) == len(runs[0].order) and all(results.scales[metric] == UNIT_SCALE for metric in metrics)
         if results.independent or not plain:
             yield _scores_table(group, results)
-    if len(orders) > 1 and not results.independent:
-        yield _summary_table(f"{results.scenario}: the mean of {len(orders)} orders", results)
-    if len({run.strategy for run in results.runs}) > 1:
-        yield _differences_table(results, compare(results))
+    comparison = compare(results)
+    if len(comparison.orders) > 1 and not results.independent:
+        yield _summary_table(f"{results.scenario}: the mean of {len(comparison.orders)} orders", results)
+    if len(comparison.standings) > 1:
+        yield _differences_table(results, comparison)
 
 
 def _summary_table(title: str, results: Results) -> Table:
@@ -94,12 +98,13 @@ def audit_table(title: str, rows: Iterable[Sequence[str]]) -> Table:
 def _scores_table(orders: Mapping[str, Mapping[str, Sequence[RunResult]]], results: Results) -> Table:
     """A row a score, and a column a strategy."""
     table = _table("Scores at the end", *["trained on"] * (len(orders) > 1), "scored on", "metric")
-    for heading in ["as it came", *dict.fromkeys(run.strategy for run in results.runs)]:
+    names = list(dict.fromkeys(run.strategy for run in results.runs))
+    for heading in ["as it came", *names]:
         table.add_column(Text(heading), justify="right", overflow="fold")
     for order, strategies in orders.items():
         for name, by_metric in next(iter(strategies.values()))[0].scores_by_metric.items():
             for metric, series in by_metric.items():
-                ends = [[run.scores_by_metric[name][metric][-1] for run in seeds] for seeds in strategies.values()]
+                ends = [[run.scores_by_metric[name][metric][-1] for run in strategies.get(own, [])] for own in names]
                 cells = [
                     Units(results.scales[metric] == UNIT_SCALE).number(mean_of_present(values))
                     for values in [series[:1], *ends]
@@ -110,7 +115,7 @@ def _scores_table(orders: Mapping[str, Mapping[str, Sequence[RunResult]]], resul
 
 def check_table(report: Mapping[str, Any]) -> Table:
     table = _table(f"{report['scenario']}: {report['model']}, {report['heads']} heads", "name", "role")
-    for heading in ("train", "validation", "test"):
+    for heading in ("train", "validation", "test", "cut"):
         table.add_column(heading, justify="right")
     table.add_column("score")
     table.add_column("labels (training rows), or an example")
@@ -122,7 +127,8 @@ def check_table(report: Mapping[str, Any]) -> Table:
             if "example" in task:
                 labels = [f"{task['example']['prompt']!r:.100} → {task['example']['target']!r:.60}"]
             role, rows = group.removesuffix("s"), [f"{task[split]:,}" for split in ("train", "validation", "test")]
-            table.add_row(Text(task["name"]), role, *rows, task["metrics"][0], Text(", ".join(labels)))
+            cut = MISSING if task["cut"] is None else f"{task['cut']:.1%}"
+            table.add_row(Text(task["name"]), role, *rows, cut, task["metrics"][0], Text(", ".join(labels)))
     return table
 
 

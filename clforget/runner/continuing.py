@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from clforget.registry import Registry
 from clforget.scenario.experiences import TaskSequence
 from clforget.tasks.labels import match_labels
 from clforget.tasks.task import Task
-from clforget.tracking.checkpoints import MANIFEST, Checkpoint
+from clforget.tracking.bundles import MANIFEST
+from clforget.tracking.checkpoints import Checkpoint
 from clforget.tracking.outlines import from_outline
 from clforget.tracking.results import Results
 
@@ -32,7 +34,7 @@ class Start:
     def is_called(self, strategy: str) -> bool:
         return parse_calls(strategy) in map(parse_calls, filter(None, [self.strategy, self.tuned_from]))
 
-    @property
+    @cached_property
     def outlines(self) -> list[dict[str, Any]]:
         return [link.about()["task"] for link in self.checkpoint.chain()]
 

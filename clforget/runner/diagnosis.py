@@ -54,7 +54,7 @@ class Diagnosis:
         for task, series in predictions.items() if "agreement" in self.wanted else ():
             values[f"agreement/{task.name}"] = agreement(task, series[0], series[-1])
         for task in self._sequence.scored:
-            if {"geometry", "tsne"} & set(self.wanted) and not checkpoint.features_path(_key(task)).exists():
+            if {"geometry", "tsne"} & set(self.wanted) and not checkpoint.has_features(_key(task)):
                 checkpoint.save_features(_key(task), inference.representations(learner(), task, shown(task)))
             if "geometry" in self.wanted:
                 values |= geometry_of(task, untouched.features(_key(task)), checkpoint.features(_key(task)))

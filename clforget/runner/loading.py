@@ -10,11 +10,11 @@ from clforget.errors import UserError
 from clforget.models.causal import CausalModel
 from clforget.models.dual import DualEncoder
 from clforget.models.families import DUAL_FAMILIES, SEQ2SEQ_FAMILIES
+from clforget.models.fetching import from_pretrained, loading
 from clforget.models.image import ImageModel
 from clforget.models.plain import PlainModel
 from clforget.models.pretrained import Pretrained
 from clforget.models.seq2seq import Seq2SeqModel
-from clforget.models.stock import loading
 from clforget.models.text import TextModel
 from clforget.scenario.experiences import first_input
 from clforget.tasks.prompt import Prompt
@@ -54,7 +54,7 @@ def load_source(source: dict[str, Any], tokenizer: Any = None) -> Pretrained:
     """`tokenizer` stands in for the model's own."""
     place = source["id"], source["revision"], source["dtype"]
     with loading(source["id"]):
-        config = transformers.AutoConfig.from_pretrained(source["id"], revision=source["revision"])
+        config = from_pretrained(transformers.AutoConfig, source["id"], source["revision"])
     if source["modality"] == "image":
         return DualEncoder.load(*place, tokenizer) if config.model_type in DUAL_FAMILIES else ImageModel.load(*place)
     if config.model_type in SEQ2SEQ_FAMILIES:
@@ -65,4 +65,5 @@ def load_source(source: dict[str, Any], tokenizer: Any = None) -> Pretrained:
 def is_causal(config: Any) -> bool:
     # Encoders are listed among the causal models too, since they can serve as decoders.
     encodes = getattr(config, "is_encoder_decoder", False) or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not encodes
+    its_own = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    return (its_own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING) and not encodes

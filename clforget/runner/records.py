@@ -14,7 +14,7 @@ from clforget.retention.scoring import Predictions
 from clforget.runner.diagnosis import spread
 from clforget.scenario.experiences import TaskSequence
 from clforget.tasks.task import Task
-from clforget.tracking.files import safe_name, write_json
+from clforget.tracking.files import read_if_whole, safe_name, write_checked
 from clforget.tracking.results import FORMAT, RunResult, write_predictions
 
 SAMPLES = 8
@@ -24,18 +24,18 @@ LOST_EXAMPLES = 12
 Series = Mapping[Task, Sequence[Predictions | None]]
 
 
-def keep_records(result: RunResult, key: str, sequence: TaskSequence, series: Series, out: Path) -> None:
-    name = f"{safe_name(result.strategy)}-{result.seed}-{key[:8]}"
+def keep_records(result: RunResult, sequence: TaskSequence, series: Series, out: Path) -> None:
+    name = f"{safe_name(result.strategy)}-{result.seed}-{result.key[:8]}"
     result.samples = {task.name: _samples(task, series[task]) for task in series if "text" in task.forms and task.test}
     result.predictions, result.evidence = f"predictions/{name}.jsonl", f"evidence/{name}.json"
     write_predictions(out / result.predictions, _prediction_rows(series))
-    if result.trained_tasks or not (out / result.evidence).exists():
+    if result.trained_tasks or read_if_whole(out / result.evidence, FORMAT) is None:
         evidence = {
             "examples": min((len(task.test) for task in series if task.test), default=0),
             "replicates": replicated_metrics(sequence.tasks, sequence.probes, series, result.scores),
             "changes": list(_changes(sequence, series)),
         }
-        write_json(out / result.evidence, FORMAT, evidence)
+        write_checked(out / result.evidence, FORMAT, evidence)
 
 
 def asking_of(model: Pretrained, task: Task) -> dict[str, Any] | None:

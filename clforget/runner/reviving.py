@@ -1,5 +1,6 @@
 """A model from its checkpoints alone, without the rows that it was trained on."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from clforget.tasks.task import SHARED_HEAD
 from clforget.tracking.checkpoints import Checkpoint, resume
 from clforget.tracking.outlines import from_outline
 from clforget.training.learner import Learner
+
+log = logging.getLogger(__name__)
 
 
 def revive(model: Pretrained, strategies: Sequence[Strategy], checkpoint: Checkpoint, known: Registry) -> Learner:
@@ -28,22 +31,23 @@ def starting_model(model: Pretrained, checkpoint: Checkpoint, known: Registry) -
     check_same_model(model, about)
     if about["pretraining"] is None:
         return model
-    pretraining = Checkpoint(checkpoint.out, about["pretraining"])
-    return after_pretraining(revive(headless(model), [], pretraining, known), pretraining.key)
+    return after_pretraining(model, Checkpoint(checkpoint.out, about["pretraining"]), known)
 
 
 def check_same_model(model: Pretrained, about: Mapping[str, Any]) -> None:
-    if model.fingerprint != about["model_fingerprint"]:
+    if model.fingerprint.partition("-")[0] != about["model_fingerprint"].partition("-")[0]:
         raise UserError(
-            f"the checkpoint holds changes to {about['model']}, and {model.name} has other weights or settings. "
+            f"the checkpoint holds changes to {about['model']}, and {model.name} has other weights. "
             "Name the same model, in the same revision and dtype."
         )
+    if model.fingerprint != about["model_fingerprint"]:
+        log.warning("%s has the same weights as then, but its config.json or transformers has changed", model.name)
 
 
 def headless(model: Pretrained) -> Pretrained:
     return model.trained_further(model.backbone, None, digest(model.fingerprint, "new head"))
 
 
-def after_pretraining(learner: Learner, key: str) -> Pretrained:
-    network = learner.network.cpu()
-    return network.pretrained.trained_further(network.backbone, network.head(SHARED_HEAD), key)
+def after_pretraining(model: Pretrained, end: Checkpoint, known: Registry) -> Pretrained:
+    network = revive(headless(model), [], end, known).network
+    return network.pretrained.trained_further(network.backbone, network.head(SHARED_HEAD), end.key)

@@ -3,14 +3,16 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import partial
-from itertools import takewhile
+from functools import cache, partial
+from importlib.metadata import version
 from pathlib import Path
+from platform import python_version
 from statistics import fmean
 from typing import Any
 
 import torch
 
+from clforget import __version__, team
 from clforget.errors import within
 from clforget.hashing import digest
 from clforget.models.network import precision
@@ -24,12 +26,21 @@ from clforget.runner.memory import MemoryMeter
 from clforget.runner.records import asking_of, keep_records
 from clforget.scenario.experiences import TaskSequence
 from clforget.tasks.task import Task
-from clforget.tracking.checkpoints import Checkpoint, boundary_keys, metric_keys, resume, scoring_key, training_key
-from clforget.tracking.mlflow_log import RunLog, Tracker
+from clforget.tracking.checkpoints import (
+    Checkpoint,
+    Interim,
+    boundary_keys,
+    metric_keys,
+    resume,
+    scoring_key,
+    training_key,
+)
+from clforget.tracking.outbox import Outbox, RunLog
 from clforget.tracking.outlines import outline
 from clforget.tracking.results import RunResult
 from clforget.training.learner import Learner, TaskRecord
 
+LIBRARIES = ("torch", "transformers", "peft", "avalanche-lib", "datasets", "mlflow")
 COSTS = ("trainable_parameters", "state_bytes", "peak_bytes", "examples_seen", "train_seconds", "eval_seconds")
 
 
@@ -42,8 +53,9 @@ class Setting:
     loaded_fingerprint: str
     device: torch.device
     out: Path
-    tracker: Tracker
+    outbox: Outbox
     reporter: Reporter
+    checkpoint_minutes: float
     diagnosis: Diagnosis | None = None
     #: The key of the checkpoint at which pretraining ended.
     pretraining: str | None = None
@@ -83,23 +95,23 @@ class SequenceRun:
         method = digest(recipe.fingerprint(), list(map(training_key, self._references)))
         self._keys = boundary_keys(setting.model.fingerprint, platform, method, seed, self._tasks, inherited)
         self.result.checkpoints = self._keys[1:]
-        self.untouched = self._checkpoint(0)
+        self._inherited = len(inherited)
+        #: Where its own checkpoints go. The untouched model's, which all runs share, is always in `out`.
+        self.folder = setting.out
         scored = [(task.fingerprints, task.name, metric_keys(task), task.decoding) for task in sequence.scored]
-        #: Of all that its results depend on.
-        self.key = digest(self._keys[-1], recipe.text, order_name, scored)
+        self.result.key = digest(self._keys[-1], recipe.text, order_name, scored)
 
     def execute(self, name: str) -> RunResult:
         """`name` is what the run is called in MLflow and in progress lines."""
         result = self.result
-        done = len(list(takewhile(Checkpoint.exists, map(self._checkpoint, range(1, len(self._keys))))))
-        with within(name), self._setting.tracker.run(self.key, name, self._parameters(), done) as log:
-            result.mlflow_run_id = log.run_id
+        done = next((n for n in range(len(self._tasks)) if not self._is_done(n + 1)), len(self._tasks))
+        with self._setting.outbox.run(result.key, name, self._parameters(), done) as log:
             self._score_all(0, log)
             self._learner = None
             updates = 0
             for position, task in enumerate(self._tasks, 1):
                 title = f"{name}, {position}/{len(self._tasks)} {task.name}"
-                record = self._train(position, title)
+                record = self._train(position, title, known_done=position <= done)
                 log.losses(record.losses, updates)
                 log.validation(task.name, record.validation)
                 updates += len(record.losses)
@@ -113,26 +125,28 @@ class SequenceRun:
 
     def with_records(self) -> RunResult:
         """After `execute`: write the predictions and the evidence."""
-        keep_records(self.result, self.key, self._sequence, self._predictions, self._setting.out)
+        team.agreed(lambda: keep_records(self.result, self._sequence, self._predictions, self._setting.out))
         return self.result
 
-    def learner(self) -> Learner:
-        """As the last task left it."""
-        return self._learner_after(len(self._tasks))
+    def _is_done(self, position: int) -> bool:
+        with self.checkpoint(position).locked():
+            return position <= self._inherited or self.checkpoint(position).is_usable()
 
-    def _train(self, position: int, title: str) -> TaskRecord:
-        result, task, checkpoint = self.result, self._tasks[position - 1], self._checkpoint(position)
-        if checkpoint.exists():
-            record = checkpoint.record()
-        else:
-            learner = self._learner_after(position - 1)
-            held, meter = learner.held_bytes(), MemoryMeter(self._setting.device)
-            with within(task.name), self._setting.reporter.training(title) as progress, meter:
-                record = learner.learn(task, progress, partial(validation_score, learner))
-            record.peak_bytes = held + meter.growth
-            about = self._about(learner, reshaped=record.reshaped)
-            checkpoint.save(record, learner.changed_weights(), learner.strategy_states(), about)
-            result.trained_tasks.append(task.name)
+    def _train(self, position: int, title: str, *, known_done: bool) -> TaskRecord:
+        result, task, checkpoint = self.result, self._tasks[position - 1], self.checkpoint(position)
+        with checkpoint.locked():
+            if known_done or checkpoint.is_usable():
+                record = checkpoint.record()
+            else:
+                learner = self._learner_after(position - 1)
+                held, meter = learner.held_bytes(), MemoryMeter(self._setting.device)
+                interim = Interim(checkpoint, self._setting.checkpoint_minutes)
+                with within(task.name), self._setting.reporter.training(title) as progress, meter:
+                    record = learner.learn(task, progress, partial(validation_score, learner), interim)
+                record.peak_bytes = held + meter.growth
+                about = self._about(learner, reshaped=record.reshaped)
+                checkpoint.save(record, learner.changed_weights(), learner.strategy_states(), about)
+                result.trained_tasks.append(task.name)
         result.trainable_parameters = max(result.trainable_parameters, record.trainable_parameters)
         result.peak_bytes = max(result.peak_bytes, record.peak_bytes)
         result.state_bytes = record.state_bytes
@@ -178,24 +192,27 @@ class SequenceRun:
             self._predictions[task].append(predictions)
         if self._setting.diagnosis:
             self._diagnose(self._setting.diagnosis, position, log)
+        log.flush()
 
     def _diagnose(self, diagnosis: Diagnosis, position: int, log: RunLog) -> None:
         learner = partial(self._learner_after, position, with_strategies=position > 0)
-        checkpoint = self._checkpoint(position)
-        values, self.result.layers = diagnosis.measure(self.untouched, checkpoint, learner, self._predictions)
+        checkpoint = self.checkpoint(position)
+        with checkpoint.locked():
+            measure = partial(diagnosis.measure, self.checkpoint(0), checkpoint, learner, self._predictions)
+            values, self.result.layers = team.agreed(measure)
         log.diagnostics(values, position)
         for name, value in values.items():
             self.result.diagnostics.setdefault(name, [None] * len(self._keys))[position] = value
 
     def _predict(self, position: int, task: Task, split: str) -> Predictions | None:
-        checkpoint, key = self._checkpoint(position), scoring_key(task, split)
-        scored = checkpoint.scored(key)
-        if scored is None:
-            learner = self._learner_after(position, with_strategies=position > 0)
-            started = time.perf_counter()
-            predictions = predict(learner, task, getattr(task, split), probe=task in self._probes)
-            scored = {"name": task.name, "predictions": predictions, "seconds": time.perf_counter() - started}
-            checkpoint.save_scored(key, scored)
+        checkpoint, key = self.checkpoint(position), scoring_key(task, split)
+        with checkpoint.locked():
+            if (scored := checkpoint.scored(key)) is None:
+                learner = self._learner_after(position, with_strategies=position > 0)
+                started = time.perf_counter()
+                predictions = predict(learner, task, getattr(task, split), probe=task in self._probes)
+                scored = {"name": task.name, "predictions": predictions, "seconds": time.perf_counter() - started}
+                checkpoint.save_scored(key, scored)
         self.result.eval_seconds += scored["seconds"]
         return scored["predictions"]
 
@@ -224,11 +241,11 @@ class SequenceRun:
             )
         learner = self._learner
         if len(learner.run.tasks) < position:
-            resume(learner, self._tasks[:position], [self._checkpoint(done) for done in range(1, position + 1)])
+            resume(learner, self._tasks[:position], [self.checkpoint(done) for done in range(1, position + 1)])
         return learner
 
-    def _checkpoint(self, position: int) -> Checkpoint:
-        return Checkpoint(self._setting.out, self._keys[position])
+    def checkpoint(self, position: int) -> Checkpoint:
+        return Checkpoint(self.folder if position else self._setting.out, self._keys[position])
 
     def _parameters(self) -> dict[str, Any]:
         result, model = self.result, self._setting.model
@@ -241,7 +258,13 @@ class SequenceRun:
             "model_fingerprint": model.fingerprint,
             "device": result.device,
             "precision": result.precision,
+            "version": _versions(),
         }
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {"clforget": __version__, "python": python_version()} | {name: version(name) for name in LIBRARIES}
 
 
 def _train_options(tasks: list[Task]) -> dict[str, Any]:

@@ -8,19 +8,34 @@ from typing import Any
 
 from clforget.errors import UserError
 from clforget.scenario.table import Table
-from clforget.tasks.labels import fold
+from clforget.tasks.labels import fold, narrow
 
+LONGEST_CELL = 10_000_000
+TOO_LONG = f"a cell holds at most {LONGEST_CELL:,} characters."
+HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+TOTAL = re.compile(r"(grand |sub)?(totale?s?|summe|suma?|somme|totaal|gesamt\w*):?")
 #: 1,234 is a thousand and more in one country, and one and a bit in another.
 AMBIGUOUS_COMMA = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 def as_text(cell: Any) -> str:
     """Empty for a missing cell."""
+    if type(cell) is str:
+        return cell.strip()
     if isinstance(cell, dict | list | bytes):
         raise UserError("it holds images or nested values, not text. Is the task's kind right?")
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+
+
+def check_cells(table: Table, column: str) -> None:
+    """Refuse what no tokenizer should be given."""
+    for place, cell in zip(table.places, table.columns[table.find(column)], strict=True):
+        if isinstance(cell, str) and len(cell) > LONGEST_CELL:
+            raise UserError(f"row {place}: {TOO_LONG} Cut the text into rows.")
+        if isinstance(cell, str) and not cell.isascii() and HALF_A_CHARACTER.search(cell):
+            raise UserError(f"row {place}: {column} holds half of a character, as a text cut inside an emoji does.")
 
 
 def names_in(table: Table, column: str) -> list[str | None]:
@@ -34,7 +49,7 @@ def names_in(table: Table, column: str) -> list[str | None]:
 
 
 def numbers_in(table: Table, column: str) -> list[float | None]:
-    texts = [as_text(cell).replace("−", "-") for cell in table.columns[table.find(column)]]
+    texts = [narrow(as_text(cell)).replace("−", "-") for cell in table.columns[table.find(column)]]
     with_comma = [text for text in texts if "," in text]
     decimal_comma = not all(map(AMBIGUOUS_COMMA.fullmatch, with_comma))
     numbers: list[float | None] = []
@@ -49,6 +64,12 @@ def numbers_in(table: Table, column: str) -> list[float | None]:
             raise UserError(f"row {place}: {column} is {text!r}, which is not plainly a number such as 1234.5.")
         numbers.append(number)
     return numbers
+
+
+def is_total(text: Any, numbers: Sequence[float]) -> bool:
+    """Whether the last of `numbers`, with `text` beside it, is a spreadsheet's sum of the others."""
+    named = isinstance(text, str) and TOTAL.fullmatch(fold(text))
+    return bool(named) and len(numbers) > 2 and math.isclose(numbers[-1], sum(numbers[:-1]), rel_tol=1e-3)
 
 
 def commonest_spellings(names: Iterable[str | None]) -> dict[str, str]:

@@ -8,55 +8,40 @@ from collections.abc import Sequence
 from itertools import islice
 
 from clforget.errors import UserError
+from clforget.scenario.cells import LONGEST_CELL, TOO_LONG
+from clforget.scenario.grid import HEADER_SEARCH_LINES, Grid, as_table, likeness
 from clforget.scenario.table import Table
-from clforget.tasks.labels import fold
 
 SEPARATORS = ",\t;|"
-#: The header is looked for among this many lines, which leaves room for a title and notes above it.
-HEADER_SEARCH_LINES = 50
-LONGEST_CELL = 10_000_000
 QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
-
-Rows = list[tuple[int, list[str]]]
 
 
 def parse_delimited(text: str, origin: str, wanted: Sequence[str], columns: Sequence[str] | None) -> Table:
     """`wanted` are the columns that the task reads: the row that names them is the header."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
+    if "\0" in text:
+        raise UserError(
+            f"line {text.count(chr(10), 0, text.index(chr(0))) + 1} holds a zero byte, so this is not a text table. "
+            "Give a workbook its own ending, unpack an archive, or save the text as UTF-8."
+        )
     lines = io.StringIO(text, newline="").readlines()
     if columns:
         separator, skipped, header = _separator_without_header(lines, len(columns)), 0, list(columns)
     else:
         separator, skipped, header = _find_header(lines, wanted)
     rows = _rows(lines[skipped:], separator, skipped, len(header))
-    named = {name: position for position, name in enumerate(header) if name}
-    for name in wanted:
-        if sum(fold(own) == fold(name) for own in header) > 1 and header.count(name) != 1:
-            raise UserError(f"more than one column is called {name!r}. Rename the others.")
-    if columns and rows and [fold(cell) for cell in rows[0][1]] == [fold(name) for name in columns]:
-        raise UserError(f"line {rows[0][0]} is a header. Remove columns from the scenario.")
     for line, cells in rows:
-        if any(cell.strip() for cell in cells[len(header) :]):
+        if len(cells) > len(header) and any(cell.strip() for cell in cells[len(header) :]):
             raise UserError(
                 f"line {line} has {len(cells)} cells, but there are {len(header)} columns. "
                 f"Put quotes around a text that contains {separator!r}."
             )
-    # Files that were joined end to end repeat their header.
-    rows = [(line, cells + [""] * (len(header) - len(cells))) for line, cells in rows if cells != header]
-    cells_by_name = {name: [cells[position] for _, cells in rows] for name, position in named.items()}
-    ignored = [
-        line for line, cells in rows for name, cell in zip(header, cells, strict=False) if cell.strip() and not name
-    ]
-    notes = (
-        [f"{len(ignored)} cells under unnamed columns are ignored; the first is in line {ignored[0]}"]
-        if ignored
-        else []
-    )
-    return Table(origin, cells_by_name, [line for line, _ in rows], notes=notes)
+    return as_table(origin, header, rows, wanted, declared=bool(columns))
 
 
 def _split(line: str, separator: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+    cells = csv.reader([line[:LONGEST_CELL]], delimiter=separator, skipinitialspace=True)
+    return [cell.strip() for cell in next(cells, [])]
 
 
 def _find_header(lines: Sequence[str], wanted: Sequence[str]) -> tuple[str, int, list[str]]:
@@ -64,7 +49,6 @@ def _find_header(lines: Sequence[str], wanted: Sequence[str]) -> tuple[str, int,
 
     Where no line has all the wanted names, the likeliest header is taken, to say what the columns are.
     """
-    names = {fold(name) for name in wanted}
     candidates = [
         (separator, number, _split(line, separator))
         for number, line in enumerate(lines[:HEADER_SEARCH_LINES], 1)
@@ -73,7 +57,7 @@ def _find_header(lines: Sequence[str], wanted: Sequence[str]) -> tuple[str, int,
     ]
     if not candidates:
         raise UserError("the file is empty.")
-    return max(candidates, key=lambda c: (len(names & set(map(fold, c[2]))), sum(map(bool, c[2])) > 1, -c[1]))
+    return max(candidates, key=lambda c: (*likeness(c[2], wanted), -c[1]))
 
 
 def _separator_without_header(lines: Sequence[str], width: int) -> str:
@@ -86,7 +70,7 @@ def _separator_without_header(lines: Sequence[str], width: int) -> str:
     return separator
 
 
-def _rows(lines: Sequence[str], separator: str, skipped: int, width: int) -> Rows:
+def _rows(lines: Sequence[str], separator: str, skipped: int, width: int) -> Grid:
     """The rows that are not empty, with their line numbers."""
     tabs = separator == "\t"
     if tabs:
@@ -100,12 +84,14 @@ def _rows(lines: Sequence[str], separator: str, skipped: int, width: int) -> Row
     rows, start = [], skipped + 1
     try:
         for cells in reader:
-            spanned = lines[start - skipped - 1 : reader.line_num]
-            if tabs and sum(line.count("\t") >= width - 1 for line in spanned) > 1:
+            spanned = lines[start - skipped - 1 : reader.line_num] if tabs else []
+            if sum(line.count("\t") >= width - 1 for line in spanned) > 1:
                 raise csv.Error("a quote opens here and runs on over what look like further rows")
-            if any(cell.strip() for cell in cells):
+            if any(map(str.strip, cells)):
                 rows.append((start, cells))
             start = skipped + reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise UserError(f"line {start}: {TOO_LONG} Is a quote left open there?") from None
         raise UserError(f'line {start}: {error}. A quoted cell must end in ", and a " inside it is "".') from None
     return rows

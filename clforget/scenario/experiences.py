@@ -61,11 +61,22 @@ def first_input(benchmark: Any) -> Any:
 class BenchmarkReader:
     """Encodes each experience once, however many strategies read it."""
 
-    def __init__(self, benchmark: Any, model: Pretrained, train: Mapping[str, Any], *, shared_head: bool) -> None:
-        """`train` overrides what the experiences say. `shared_head` puts them all on one, whatever their labels."""
+    def __init__(
+        self,
+        benchmark: Any,
+        model: Pretrained,
+        train: Mapping[str, Any],
+        *,
+        shared_head: bool,
+        encoded: dict[Any, Any] | None = None,
+    ) -> None:
+        """`train` overrides what the experiences say. `shared_head` puts them all on one, whatever their labels.
+
+        The readers of one scenario's orders share what is `encoded`.
+        """
         self._model = model
         self._train = train
-        self._encoded: dict[tuple[int, int, bool], tuple[Sequence[Any], list[Any], Sequence[str], str]] = {}
+        self._encoded = {} if encoded is None else encoded
         streams = {name: list(stream) for name, stream in benchmark.streams.items()}
         #: Whether a scenario was compiled to it.
         self.is_ours = hasattr(benchmark, "description")
@@ -123,11 +134,12 @@ class BenchmarkReader:
         task = Task(about.name, about.kind, head, labels, settings, about.metrics, Decoding(**about.generate))
         task.class_prompts = tuple(about.class_prompts.values())
         task.has_task_id, task.is_reference, task.prompt = self._has_task_ids, reference, about.prompt
+        task.fixed_inputs = self.is_ours
         if "test" in splits:
             dataset = splits["test"].dataset
             task.originals = _Inputs(dataset.eval() if hasattr(dataset, "eval") else dataset)
         for split, experience in splits.items():
-            key = (id(experience), settings.max_length, settings.chat)
+            key = ((about.name, split) if self.is_ours else id(experience), settings.max_length, settings.chat)
             if key not in self._encoded:
                 with within(about.name):
                     own = getattr(experience, "description", about)
@@ -149,16 +161,16 @@ class BenchmarkReader:
             targets = [float(y) for y in _targets(dataset)]
         with Stream("reading").active():  # random augmentation must hash the same each time
             inputs = self._model.encode(task, _Inputs(dataset), targets)
-            content = about.inputs_fingerprint or digest_each(part for x in inputs for part in _hashable(x))
+            content = about.inputs_fingerprint or digest_each(map(_hashable, inputs))
         ids = about.ids or [f"{split}:{index}" for index in range(len(targets))]
         return inputs, targets, ids, digest(content, targets, task.class_prompts)
 
 
-def _hashable(encoded: Any) -> list[Any]:
+def _hashable(encoded: Any) -> bytes | torch.Tensor:
     if not isinstance(encoded, Encoded):
-        return [torch.as_tensor(getattr(encoded, "pixels", encoded))]
-    arrays = [np.asarray(array).tobytes() for passage in encoded.passages for array in passage]
-    return [len(arrays), *arrays, getattr(encoded.original, "choices", ())]
+        return torch.as_tensor(getattr(encoded, "pixels", encoded))
+    parts = [part.tobytes() if isinstance(part, np.ndarray) else b"%d" % part for p in encoded.passages for part in p]
+    return b"".join([repr(([*map(len, parts)], getattr(encoded.original, "choices", ()))).encode(), *parts])
 
 
 def _grouped(streams: Mapping[str, list[Any]], prefix: str) -> list[dict[str, Any]]:

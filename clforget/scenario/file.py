@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,13 +10,17 @@ from pydantic import ValidationError
 
 from clforget.errors import UserError, unknown, within
 from clforget.registry import Registry
+from clforget.scenario.bundled import bundled
+from clforget.scenario.cells import HALF_A_CHARACTER
 from clforget.scenario.config import Scenario
 from clforget.scenario.decoding import read_text
 from clforget.scenario.task_config import KINDS_WITH_KEY, NAMED_SOURCES, TaskConfig
 
 MOST_PROBLEMS_SHOWN = 5
 LARGEST_FILE = 2**20
-MOST_VALUES = 100_000
+MOST_VALUES, DEEPEST = 100_000, 20
+MOST_ENTRIES = 2000
+TOO_LARGE = f"a scenario holds at most {MOST_VALUES:,} values, nested {DEEPEST} deep, aliases included."
 #: Either of these takes the place of the other.
 ASKING = {"input", "prompt"}
 
@@ -30,6 +33,26 @@ class _Loader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._values = 0
+        self._sizes: dict[int, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Counts as it reads, and an alias for all that it stands for, since building that may take for ever."""
+        is_alias, before = self.check_event(yaml.AliasEvent), self._values
+        self._depth += 1
+        if self._depth > DEEPEST + 1:
+            raise UserError(TOO_LARGE)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        # An alias has no size yet if it is inside what it stands for.
+        self._values += self._sizes.get(id(node), 3 * MOST_VALUES) if is_alias else 1
+        self._sizes.setdefault(id(node), self._values - before)
+        if self._values > 2 * MOST_VALUES:  # here keys count too
+            raise UserError(TOO_LARGE)
+        return node
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
@@ -38,11 +61,6 @@ class _Loader(yaml.SafeLoader):
                 raise UserError(f"line {key.start_mark.line + 1}: {key.value!r} is there twice. Keep one.")
             seen.add(str(key.value))
         return node
-
-
-def bundled() -> dict[str, Path]:
-    files = sorted(Path(str(resources.files("clforget_scenarios"))).glob("*.yaml"))
-    return {file.stem: file for file in files}
 
 
 def load_scenario(
@@ -58,7 +76,8 @@ def load_scenario(
         written = source if file is None else parse_yaml(_text(file))
         if not isinstance(written, Mapping):
             raise UserError("a scenario is a mapping with the keys model and tasks.")
-        keys = {"name": file.stem if file else "scenario", **_unaliased(written)}
+        keys = _unaliased(written)
+        keys["name"] = keys.get("name") or (file.stem if file else "scenario")
         for path, value in (overrides or {}).items():
             with within(f"cannot set {path}"):
                 _assign(keys, path.split("."), value)
@@ -75,8 +94,13 @@ def parse_yaml(text: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"line {line} is not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError):
+        above = text.split("\n")[max(0, line - 2) : line]
+        odd = [name for sign, name in (("\t", "tab"), ("\xa0", "no-break space")) if any(sign in own for own in above)]
+        advice = f" Write plain spaces in place of the {odd[0]}." if odd else ""
+        raise UserError(f"line {line} is not valid YAML: {error.problem}.{advice}") from None
+    except UserError:
+        raise
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError):  # the last few from tags, as in `!!int a`
         raise UserError("this is not valid YAML.") from None
 
 
@@ -102,8 +126,10 @@ def _unaliased(written: Mapping[str, Any]) -> dict[str, Any]:
     def visit(value: Any, depth: int) -> Any:
         nonlocal values
         values += 1
-        if values > MOST_VALUES or depth > 20:
-            raise UserError(f"a scenario holds at most {MOST_VALUES:,} values, nested 20 deep, aliases included.")
+        if values > MOST_VALUES or depth > DEEPEST:
+            raise UserError(TOO_LARGE)
+        if isinstance(value, str) and ("\0" in value or HALF_A_CHARACTER.search(value)):
+            raise UserError(f"{value!r:.80} holds a zero byte or half of a character.")
         if isinstance(value, Mapping):
             return {key: visit(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -139,8 +165,10 @@ def _with_defaults(keys: dict[str, Any], known: Registry) -> dict[str, Any]:
     for key in defaults:
         if key not in TaskConfig.model_fields:
             raise UserError(f"defaults: {unknown('key', key, TaskConfig.model_fields)}")
-    for group in ("tasks", "probes", "references", "pretraining"):
-        entries = keys.get(group)
+    groups = {group: keys.get(group) for group in ("tasks", "probes", "references", "pretraining")}
+    if sum(len(entries) for entries in groups.values() if isinstance(entries, list)) > MOST_ENTRIES:
+        raise UserError(f"a scenario lists at most {MOST_ENTRIES:,} tasks, probes and references.")
+    for group, entries in groups.items():
         for index, entry in enumerate(entries if isinstance(entries, list) else []):
             if isinstance(entry, dict):
                 name = f"{group.removesuffix('s')}-{index + 1}"

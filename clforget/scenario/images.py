@@ -1,6 +1,7 @@
 """Images as a model's input tensors, decoded when they are read."""
 
 import io
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,12 @@ from clforget.scenario.transforms import ImageTransform
 
 #: A split whose tensors fit in this many bytes is decoded once, and not again for each epoch and strategy.
 LARGEST_CACHED_SPLIT = 32 * 2**20
+MOST_PIXELS = 150_000_000
+Image.init()
+#: Not all that Pillow opens: it hands PostScript to an interpreter.
+PICTURE_FORMATS: list[str] = [
+    name for name in ("JPEG", "PNG", "AVIF", "BMP", "GIF", "JPEG2000", "PPM", "TIFF", "WEBP") if name in Image.OPEN
+]
 
 
 class Images(Sequence[Tensor]):
@@ -32,7 +39,7 @@ class Images(Sequence[Tensor]):
         image = open_image(self._rows, position)
         try:
             image = _as_rgb(ImageOps.exif_transpose(image))
-        except OSError as error:
+        except (OSError, SyntaxError, ValueError) as error:
             raise UserError(f"{self._rows.place(position)}: the image is damaged: {error}") from None
         for step in self._transform:
             image = step(image)
@@ -44,10 +51,17 @@ class Images(Sequence[Tensor]):
 
 def open_image(rows: Rows, position: int) -> Image.Image:
     """Reads the image's header only."""
+    too_large = f"{rows.place(position)}: an image has at most {MOST_PIXELS:,} pixels. Scale it down."
     try:
-        return Image.open(io.BytesIO(rows.image_bytes(position)))
-    except (OSError, Image.DecompressionBombError):
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(io.BytesIO(rows.image_bytes(position)), formats=PICTURE_FORMATS)
+    except Image.DecompressionBombError:
+        raise UserError(too_large) from None
+    except OSError:
         raise UserError(f"{rows.place(position)}: this is not an image that can be read.") from None
+    if image.width * image.height > MOST_PIXELS:
+        raise UserError(too_large)
+    return image
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -1,32 +1,43 @@
 """What was read, and what in it would spoil a result."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
+from clforget.scenario.lengths import cut_shares
 from clforget.scenario.prepared import Prepared, TaskData
 from clforget.tasks.labels import fold, match_labels
 from clforget.tasks.metrics import SHARE_SCALES
 from clforget.tasks.ngrams import words
+
+log = logging.getLogger(__name__)
 
 #: With more distinct targets than this, they are taken for free text.
 MOST_LABELS = 20
 
 
 def describe(prepared: Prepared) -> dict[str, Any]:
-    scenario = prepared.scenario
+    scenario, cut = prepared.scenario, cut_shares(prepared)
+    too_long = [
+        f"{name}: {_percent(share)} of the texts are cut at max_length, which is {limit}"
+        for name, (share, limit) in cut.items()
+        if share
+    ]
+    for warning in too_long:
+        log.warning("%s", warning)
     return {
         "scenario": scenario.name,
         "model": scenario.model.id,
         "heads": scenario.heads,
-        "tasks": [_describe(task) for task in prepared.tasks],
-        "probes": [_describe(probe) for probe in prepared.probes],
-        "references": [_describe(reference) for reference in prepared.references],
-        "pretraining": [_describe(task) for task in prepared.pretraining],
+        **{
+            group: [_describe(task) | {"cut": cut.get(task.name, [None])[0]} for task in getattr(prepared, group)]
+            for group in ("tasks", "probes", "references", "pretraining")
+        },
         "orders": prepared.orders,
         "strategies": scenario.strategies,
-        "warnings": list(warnings(prepared)),
+        "warnings": [*warnings(prepared), *too_long],
     }
 
 
@@ -65,6 +76,10 @@ def _describe(task: TaskData) -> dict[str, Any]:
     }
 
 
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
 def _repeated(source: TaskData, task: TaskData, split: str) -> int:
     trained_on = set(source.contents["train"])
     return sum(content in trained_on for content in task.contents[split])
@@ -90,6 +105,15 @@ def _doubts(task: TaskData, *, shared_head: bool) -> Iterator[str]:
         rows = sum(tested[label] for label in unseen)
         yield f"{rows} test rows have labels that are not among the training rows: {', '.join(unseen[:5])}"
     if len(labels) == 1 and not shared_head:
-        yield f"every training row has the label {labels[0]!r}, so there is nothing to learn"
-    if "-1" in labels:
-        yield "-1 is taken as a label like any other. If it marks unlabelled rows, list the real labels under where"
+        yield f"every training row has the label {labels[0]!r}: with one class only, there is nothing to learn"
+    elif len(tested) == 1 and len(labels) > 1:
+        yield f"every test row has the label {next(iter(tested))!r}: with one class only, the score says little"
+    spellings = {fold(label) for label in [*labels, *tested]}
+    for label in sorted({*labels, *tested}):
+        if label.endswith(".") and fold(label.rstrip(".")) in spellings:
+            yield f"the labels {label!r} and {label.rstrip('.')!r} count as two. If they are one, spell them alike"
+    if marked := sum(rows.targets.count("-1") for rows in task.splits.values()):
+        yield (
+            f"{marked} rows have the label -1, which is taken as a label like any other. "
+            "If it marks unlabelled rows, list the real labels under where"
+        )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from clforget.errors import UserError, within
-from clforget.scenario.cells import as_text, names_in, numbers_in
+from clforget.scenario.cells import as_text, check_cells, is_total, names_in, numbers_in
 from clforget.scenario.prompts import read_prompts
 from clforget.scenario.sampling import stratified_ranking
 from clforget.scenario.table import Table
@@ -34,6 +34,7 @@ class Rows:
 
     @classmethod
     def read(cls, table: Table, source: str, config: TaskConfig, warn: Callable[[str], None]) -> "Rows":
+        numeric = "number" in config.task_kind.forms
         with within(table.origin):
             prompts, filled, targets = _columns(table, config)
             rows = [
@@ -44,6 +45,9 @@ class Rows:
             if not rows:
                 hint = " If the hub hides this split's labels, add test: validation." if config.data.hub else ""
                 raise UserError(f"no row has both an input and a {config.target}.{hint}")
+            last = table.columns[table.find(config.input_columns[0])][rows[-1].index_in_table] if numeric else None
+        if numeric and is_total(last, [row.target for row in rows]):
+            warn(f"{table.origin}: row {table.places[rows.pop().index_in_table]} is a total, and is left out")
         for note in table.notes:
             warn(f"{table.origin}: {note}")
         if not config.has_target:  # running text has empty lines
@@ -131,6 +135,9 @@ class Rows:
 def _columns(table: Table, config: TaskConfig) -> tuple[Sequence[Prompt | None], list[bool], Sequence[Any]]:
     """Each row's prompt, whether it has an input, and its target."""
     kind, count = config.task_kind, len(table.places)
+    for column in [*config.input_columns, config.target] if kind.modality == "text" else ():
+        if table.has(column):
+            check_cells(table, column)
     if kind.prompted:
         prompts, answers = read_prompts(table, config)
         return prompts, [prompt is not None for prompt in prompts], answers

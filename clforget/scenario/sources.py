@@ -2,20 +2,20 @@
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from clforget import hub
 from clforget.errors import UserError, first_line, unknown, within
 from clforget.scenario.files import from_arrow, from_python, read_file
 from clforget.scenario.table import Table
-from clforget.scenario.task_config import DataConfig
+from clforget.scenario.task_config import SPLITS, DataConfig
 from clforget.source import Source
 
-SPLITS = ("train", "validation", "test")
 #: Well-known ids that hold only a loading script, which `datasets` no longer runs, and their Parquet copies.
 CONVERTED = {"PolyAI/banking77": "legacy-datasets/banking77"}
 
@@ -31,7 +31,7 @@ def read_splits(data: DataConfig, wanted: Sequence[str], folder: Path, data_root
     if data.hub:
         with within(data.hub):
             return _pick(_hub(data, data_root), named)
-    return {split: read_file(folder / Path(name).expanduser(), wanted, data.columns) for split, name in named.items()}
+    return {split: read_file(folder / Path(name).expanduser(), wanted, data, split) for split, name in named.items()}
 
 
 def _pick(available: Mapping[str, Table], named: Mapping[str, str]) -> dict[str, Table]:
@@ -61,13 +61,13 @@ def _hub(data: DataConfig, data_root: Path | None) -> dict[str, Table]:
     if data_root and mirrored:
         source, revision = str(data_root / data.hub), None
     try:
-        with _quiet(datasets, bars=not mirrored):
+        with _quiet(datasets, bars=not mirrored), nullcontext("") if mirrored else hub.reaching() as unreachable:
             splits = datasets.load_dataset(source, data.config, revision=revision)
     except ValueError as error:
-        configs = datasets.get_dataset_config_names(source, revision=revision)
+        configs = [] if unreachable else datasets.get_dataset_config_names(source, revision=revision)
         if data.config is None and len(configs) > 1:
             raise UserError(f"add config, with one of: {', '.join(configs)}.") from None
-        if data.config is not None and data.config not in configs:
+        if configs and data.config is not None and data.config not in configs:
             raise unknown("config", data.config, configs) from None
         raise UserError(f"the data set cannot be loaded: {first_line(error)}") from error
     except Exception as error:  # the hub client has many errors, with no common base
@@ -77,6 +77,9 @@ def _hub(data: DataConfig, data_root: Path | None) -> dict[str, Table]:
         if data_root is not None and not mirrored:
             mirror = [path.relative_to(data_root).as_posix() for path in sorted(data_root.glob("*/*/"))]
             nearby = f"\n  In {data_root}: {unknown('data set', data.hub, mirror)}"
+        if unreachable:
+            remedy = f"{unreachable}, or give --data-root a folder with a copy"
+            raise UserError(f"the data set is not in the cache, and {remedy}.{nearby}") from None
         raise UserError(
             "the data set cannot be loaded. Check its id and the network, or give --data-root a folder with a "
             f"copy.\n  {first_line(error)}{nearby}"

@@ -24,6 +24,7 @@ from clforget.tasks.metrics import Metric
 from clforget.tasks.settings import Decoding
 from clforget.validation import checked_options, complete_options
 
+SPLITS = ("train", "validation", "test")
 #: With one of these keys under `data`, its splits are names. Without, they are files or folders.
 NAMED_SOURCES = {"hub", "builtin", "source"}
 #: Keys that only some kinds have.
@@ -49,8 +50,13 @@ def _valid_transform(text: str) -> str:
     return text
 
 
+Split = Annotated[str, one_of("split", *SPLITS)]
 Transform = Annotated[str, BeforeValidator(lambda text: text or ""), AfterValidator(_valid_transform)]
 Generate = Annotated[dict[str, Any], AfterValidator(lambda values: checked_options(Decoding, values, "key"))]
+
+
+def _for_each_split(sheet: Any) -> Any:
+    return sheet if isinstance(sheet, dict) else dict.fromkeys(SPLITS, sheet)
 
 
 class DataConfig(Section):
@@ -64,6 +70,7 @@ class DataConfig(Section):
     validation: Name | None = None
     test: Name | None = None
     columns: Names | None = None
+    sheet: Annotated[dict[Split, Name], BeforeValidator(_for_each_split)] = {}
     holdout: float = Field(0.2, gt=0, lt=1)
 
     _plugin: Source | None = PrivateAttr(None)

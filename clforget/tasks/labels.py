@@ -4,10 +4,17 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
+FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+
 
 def fold(name: str) -> str:
-    """`name` without its differences of letter case, spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    """`name` without its differences of letter case, spacing, width and Unicode form."""
+    return " ".join((name if name.isascii() else narrow(unicodedata.normalize("NFC", name))).casefold().split())
+
+
+def narrow(text: str) -> str:
+    """With ASCII in place of the full-width forms that East Asian keyboards type."""
+    return text.translate(FULL_WIDTH)
 
 
 def match_labels(labels: Sequence[str], known: Sequence[str]) -> dict[str, int]:

@@ -27,6 +27,7 @@ class TrainSettings:
     chat: bool = option(True, "put prompts through the model's chat template, if it has one")
     gradient_checkpointing: bool = option(False, "recompute activations to save memory")
     packing: bool = option(True, "put several texts in a row, where that is exact for the model")
+    cuda_graphs: bool = option(True, "on a GPU, replay steps from CUDA graphs")
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
+from clforget import team
 from clforget.tasks.kind import Form, TaskKind
 from clforget.tasks.metrics import Metric
 from clforget.tasks.prompt import Prompt
@@ -34,6 +35,8 @@ class Task:
     #: Whether the model is told which task an example is from when it is scored.
     has_task_id: bool = True
     is_reference: bool = False
+    #: Whether an example's input is the same each time that it is read, as it is without random augmentation.
+    fixed_inputs: bool = False
     train: list[Example] = field(default_factory=list, repr=False)
     validation: list[Example] = field(default_factory=list, repr=False)
     test: list[Example] = field(default_factory=list, repr=False)
@@ -90,6 +93,39 @@ class Batch:
     weights: Tensor | None = None
     #: Each example's label smoothing, where there is any.
     smoothing: Tensor | None = None
+    #: Where several processes train, `inputs` are those of the examples at these positions.
+    places: Tensor | None = None
+    #: A frozen backbone's representations, which were computed before.
+    features: Tensor | None = None
+    #: The further batches that strategies asked for with `run.bring`.
+    brought: dict[str, Batch] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    @property
+    def examples_read(self) -> int:
+        return len(self if self.places is None else self.places)
+
+    def whole(self, rows: Tensor) -> Tensor:
+        """A row for every example, from one for each that this process read."""
+        return rows if self.places is None else team.whole(rows, self.places, len(self))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        own = [value for value in vars(self).values() if isinstance(value, Tensor)]
+        return [*self.inputs.values(), *own, *(tensor for batch in self.brought.values() for tensor in batch.tensors)]
+
+    @property
+    def shape(self) -> Hashable:
+        """Equal for batches that take the same operations."""
+        named = [*self.inputs.items(), *vars(self).items()]
+        tensors = tuple((name, value.shape, value.dtype) for name, value in named if isinstance(value, Tensor))
+        return tensors, tuple(dict(self.heads)), tuple((name, batch.shape) for name, batch in self.brought.items())
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> Batch:
+        own: dict[str, Any] = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        inputs = {name: change(tensor) for name, tensor in self.inputs.items()}
+        return replace(
+            self, inputs=inputs, brought={n: batch.mapped(change) for n, batch in self.brought.items()}, **own
+        )

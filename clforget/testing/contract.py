@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,9 +22,9 @@ from clforget.tasks import KINDS
 from clforget.testing.partners import SomeAdapter, SomeRegulariser
 from clforget.testing.replaying import obstacles
 from clforget.testing.trial import Heads, Trial
-from clforget.tracking.checkpoints import Checkpoint, resume
-from clforget.training import loop
-from clforget.training.optimizer import Optimizer
+from clforget.tracking.checkpoints import Checkpoint, Interim, resume
+from clforget.training.loop import Loop
+from clforget.training.update import update
 
 HEADS: tuple[Heads, ...] = ("per-task", "shared")
 
@@ -79,6 +79,26 @@ class StrategyContract:
                     resume(resumed._learner, resumed._tasks[:done], checkpoints[:done])
                     remedy = f"after resuming from task {done}. Keep in self.state all that outlives a task"
                     _expect_same(_outcome(whole), _outcome(resumed._finish()), remedy)
+
+    def test_resumes_inside_a_task(self) -> None:
+        """One that holds what cannot be saved starts the task again, and must end the same too."""
+
+        def break_off(done: int, *_: Any) -> None:
+            if done == 3:
+                raise KeyboardInterrupt
+
+        start = self._starts(self.strategy, epochs=2)[-1]
+        whole, broken, resumed = start()._finish(), start(), start()
+        with TemporaryDirectory() as folder:
+            first, inside = Checkpoint(Path(folder), "first"), Interim(Checkpoint(Path(folder), "second"), minutes=0)
+            record, learner = broken._learn_next(), broken._learner
+            first.save(record, learner.changed_weights(), learner.strategy_states(), {})
+            with suppress(KeyboardInterrupt):
+                learner.learn(broken._tasks[1], break_off, keeper=inside)
+            resume(resumed._learner, resumed._tasks[:1], [first])
+            resumed._learner.learn(resumed._tasks[1], keeper=inside)
+        remedy = "after resuming inside a task. Keep in attributes all that one update hands to the next"
+        _expect_same(_outcome(whole), _outcome(resumed), remedy)
 
     def test_leaves_frozen_weights_alone(self) -> None:
         """One that selects and resets its weights may merge them into the frozen ones, between tasks."""
@@ -156,17 +176,15 @@ def replay_obstacles(trial: Trial) -> list[str]:
         trial._learn_next()
     learner.begin(task)
     learner.prepare()
-    network = learner.network.train()
-    optimizer = Optimizer(network, trial.run._rates, task.settings, updates=3)
+    learner.network.train().few_shapes = True
+    loop = Loop(trial.run, learner.hooks, task.train, (0,))
 
     def on_the_host(number: int) -> Callable[[], Any]:
         # Labels and tasks fall differently in each batch, and its shape stays.
         examples = [*trial._tasks[0].train[: 1 + number], *task.train[number :: 1 + number % 2], *task.train][:6]
-        examples = list(learner.hooks.chained("batch_examples", examples, run=trial.run))
-        batch = network.collate(examples)
-        batch.inputs.update(network.pretrained.collate([e.input for e in examples], pack=True, few_shapes=True))
-        optimizer.schedule(number)
-        return partial(loop.update, trial.run, learner.hooks, optimizer, [batch])
+        batches = [batch] if (batch := loop.batch(examples)) else []
+        loop.optimizer.schedule(number % loop.planned)
+        return partial(update, trial.run, learner.hooks, loop.optimizer, batches)
 
     with Stream("replaying").active():
         on_the_host(0)()  # a graph is captured after one eager update, which makes the optimiser's state

@@ -3,31 +3,34 @@
 Resuming, adding a strategy and appending a task are then one thing: finding a key that is already there.
 """
 
-import math
+import logging
 import shutil
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 
+from clforget import team
 from clforget.code_hashing import source_of
-from clforget.errors import UserError, unknown
+from clforget.errors import unknown
 from clforget.hashing import digest
 from clforget.hookspecs import PROJECT
 from clforget.tasks.kind import TaskKind
 from clforget.tasks.task import Task
-from clforget.tracking.files import read_json, replacing, write_json
+from clforget.tracking.bundles import FORMAT, MANIFEST, Bundle
+from clforget.tracking.files import locked, read_if_whole, replacing, write_checked
 from clforget.training.learner import Learner, TaskRecord
 
-FORMAT = 1
+log = logging.getLogger(__name__)
+
 #: Part of every key. Raise it when a change to the framework alters what training or scoring computes.
-COMPUTATION = 1
-MANIFEST = "checkpoint.json"
+COMPUTATION = 2
+INSIDE = "inside-"
 
 
 def boundary_keys(
@@ -69,19 +72,31 @@ def _kind(task: Task) -> Any:
     return [repr(task.kind), *map(source_of, own)] if own else task.kind.name
 
 
-class Checkpoint:
+class Checkpoint(Bundle):
     """A folder with the weights, the strategies' state, and the predictions made there."""
 
     def __init__(self, out: Path, key: str) -> None:
+        super().__init__(out / "checkpoints" / key)
         self.out, self.key = out, key
-        self.folder = out / "checkpoints" / key
-        self._manifest = self.folder / MANIFEST
 
-    def exists(self) -> bool:
-        return self._manifest.exists()
+    def locked(self) -> AbstractContextManager[None]:
+        """Runs that go side by side may share it. One does the work, and the other then finds it done."""
+        return locked(self.folder)
 
-    def about(self) -> dict[str, Any]:
-        return read_json(self._manifest, FORMAT)
+    def is_usable(self) -> bool:
+        """A damaged one is cleared away, with all that was computed from it."""
+
+        def look() -> bool:
+            if self.is_whole():
+                _remove(self.folder.glob(f"{INSIDE}*"))
+                return True
+            if self.exists():
+                log.warning("%s is damaged, so its task is trained again", self.folder)
+            _remove(file for file in self.folder.glob("[!.]*") if not file.name.startswith(INSIDE))
+            _remove(self.folder.glob(".tmp*"))  # safetensors' own
+            return False
+
+        return team.agreed(look)
 
     def record(self) -> TaskRecord:
         return TaskRecord(**self.about()["record"])
@@ -102,47 +117,74 @@ class Checkpoint:
 
     def copied_to(self, out: Path) -> "Checkpoint":
         copy = Checkpoint(out, self.key)
-        if not copy.exists():
-            for file in sorted(self.folder.iterdir(), key=lambda file: file.name == MANIFEST):
-                with replacing(copy.folder / file.name) as temporary:
+        if not copy.is_whole():
+            self.verify()
+            files = [file for file in self.folder.glob("[!.]*") if file.is_file()]
+            for file in sorted(files, key=lambda file: file.name == MANIFEST):
+                with replacing(copy.folder / file.name, durable=True) as temporary:
                     shutil.copyfile(file, temporary)
         return copy
 
     def save(
         self, record: TaskRecord, weights: Mapping[str, torch.Tensor], states: Any, about: Mapping[str, Any]
     ) -> None:
-        state_tensors: dict[str, torch.Tensor] = {}
-        layout = _flatten(states, state_tensors)
-        for name, tensors in (("weights", weights), ("state", state_tensors)):
-            with replacing(self.folder / f"{name}.safetensors") as temporary:
-                save_file(_separate(tensors), temporary, {"format": "pt"})
-        # Last, since this is the file that says the checkpoint exists.
-        write_json(self._manifest, FORMAT, {**about, "record": asdict(record), "state": layout})
+        def write() -> None:
+            # A short task does not wait for the disk. If power fails, checksums show it, and the task is redone.
+            inside = list(self.folder.glob(f"{INSIDE}*"))
+            self.write(weights, states, {**about, "record": vars(record)}, durable=bool(inside))
+            _remove(inside)
 
-    def load(self, device: torch.device) -> tuple[dict[str, torch.Tensor], Any]:
-        try:
-            weights = load_file(self.folder / "weights.safetensors")
-            state_tensors = load_file(self.folder / "state.safetensors")
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"{self.folder} is damaged ({error}). Delete it, and that task is redone.") from None
-        return weights, _rebuild(self.about()["state"], state_tensors, device)
+        team.agreed(write)
 
     def scored(self, key: str) -> dict[str, Any] | None:
-        path = self.folder / f"predictions-{key}.json"
-        return read_json(path, FORMAT) if path.exists() else None
+        return team.agreed(lambda: read_if_whole(self.folder / f"predictions-{key}.json", FORMAT))
 
     def save_scored(self, key: str, scored: dict[str, Any]) -> None:
-        write_json(self.folder / f"predictions-{key}.json", FORMAT, scored)
+        team.agreed(lambda: write_checked(self.folder / f"predictions-{key}.json", FORMAT, scored))
 
-    def features_path(self, key: str) -> Path:
-        return self.folder / f"features-{key}.safetensors"
+    def has_features(self, key: str) -> bool:
+        return self._features(key).is_whole()
 
     def features(self, key: str) -> np.ndarray:
-        return load_file(self.features_path(key))["features"].numpy()
+        return self._features(key).load(torch.device("cpu"))[1].numpy()
 
     def save_features(self, key: str, features: torch.Tensor) -> None:
-        with replacing(self.features_path(key)) as temporary:
-            save_file({"features": features}, temporary, {"format": "pt", "clforget_format": str(FORMAT)})
+        self._features(key).write({}, features, {})
+
+    def _features(self, key: str) -> Bundle:
+        return Bundle(self.folder / f"features-{key}")
+
+
+class Interim:
+    """Checkpoints inside the task that is to end at `boundary`. Only the latest is kept."""
+
+    def __init__(self, boundary: Checkpoint, minutes: float) -> None:
+        self._folder, self._seconds = boundary.folder, 60 * minutes
+        self._since = time.monotonic()
+
+    def due(self) -> bool:
+        return team.agreed(lambda: time.monotonic() - self._since >= self._seconds)
+
+    def keep(self, updates: int, weights: Mapping[str, torch.Tensor], state: Any) -> None:
+        def write() -> None:
+            new = self._folder / f"{INSIDE}{updates:012}"
+            Bundle(new).write(weights, state, {"updates": updates}, durable=True)
+            _remove(old for old in self._folder.glob(f"{INSIDE}*") if old != new)
+
+        team.agreed(write)
+        self._since = time.monotonic()
+
+    def latest(self, device: torch.device) -> tuple[dict[str, torch.Tensor], Any] | None:
+        def find() -> Path | None:
+            for folder in sorted(self._folder.glob(f"{INSIDE}*"), reverse=True):
+                if Bundle(folder).is_whole():
+                    return folder
+                if Bundle(folder).exists():
+                    log.warning("%s is damaged, so its updates are made again", folder)
+                _remove([folder])
+            return None
+
+        return Bundle(found).load(device) if (found := team.agreed(find)) else None
 
 
 def resume(learner: Learner, tasks: Sequence[Task], checkpoints: Sequence[Checkpoint]) -> None:
@@ -153,47 +195,15 @@ def resume(learner: Learner, tasks: Sequence[Task], checkpoints: Sequence[Checkp
             learner.restore(*checkpoints[position - 1].load(learner.run.device))
         learner.begin(tasks[position])
         if reshaped:
-            learner.prepare()
+            with team.alone():  # a team's leader may get here before the others need to
+                learner.prepare()
     learner.restore(*checkpoints[-1].load(learner.run.device))
 
 
-def _separate(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """safetensors refuses tensors that share memory, as tied weights do."""
-    separate, storages = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        separate[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
-        storages.add(separate[name].untyped_storage().data_ptr())
-    return separate
-
-
-def _flatten(state: Any, tensors: dict[str, torch.Tensor]) -> Any:
-    """`state` as JSON, with its tensors moved to `tensors`."""
-    if isinstance(state, torch.Tensor):
-        tensors[str(len(tensors))] = state
-        return {"tensor": str(len(tensors) - 1), "on_cpu": state.is_cpu}
-    if isinstance(state, dict) and all(isinstance(key, str) for key in state):
-        return {"dict": {key: _flatten(value, tensors) for key, value in state.items()}}
-    if isinstance(state, list):
-        return [_flatten(value, tensors) for value in state]
-    if isinstance(state, float) and not math.isfinite(state):  # JSON has no such numbers
-        return {"float": str(state)}
-    if state is None or isinstance(state, str | int | float):
-        return state
-    raise UserError(
-        f"a strategy's state holds a {type(state).__name__} that cannot be checkpointed. "
-        "Use tensors, examples, numbers and text, in lists and in dicts with text keys."
-    )
-
-
-def _rebuild(layout: Any, tensors: Mapping[str, torch.Tensor], device: torch.device) -> Any:
-    match layout:
-        case {"tensor": name, "on_cpu": on_cpu}:
-            return tensors[name].to("cpu" if on_cpu else device, copy=True)
-        case {"float": text}:
-            return float(text)
-        case {"dict": items}:
-            return {key: _rebuild(value, tensors, device) for key, value in items.items()}
-        case list():
-            return [_rebuild(value, tensors, device) for value in layout]
-    return layout
+def _remove(paths: Iterable[Path]) -> None:
+    for path in list(paths):
+        if path.is_dir():
+            (path / MANIFEST).unlink(missing_ok=True)  # first, so that a kill leaves nothing that looks damaged
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)

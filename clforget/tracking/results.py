@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from clforget.calls import parse_calls
-from clforget.errors import UserError, unknown, within
-from clforget.tracking.files import read_json, replacing, write_json
+from clforget.errors import Damaged, UserError, unknown, within
+from clforget.tracking.files import read_checked, read_json, replacing, write_json
 
 FORMAT = 1
 FILE = "results.json"
@@ -26,6 +26,7 @@ class RunResult:
     device: str
     precision: str
     tuned_from: str | None = None
+    key: str = ""
     mlflow_run_id: str = ""
     trained_tasks: list[str] = field(default_factory=list)
     scores: dict[str, list[float | None]] = field(default_factory=dict)
@@ -69,6 +70,8 @@ class Results:
     plots: list[str] = field(default_factory=list)
     #: More than there are `runs`, if the command did not finish.
     planned_runs: int = 0
+    #: The `strategy`, `seed`, `order_name` and `cause` of each run that failed.
+    failed: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def independent(self) -> bool:
@@ -80,7 +83,10 @@ class Results:
         if not (Path(folder) / FILE).exists():
             raise UserError(f"{folder} has no {FILE}. Give the folder that clforget run wrote to, such as runs/NAME.")
         content = read_json(Path(folder) / FILE, FORMAT)
-        return cls(**{**content, "runs": [RunResult(**run) for run in content["runs"]]}, folder=Path(folder))
+        try:
+            return cls(**{**content, "runs": [RunResult(**run) for run in content["runs"]]}, folder=Path(folder))
+        except (TypeError, KeyError) as error:
+            raise Damaged(f"{Path(folder) / FILE} is damaged ({error}). The same command writes it again.") from None
 
     def select(self, strategy: str) -> list[RunResult]:
         """The runs of a strategy, however its text is spaced and quoted, or by the text that it was tuned from."""
@@ -94,14 +100,14 @@ class Results:
 
     def save(self) -> Path:
         content = {key: value for key, value in asdict(self).items() if key != "folder"}
-        write_json(self.folder / FILE, FORMAT, content, indent=1)
+        write_json(self.folder / FILE, FORMAT, content, indent=1, durable=True)
         return self.folder / FILE
 
 
 def read_evidence(results: Results, run: RunResult) -> dict[str, Any]:
-    return read_json(results.folder / run.evidence, FORMAT)
+    return read_checked(results.folder / run.evidence, FORMAT)
 
 
 def write_predictions(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
+    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(json.dumps({"format": FORMAT, **row}, ensure_ascii=False) + "\n" for row in rows)

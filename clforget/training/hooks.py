@@ -13,11 +13,15 @@ from clforget.seeding import Stream
 from clforget.strategy import Strategy
 from clforget.tasks.task import Example
 
+#: What these draw may depend on a batch's shape, so they have a stream apart from a strategy's other hooks.
+STEP_HOOKS = ("extra_loss", "after_backward", "before_update", "after_update")
+
 
 class Hooks:
     def __init__(self, strategies: Sequence[Strategy]) -> None:
         self.strategies = list(strategies)
         self._streams: dict[Strategy, Stream] = {}
+        self._step_streams: dict[Strategy, Stream] = {}
         manager = pluggy.PluginManager(PROJECT)
         manager.add_hookspecs(StrategyHooks)
         for strategy in strategies:
@@ -35,6 +39,13 @@ class Hooks:
 
     def reseed(self, *seed_parts: object, device: torch.device) -> None:
         self._streams = {s: Stream(*seed_parts, "strategy", s.name, device=device) for s in self.strategies}
+        self.reseed_steps(*seed_parts, device=device)
+
+    def reseed_steps(self, *seed_parts: object, device: torch.device) -> None:
+        self._step_streams = {s: Stream(*seed_parts, "step", s.name, device=device) for s in self.strategies}
+
+    def streams(self, *, in_step: bool) -> list[Stream]:
+        return list((self._step_streams if in_step else self._streams).values())
 
     def implemented(self, name: str) -> bool:
         return bool(self._callers[name])
@@ -60,8 +71,9 @@ class Hooks:
 
     @contextmanager
     def _calling(self, strategy: Strategy, hook: str) -> Iterator[None]:
+        streams = self._step_streams if hook in STEP_HOOKS else self._streams
         try:
-            with within(strategy.name), self._streams[strategy].active():
+            with within(strategy.name), streams[strategy].active():
                 yield
         except Exception as error:
             error.add_note(f"This was raised in {hook} of the strategy {strategy.name}.")

@@ -10,14 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clforget import team
 from clforget.errors import UserError
 from clforget.models.network import Network
 from clforget.models.pretrained import Pretrained
-from clforget.seeding import Stream, derive_seed
+from clforget.seeding import Stream
 from clforget.strategy import Strategy
 from clforget.tasks.task import Example, Task
-from clforget.training import loop, remembered
+from clforget.training import remembered
 from clforget.training.hooks import Hooks
+from clforget.training.loop import Loop, Progress
+from clforget.training.pauses import Keeper, Pauses
 from clforget.training.run import Run
 from clforget.training.stopping import EarlyStopping
 
@@ -51,6 +54,7 @@ class Learner:
         references: Sequence[Task] = (),
     ) -> None:
         self.network = Network(pretrained, device)
+        self.network.replayable = pretrained.replayable and all(strategy.replayable for strategy in strategies)
         self.run = Run(self.network, references, mergeable=all(s.mergeable for s in strategies))
         self.hooks = Hooks(strategies)
         self._seed = seed
@@ -81,9 +85,13 @@ class Learner:
         return names != self.network.state_dict().keys()
 
     def learn(
-        self, task: Task, progress: loop.Progress = lambda *_: None, validate: Callable[[Task], float] | None = None
+        self,
+        task: Task,
+        progress: Progress = lambda *_: None,
+        validate: Callable[[Task], float] | None = None,
+        keeper: Keeper | None = None,
     ) -> TaskRecord:
-        """`validate` scores a task's validation rows, for early stopping."""
+        """`validate` scores a task's validation rows, for early stopping. `keeper` has checkpoints inside the task."""
         self.check(task)
         self.begin(task)
         run, hooks, place = self.run, self.hooks, (self._seed, len(self.run.tasks))
@@ -94,21 +102,28 @@ class Learner:
         trainable = [weight for name, weight in run.trainable(head=False).items() if not name.startswith(own_head)]
         trainable += self.network.auxiliary.parameters()
         stopping = self._early_stopping(task, examples, validate) if validate else None
-        with Stream(*place, "dropout", device=run.device).active():
-            order = torch.Generator().manual_seed(derive_seed(*place, "order"))
-            self._mid_task = True
-            history = loop.train(run, hooks, examples, order, progress, stopping)
-            self._mid_task = False
+        loop = Loop(run, hooks, examples, place, stopping)
+        pauses = Pauses(self, loop, keeper, started) if keeper and loop.planned else None
+        if pauses:
+            pauses.take_up()
+        self._mid_task = True
+        for _ in loop:
+            progress(loop.done, loop.planned, loop.losses[-1].get("task") if loop.losses else None)
+            if pauses:
+                pauses.pause_if_due()
+        self._mid_task = False
+        self._agree_on_weights()
         hooks.call("after_task", run=run, task=task)
+        self._agree_on_weights()
         with Stream(*place, "remembering").active():
             for strategy in hooks.strategies:
                 remembered.fix_inputs(strategy.state, self.network.pretrained)
         if run.device.type == "cuda":
             torch.cuda.synchronize(run.device)
         return TaskRecord(
-            losses=history.losses,
-            examples_seen=history.examples_seen,
-            seconds=time.perf_counter() - started,
+            losses=loop.losses,
+            examples_seen=loop.examples_seen,
+            seconds=time.perf_counter() - (pauses.started if pauses else started),
             trainable_parameters=sum(weight.numel() for weight in trainable),
             state_bytes=_bytes(self.strategy_states()),
             reshaped=reshaped,
@@ -145,15 +160,21 @@ class Learner:
         return remembered.stored({s.name: s.state for s in self.hooks.strategies}, self.network.pretrained)
 
     def restore(self, changed_weights: Mapping[str, Tensor], states: Mapping[str, Any]) -> None:
+        self.restore_weights(changed_weights)
+        for strategy in self.hooks.strategies:
+            strategy.state.clear()
+            strategy.state.update(remembered.revived(states[strategy.name], self.network.pretrained, self.task_called))
+
+    def restore_weights(self, changed_weights: Mapping[str, Tensor]) -> None:
         if strange := changed_weights.keys() - self.network.state_dict().keys():
             raise UserError(
                 f"the checkpoint has a weight {min(strange)}, and the model has none. "
                 "A strategy that is to resume adds its weights in adapt_model or before_task."
             )
         self.network.load_distinct_state({**self.run.initial_weights(), **changed_weights})
-        for strategy in self.hooks.strategies:
-            strategy.state.clear()
-            strategy.state.update(remembered.revived(states[strategy.name], self.network.pretrained, self._task_called))
+
+    def task_called(self, name: str) -> Task:
+        return next((task for task in self.run.tasks if task.name == name), None) or self.run.reference(name)
 
     def _early_stopping(
         self, task: Task, examples: Sequence[Example], validate: Callable[[Task], float]
@@ -166,8 +187,10 @@ class Learner:
         judged = [task, *(other for other in earlier if other.validation)]
         return EarlyStopping(self.network, task.settings.patience, lambda: fmean(map(validate, judged)))
 
-    def _task_called(self, name: str) -> Task:
-        return next((task for task in self.run.tasks if task.name == name), None) or self.run.reference(name)
+    def _agree_on_weights(self) -> None:
+        """Each process has BatchNorm statistics of its own share, and a GPU's sums are not the same twice."""
+        if team.size() > 1:
+            team.copy_from_leader(list(self.network.distinct_state().values()))
 
     def _take_in_new_weights(self, originals: Mapping[Any, Tensor]) -> None:
         self.network.keep_fp32_where_it_trains()

@@ -1,21 +1,29 @@
 """Training on one task's examples."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import partial
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from clforget import team
 from clforget.errors import Diverged
-from clforget.tasks.settings import TrainSettings
+from clforget.seeding import Stream, derive_seed
 from clforget.tasks.task import Batch, Example
-from clforget.training.hooks import Hooks
+from clforget.training import graphs
+from clforget.training.hooks import STEP_HOOKS, Hooks
 from clforget.training.optimizer import Optimizer
+from clforget.training.passes import Features
 from clforget.training.run import Run
-from clforget.training.step import Step
 from clforget.training.stopping import EarlyStopping
+from clforget.training.update import update
+
+log = logging.getLogger(__name__)
 
 #: Reading a loss makes the host wait for the device, so losses are read only this often.
 UPDATES_BETWEEN_READS = 32
@@ -24,108 +32,140 @@ UPDATES_BETWEEN_READS = 32
 Progress = Callable[[int, int, float | None], None]
 
 
-@dataclass
-class History:
-    #: Each update's loss terms, by name.
-    losses: list[dict[str, float]] = field(default_factory=list)
-    examples_seen: int = 0
+class Loop:
+    """The current task's updates on `examples`. Its random streams are derived from `place`."""
 
+    def __init__(
+        self,
+        run: Run,
+        hooks: Hooks,
+        examples: Sequence[Example],
+        place: tuple[int, ...],
+        stopping: EarlyStopping | None = None,
+    ) -> None:
+        self._run, self._hooks, self._examples, self._place, self._stopping = run, hooks, examples, place, stopping
+        self._network, self._settings = network, settings = run._network, run.tasks[-1].settings
+        self._dropout = Stream(*place, "dropout", device=run.device)
+        self._unread: list[dict[str, Tensor]] = []
+        self._features: Features | None = None
+        #: Each update's loss terms, by name.
+        self.losses: list[dict[str, float]] = []
+        self.done = self.planned = self.examples_seen = 0
+        if examples and any(weight.requires_grad for weight in network.parameters()):
+            self._an_epoch = math.ceil(len(examples) / (settings.batch_size * settings.accumulate))
+            self.planned = settings.updates or settings.epochs * self._an_epoch
+            self.optimizer = Optimizer(network, run._rates, settings, self.planned)
 
-def train(
-    run: Run,
-    hooks: Hooks,
-    examples: Sequence[Example],
-    order: torch.Generator,
-    progress: Progress,
-    stopping: EarlyStopping | None = None,
-) -> History:
-    """Train the current task on `examples`, shuffled anew for each epoch by `order`."""
-    network, settings = run._network, run.tasks[-1].settings
-    history = History()
-    if not examples or not any(weight.requires_grad for weight in network.parameters()):
-        return history
-    updates_an_epoch = math.ceil(len(examples) / (settings.batch_size * settings.accumulate))
-    updates = settings.updates or settings.epochs * updates_an_epoch
-    optimizer = Optimizer(network, run._rates, settings, updates)
-    network.train()
-    network.set_gradient_checkpointing(settings.gradient_checkpointing)
-    unread: list[dict[str, Tensor]] = []
-    for number, micro_batches in enumerate(islice(_shuffled(examples, settings, order), updates), 1):
-        chosen = [hooks.chained("batch_examples", micro_batch, run=run) for micro_batch in micro_batches]
-        batches = [network.collate(micro_batch) for micro_batch in chosen if micro_batch]
-        optimizer.schedule(number - 1)
-        unread.append(update(run, hooks, optimizer, batches) if batches else {})
-        history.examples_seen += sum(map(len, batches))
-        validates = stopping is not None and (number % updates_an_epoch == 0 or number == updates)
-        if len(unread) == UPDATES_BETWEEN_READS or number == updates or validates:
-            history.losses += _read(unread)
-            unread = []
-        progress(number, updates, history.losses[-1].get("task") if history.losses else None)
-        if stopping and validates and stopping.should_stop():
-            break
-    if stopping:
-        stopping.return_to_best()
-    network.eval().set_gradient_checkpointing(False)
-    return history
+    def __iter__(self) -> Iterator[None]:
+        """Yields between updates."""
+        if not self.planned:
+            return
+        network, stopping = self._network, self._stopping
+        if self.planned >= self._an_epoch and not any(w.requires_grad for w in network.backbone.parameters()):
+            self._features = Features(network)
+        network.train().set_gradient_checkpointing(self._settings.gradient_checkpointing)
+        work = self._work()
+        for indices in islice(self._shuffled(), self.done, self.planned):
+            self._update(work, indices)
+            validates = stopping is not None and (self.done % self._an_epoch == 0 or self.done == self.planned)
+            if len(self._unread) == UPDATES_BETWEEN_READS or self.done == self.planned or validates:
+                self._read_losses()
+            if stopping and validates and stopping.should_stop():
+                break
+            yield
+        if stopping:
+            stopping.return_to_best()
+        network.eval().set_gradient_checkpointing(False)
+        network.own_stream = None
+        if not torch.stack([weight.detach().sum() for weight in self.optimizer.weights]).isfinite().all():
+            raise Diverged("training diverged: the weights are not finite. Lower the learning rate.")
 
+    def batch(self, examples: Sequence[Example]) -> Batch | None:
+        """A micro-batch's work on the host."""
+        run, network = self._run, self._network
+        run._brought = {}
+        if not (examples := self._hooks.chained("batch_examples", examples, run=run)):
+            return None
+        bucketed = network.few_shapes and network.replayable
+        tasks = {example.task for example in examples}
+        if self._features and self._features.has(examples) and not any(t.kind.own_head(t.name) for t in tasks):
+            asked_again = any(map(self._hooks.implemented, STEP_HOOKS))
+            batch = network.collate(examples, with_inputs=asked_again)
+            batch = replace(batch, features=self._features.of(examples).to(run.device))
+        else:
+            batch = network.collate(examples, bucketed=bucketed, divided=True)
+        return replace(batch, brought={n: network.collate(e, bucketed=bucketed) for n, e in run._brought.items() if e})
 
-def update(run: Run, hooks: Hooks, optimizer: Optimizer, batches: Sequence[Batch]) -> dict[str, Tensor]:
-    """One update, and its loss terms. Nothing here reads from the device or does work that depends on values."""
-    terms: dict[str, Tensor] = {}
-    for batch in batches:
-        step = Step(run, run._network(batch), batch.size / sum(batch.size for batch in batches), terms)
-        step.log("task", step.loss)
-        extras = [term for result in hooks.call("extra_loss", step=step) for term in result.items()]
-        for name, term in extras:
-            step.log(name, term)
-        _backward(step, [term for _, term in extras], optimizer, apart=hooks.implemented("after_backward"))
-        hooks.call("after_backward", step=step)
-    step._share, step._gradient = 1.0, None
-    hooks.call("before_update", step=step)
-    optimizer.step()
-    hooks.call("after_update", step=step)
-    optimizer.clear()
-    return terms
+    def saved(self) -> dict[str, Any]:
+        """Between updates: all that the next depend on, but for the weights and what the strategies hold."""
+        self._read_losses()
+        return {
+            "done": self.done,
+            "losses": self.losses,
+            "examples_seen": self.examples_seen,
+            "optimizer": self.optimizer.saved(),
+            "streams": [stream.position() for stream in self._streams()],
+            "stopping": self._stopping and self._stopping.saved(),
+            "training": [weight.requires_grad for weight in self._network.parameters()],
+        }
 
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.done, self.losses, self.examples_seen = saved["done"], saved["losses"], saved["examples_seen"]
+        self.optimizer.restore(saved["optimizer"])
+        for stream, position in zip(self._streams(), saved["streams"], strict=True):
+            stream.seek(position)
+        if self._stopping:
+            self._stopping.restore(saved["stopping"])
+        for weight, trains in zip(self._network.parameters(), saved["training"], strict=True):
+            weight.requires_grad_(trains)
 
-def _backward(step: Step, extras: list[Tensor], optimizer: Optimizer, *, apart: bool) -> None:
-    """Add the micro-batch's gradient. With `apart`, also keep the task loss's own part for `step.gradient`."""
-    trainable = step.run.trainable()
-    if apart:
-        extras = [term for term in extras if term.requires_grad]
-        own = {}
-        if step.loss.requires_grad:
-            found = torch.autograd.grad(step.loss, optimizer.weights, retain_graph=bool(extras), allow_unused=True)
-            own = {weight: part for weight, part in zip(optimizer.weights, found, strict=True) if part is not None}
-        for weight, part in own.items():
-            if weight.grad is None:
-                weight.grad = torch.mul(part, step._share, out=torch.empty_like(weight))
-            else:
-                weight.grad.add_(part, alpha=step._share)
-        step._gradient = {name: own[w] if w in own else torch.zeros_like(w) for name, w in trainable.items()}
-        if extras:
-            step.backward(sum(extras[1:], extras[0]))
-    else:
-        step.backward(sum(extras, step.loss))
-    for weight in trainable.values():
-        if weight.grad is None:  # unused by this batch, yet strategies may add to it
-            weight.grad = torch.zeros_like(weight)
+    def _streams(self) -> list[Stream]:
+        return [self._dropout, *self._hooks.streams(in_step=False), *self._hooks.streams(in_step=True)]
 
+    def _work(self) -> graphs.Work:
+        work = partial(update, self._run, self._hooks, self.optimizer)
+        if not self._settings.cuda_graphs or (recorder := graphs.recorder_for(self._network)) is None:
+            return work
+        obstacles = [f"{part.name} is not replayable" for part in self._hooks.strategies if not part.replayable]
+        obstacles += ["the model is a plain nn.Module"] * (not self._network.pretrained.replayable)
+        if self._settings.accumulate > 1 and self._run.tasks[-1].kind.per_token:
+            obstacles.append("each accumulated micro-batch has its own weight")
+        obstacles += ["gradient_checkpointing is on"] * self._settings.gradient_checkpointing
+        obstacles += ["several processes share them"] * (team.size() > 1)
+        if obstacles:
+            if len(self._run.tasks) == 1 and team.leads():
+                log.warning("steps run eagerly, and not from CUDA graphs: %s", obstacles[0])
+            return work
+        return graphs.Replayer(work, self._network, recorder, self._hooks.streams(in_step=True), self.optimizer.clear)
 
-def _shuffled(
-    examples: Sequence[Example], settings: TrainSettings, order: torch.Generator
-) -> Iterator[list[list[Example]]]:
-    """Each update's micro-batches, epoch after epoch. An epoch's last one may be short, and is never dropped."""
-    while True:
-        permutation = torch.randperm(len(examples), generator=order)
-        for indices in permutation.split(settings.batch_size * settings.accumulate):
-            yield [[examples[index] for index in part.tolist()] for part in indices.split(settings.batch_size)]
+    def _update(self, work: graphs.Work, indices: Tensor) -> None:
+        if team.size() > 1:
+            # Shares differ in size, so the streams of what is drawn for them would drift apart.
+            self._network.own_stream = Stream(*self._place, self.done, team.rank(), device=self._run.device)
+            self._hooks.reseed_steps(*self._place, self.done, device=self._run.device)
+        with self._dropout.active():
+            parts = indices.split(self._settings.batch_size)
+            batches = [b for part in parts if (b := self.batch([self._examples[index] for index in part.tolist()]))]
+            self.optimizer.schedule(self.done)
+            self._unread.append(work(batches) if batches else {})
+        self.examples_seen += sum(map(len, batches))
+        self.done += 1
 
+    def _shuffled(self) -> Iterator[Tensor]:
+        """Each update's examples, epoch after epoch. An epoch's last may be fewer, and are never dropped."""
+        order = torch.Generator().manual_seed(derive_seed(*self._place, "order"))
+        while True:
+            permutation = torch.randperm(len(self._examples), generator=order)
+            yield from permutation.split(self._settings.batch_size * self._settings.accumulate)
 
-def _read(unread: list[dict[str, Tensor]]) -> list[dict[str, float]]:
-    losses = [{name: value.item() for name, value in terms.items()} for terms in unread]
-    for terms in losses:
-        for name, value in terms.items():
-            if not math.isfinite(value):
-                raise Diverged(f"training diverged: the {name} loss is {value}. Lower the learning rate.")
-    return losses
+    def _read_losses(self) -> None:
+        unread, self._unread = self._unread, []
+        terms = [value.to(self._run.device).reshape(()).float() for own in unread for value in own.values()]
+        together = torch.stack(terms) if terms else torch.zeros(0)
+        team.average([together] if terms else [])
+        values = iter(together.tolist())
+        for own in unread:
+            self.losses.append({name: next(values) for name in own})
+            for name, value in self.losses[-1].items():
+                if not math.isfinite(value):
+                    raise Diverged(f"training diverged: the {name} loss is {value}. Lower the learning rate.")

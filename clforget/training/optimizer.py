@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 
 from clforget.models.network import Network
 from clforget.tasks.settings import TrainSettings
+from clforget.training.penalty import total_norm
 
 
 class Rate(NamedTuple):
@@ -37,8 +38,10 @@ class Optimizer:
         ]
         self._optimizer: torch.optim.Optimizer
         if settings.optimizer == "sgd":
-            # The fused kernel fails when some weights have a momentum buffer and others, new heads, have none.
-            self._optimizer = torch.optim.SGD(groups, momentum=settings.momentum, fused=not settings.momentum)
+            self._optimizer = torch.optim.SGD(groups, momentum=settings.momentum, fused=True)
+            # The fused kernel fails when some weights have a momentum buffer and others, unused heads, have none.
+            for weight in self.weights if settings.momentum else ():
+                self._optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         else:
             adam = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
             self._optimizer = adam(groups, fused=True, capturable=network.device.type == "cuda")
@@ -48,13 +51,25 @@ class Optimizer:
         for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
             group["lr"].fill_(peak * factor)
 
+    def gradients(self) -> list[torch.Tensor]:
+        return [weight.grad for weight in self.weights if weight.grad is not None]
+
     def step(self) -> None:
-        if self._settings.clip:
-            nn.utils.clip_grad_norm_(self.weights, self._settings.clip, foreach=True)
+        if self._settings.clip and (gradients := self.gradients()):
+            nn.utils.clip_grads_with_norm_(self.weights, self._settings.clip, total_norm(gradients), foreach=True)
         self._optimizer.step()
 
     def clear(self) -> None:
         self._optimizer.zero_grad()
+
+    def saved(self) -> list[dict[str, Any]]:
+        return [self._optimizer.state.get(weight, {}) for weight in self.weights]
+
+    def restore(self, saved: Sequence[Mapping[str, torch.Tensor]]) -> None:
+        for weight, state in zip(self.weights, saved, strict=True):
+            for name, value in state.items():  # the fused kernels need a moment to be laid out as its weight is
+                moment = value.shape == weight.shape
+                self._optimizer.state[weight][name] = torch.empty_like(weight).copy_(value) if moment else value
 
 
 def rate_factor(update: int, updates: int, settings: TrainSettings) -> float:

@@ -7,16 +7,20 @@ its layer, or where the first dimension is not the examples, so it is tried agai
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
+from clforget import team
 from clforget.models.network import Network, precision
 from clforget.models.output import Output
 from clforget.tasks.choice import CHOICE_HEAD
-from clforget.tasks.task import Example
+from clforget.tasks.task import Batch, Example
+from clforget.training import graphs
+from clforget.training.moments import own_chunks
 
 EXAMPLES_AT_ONCE = 16
 #: Per-example gradients of a matrix are formed in blocks of this many numbers, which stay in a CPU's cache.
@@ -45,12 +49,19 @@ def mean_gradient_power(
         return dict(zip(weights, totals.values(), strict=True))
     training = network.training
     network.eval()
+    settings, replayed = examples[0].task.settings, network.replayable and not network.recomputes and team.size() == 1
     with torch.enable_grad():
-        add = _add_batched if batching_is_exact(network, list(totals), examples[:2]) else _add_singly
-        by_length = sorted(examples, key=network.pretrained.length)
-        size = min(EXAMPLES_AT_ONCE, examples[0].task.settings.batch_size)
-        for start in range(0, len(examples), size):
-            add(network, totals, by_length[start : start + size], objective, power)
+        if replayed and settings.cuda_graphs and (recorder := graphs.recorder_for(network)):
+            add_one = graphs.Replayer(partial(_add_one, network, totals, objective, power), network, recorder)
+            for example in examples:
+                add_one([network.collate([example], bucketed=True)])
+        else:
+            by_length = sorted(examples, key=network.pretrained.length)
+            add = _add_batched if batching_is_exact(network, list(totals), examples[:2]) else _add_singly
+            for chunk, stream in own_chunks(by_length, min(EXAMPLES_AT_ONCE, settings.batch_size), network.device):
+                with stream.active():
+                    add(network, totals, chunk, objective, power)
+            team.add_up(list(totals.values()))
     network.train(training)
     return {name: totals[weight].div_(len(examples)) for name, weight in weights.items()}
 
@@ -72,24 +83,37 @@ def batching_is_exact(network: Network, weights: Sequence[nn.Parameter], example
     tolerance = 1e-3 if precision(network.pretrained, network.device) == "fp32" else 0.2
     # Some gradients, such as a key bias's, are zero but for rounding, which no relative bound covers.
     noise = tolerance**3 * 1e-2 * max(float(total.mean()) for total in expected.values())
-    return all((found[w] - expected[w]).abs().mean() <= tolerance * expected[w].mean() + noise for w in weights)
+    return all(found[w].sub_(expected[w]).abs_().mean() <= tolerance * expected[w].mean() + noise for w in weights)
 
 
-def _terms(network: Network, examples: Sequence[Example], objective: Objective) -> Sequence[Tensor]:
-    values = objective(network(network.collate(examples, pack=False)))
-    # Without a gradient, these examples pass no weight that trains.
-    return values.reshape(len(values), -1).sum(0).unbind() if values.requires_grad else ()
+def _terms(network: Network, batch: Batch, objective: Objective) -> Sequence[Tensor]:
+    values = objective(output := network(batch))
+    if not values.requires_grad:  # these examples pass no weight that trains
+        return ()
+    values = values.reshape(len(values), -1)
+    return (values * output.is_answer[:, None] if len(values) > len(batch) else values).sum(0).unbind()
 
 
 def _add_singly(
     network: Network, totals: Totals, examples: Sequence[Example], objective: Objective, power: float
 ) -> None:
     for example in examples:
-        for term in _terms(network, [example], objective):
-            gradients = torch.autograd.grad(term, list(totals), retain_graph=True, allow_unused=True)
-            for total, gradient in zip(totals.values(), gradients, strict=True):
-                if gradient is not None:
-                    _add_powers(total, gradient[None], power)
+        _add_one(network, totals, objective, power, [network.collate([example], pack=False)])
+
+
+def _add_one(
+    network: Network, totals: Totals, objective: Objective, power: float, batches: Sequence[Batch]
+) -> graphs.Outputs:
+    """On a GPU, replaying this for each example beats launching a whole batch's kernels from Python."""
+    for term in _terms(network, batches[0], objective):
+        found = torch.autograd.grad(term, list(totals), retain_graph=True, allow_unused=True)
+        if used := [(total, part) for total, part in zip(totals.values(), found, strict=True) if part is not None]:
+            sums, gradients = map(list, zip(*used, strict=True))
+            if power == 2:
+                torch._foreach_addcmul_(sums, gradients, gradients)
+            else:
+                torch._foreach_add_(sums, torch._foreach_pow(torch._foreach_abs(gradients), power))
+    return {}
 
 
 def _add_batched(
@@ -106,7 +130,7 @@ def _add_batched(
     layers = [layer for layer in network.modules() if any(w in totals for w in layer.parameters(recurse=False))]
     handles = [layer.register_forward_hook(record, with_kwargs=True) for layer in layers]
     try:
-        terms = _terms(network, examples, objective)
+        terms = _terms(network, network.collate(examples, pack=False), objective)
     finally:
         for handle in handles:
             handle.remove()
@@ -127,7 +151,8 @@ def _add_layer(totals: Totals, call: _LayerCall, output_gradient: Tensor, power:
         rows, gradients = _embedding_gradients(call.layer, call.args[0], output_gradient)
         totals[call.layer.weight].index_add_(0, rows, gradients.abs_().pow_(power))  # type: ignore[index]
         return
-    formula = _linear_gradients if type(call.layer) is nn.Linear else _any_gradients
+    formulas: dict[type, Any] = {nn.Linear: _linear_gradients, nn.LayerNorm: _norm_gradients}
+    formula = formulas.get(type(call.layer), _any_gradients)
     for weight, gradients in formula(totals, call, output_gradient):
         _add_powers(totals[weight], gradients, power)
 
@@ -145,10 +170,25 @@ def _linear_gradients(totals: Totals, call: _LayerCall, output_gradient: Tensor)
     outputs = output_gradient.reshape(len(output_gradient), -1, layer.out_features)
     if layer.weight in totals:
         size = max(1, NUMBERS_AT_ONCE[inputs.device.type] // layer.weight.numel())
-        for x, g in zip(inputs.split(size), outputs.split(size), strict=True):
-            yield layer.weight, g.mT @ x if size > 1 else (g[0].T @ x[0])[None]  # mm uses more cores than bmm
+        if size > 1:
+            yield from ((layer.weight, g.mT @ x) for x, g in zip(inputs.split(size), outputs.split(size), strict=True))
+        else:  # mm uses more cores than bmm, and one block for all stays in the cache
+            block = inputs.new_empty(1, *layer.weight.shape)
+            for x, g in zip(inputs, outputs.mT, strict=True):
+                torch.mm(g, x, out=block[0])
+                yield layer.weight, block
     if layer.bias in totals:
         yield layer.bias, outputs.sum(1)
+
+
+def _norm_gradients(totals: Totals, call: _LayerCall, output_gradient: Tensor) -> Iterator[tuple[Any, Tensor]]:
+    layer: Any = call.layer
+    shape = (len(output_gradient), -1, *layer.normalized_shape)
+    if layer.weight in totals:
+        normalised = nn.functional.layer_norm(call.args[0].float(), layer.normalized_shape, eps=layer.eps)
+        yield layer.weight, (output_gradient * normalised).reshape(shape).sum(1)
+    if layer.bias in totals:
+        yield layer.bias, output_gradient.reshape(shape).sum(1)
 
 
 def _embedding_gradients(layer: nn.Embedding, ids: Tensor, output_gradient: Tensor) -> tuple[Tensor, Tensor]:

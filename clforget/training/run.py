@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from clforget import team
 from clforget.errors import UserError, unknown
 from clforget.models.head import Head
 from clforget.models.layer_gradients import output_gradients
@@ -16,6 +17,7 @@ from clforget.models.network import Network
 from clforget.models.output import Output
 from clforget.models.targets import CONVOLUTIONS, adaptable, find_targets, fused_outputs
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
+from clforget.training.moments import add_products, of_all_processes, own_chunks
 from clforget.training.optimizer import Rate
 from clforget.training.per_example import mean_gradient_power
 from clforget.training.references import fit_head
@@ -31,6 +33,7 @@ class Run:
         self._rates: dict[nn.Parameter, Rate] = {}
         self._came_with = set(network.parameters())
         self._layers = adaptable(network.backbone, network.pretrained.head_paths)
+        self._brought: dict[str, Sequence[Example]] = {}
         #: The tasks begun so far, the current one last. Later ones are hidden, so nothing can depend on them.
         self.tasks: list[Task] = []
         #: Whether `merged_weights` can be had.
@@ -147,6 +150,10 @@ class Run:
         for start in range(0, len(examples), size):
             yield self._network.collate(examples[start : start + size])
 
+    def bring(self, name: str, examples: Sequence[Example]) -> None:
+        """In `batch_examples`: have a further batch made on the host, which the step gets as `brought(name)`."""
+        self._brought[name] = examples
+
     def forward(self, batch: Batch, weights: Mapping[str, Tensor] | None = None, *, dropout: bool = True) -> Output:
         """A pass with `weights` in place of the model's own. Dropout is on only in the hooks that get a step.
 
@@ -176,6 +183,20 @@ class Run:
             for path, gradient in output_gradients(self._network, paths, batch, task.kind):
                 outputs = gradient.movedim(1, -1) if isinstance(self._layers[path], CONVOLUTIONS) else gradient
                 yield path, outputs.reshape(-1, outputs.shape[-1]).float()
+
+    def input_moments(self, paths: Collection[str], examples: Sequence[Example]) -> dict[str, Tensor]:
+        """Σ xxᵀ over `layer_inputs`, by the paths that read them, with spaces between. Processes share the work."""
+        sums: dict[str, Tensor] = {}
+        add_products(sums, ((" ".join(readers), x) for readers, x in self.layer_inputs(paths, team.share(examples))))
+        return of_all_processes(sums, self.device)
+
+    def gradient_moments(self, paths: Collection[str], examples: Sequence[Example]) -> dict[str, Tensor]:
+        """Σ ggᵀ over `layer_gradients`, by path. Processes share the work."""
+        sums: dict[str, Tensor] = {}
+        for chunk, stream in own_chunks(examples, examples[0].task.settings.batch_size, self.device):
+            with stream.active():
+                add_products(sums, self.layer_gradients(paths, chunk))
+        return of_all_processes(sums, self.device)
 
     def mean_gradient_power(
         self, examples: Sequence[Example], objective: Callable[[Output], Tensor], power: float = 2

@@ -1,14 +1,16 @@
 """What a strategy can see of, and add to, one step of training."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from clforget import team
 from clforget.models.embeddings import embeddings, example_norms, perturbed
 from clforget.models.output import Output
 from clforget.tasks.task import Batch, Task
+from clforget.training.penalty import pull_towards, total_norm
 from clforget.training.run import Run
 
 
@@ -27,6 +29,7 @@ class Step:
         self._share = share
         self._terms = terms
         self._gradient: dict[str, Tensor] | None = None
+        self._is_whole, self._passed_a_share = team.size() == 1, False
 
     @property
     def task(self) -> Task:
@@ -49,7 +52,14 @@ class Step:
         """The gradient of `loss` alone for each of `run.trainable()`, free of other terms and micro-batches."""
         if self._gradient is None:
             raise RuntimeError("step.gradient exists only in after_backward; elsewhere, read each weight's .grad")
+        if not self._is_whole:
+            team.average(list(self._gradient.values()))
+            self._is_whole = True
         return self._gradient
+
+    def brought(self, name: str) -> Batch | None:
+        """The batch that `run.bring` asked for with this micro-batch, unless it had no examples."""
+        return self.batch.brought.get(name)
 
     @property
     def embeddings(self) -> Tensor:
@@ -59,6 +69,10 @@ class Step:
     def example_norms(self, values: Tensor) -> Tensor:
         """For `values` shaped like `embeddings`, the norm of each example's part, which broadcasts against them."""
         return example_norms(self.run._network, self.batch, values)
+
+    def total_norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The Euclidean norm of them all together, without a gradient."""
+        return total_norm(tensors)
 
     def forward(
         self,
@@ -71,6 +85,7 @@ class Step:
     ) -> Output:
         """A further pass: on another batch, with other weights or moved embeddings, or through another task's head."""
         batch = self.batch if batch is None else batch
+        self._passed_a_share |= batch.places is not None
         if head is not None and head.head is not None:
             batch = replace(batch, heads=((head.head, head.kind),), head_index=torch.zeros_like(batch.head_index))
         with perturbed(self.run._network, batch, embedding_delta) as batch:
@@ -93,12 +108,10 @@ class Step:
     ) -> None:
         """In `before_update`: add (λ/2) Σ Ω (θ − θ*)² over the anchor's weights, by its gradient λ Ω (θ − θ*)."""
         if anchor:
-            weights = self.run.trainable()
-            drift = torch._foreach_sub([weights[key].detach() for key in anchor], list(anchor.values()))
-            pull = drift if importance is None else torch._foreach_mul(drift, [importance[key] for key in anchor])
-            self.add_gradient(dict(zip(anchor, pull, strict=True)), strength)
-            torch._foreach_mul_(drift, pull)
-            self.log(name, strength / 2 * torch.stack(torch._foreach_norm(drift, 1)).sum())
+            weights, scale = self.run.trainable(), strength * self._share
+            importances = None if importance is None else [importance[key] for key in anchor]
+            distance = pull_towards([weights[key] for key in anchor], list(anchor.values()), importances, scale)
+            self.log(name, strength / 2 * distance)
 
     def log(self, name: str, value: Tensor) -> None:
         """Record a term as `loss/<name>`. It stays on the device until the loop next reads its losses."""

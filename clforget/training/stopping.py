@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -27,6 +28,12 @@ class EarlyStopping:
             self._best = {name: state[name].detach().to("cpu", copy=True) for name in state.keys() - frozen}
         self.scores.append(score)
         return len(self.scores) - 1 - self.scores.index(max(self.scores)) >= self._patience
+
+    def saved(self) -> dict[str, Any]:
+        return {"scores": self.scores, "best": self._best}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.scores, self._best = saved["scores"], saved["best"]
 
     def return_to_best(self) -> None:
         self._network.load_distinct_state({**self._network.distinct_state(), **self._best})

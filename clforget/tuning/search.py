@@ -2,19 +2,21 @@
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
+from typing import Any
 
 import optuna
 
-from clforget.errors import Diverged, UserError
-from clforget.hashing import digest
+from clforget import team
+from clforget.errors import Diverged, RunsFailed, UserError
 from clforget.recipe import Recipe
+from clforget.runner.failures import Failure
 from clforget.runner.sequence import SequenceRun
 from clforget.runner.study import Plan, Study
-from clforget.tracking.files import read_json, write_json
-from clforget.tracking.mlflow_log import Tracker
+from clforget.tracking.files import locked, read_if_whole, write_checked
 from clforget.tuning.space import Space, Span
 
 FORMAT = 1
@@ -31,67 +33,104 @@ class Tuned:
     #: The best trial's text, to pass to `run`.
     best: str
     score: float
-    #: Each trial's text and score, which is None if it diverged. The first is the strategy as written.
+    #: Each trial's text and score, which is None if it diverged or failed. The first is the strategy as written.
     trials: list[tuple[str, float | None]]
     #: For `run` to hold out the same validation rows, where the scenario has none.
     overrides: dict[str, int]
 
 
+class _Line:
+    """The search for one strategy."""
+
+    def __init__(self, plans: Sequence[Plan], space: Space, trials: int) -> None:
+        self.plans, self.recipe, self._space = plans, plans[0].recipe, space
+        self.trials = trials if space.distributions else 1
+        self.tried: list[tuple[str, float | None]] = []
+        sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=RANDOM_TRIALS)
+        self.search = optuna.create_study(direction="maximize", sampler=sampler)
+        self.search.enqueue_trial(space.defaults)
+
+    def ask(self) -> Iterator[tuple[optuna.Trial, str]]:
+        """The random trials come together, since none depends on another's score."""
+        for number in range(len(self.tried), min(self.trials, max(RANDOM_TRIALS, len(self.tried) + 1))):
+            trial = self.search.ask(self._space.distributions)
+            yield trial, self._space.text(trial.params) if number else self.recipe.text
+
+
 class Search:
     def __init__(self, study: Study, seeds: Sequence[int], asked: Mapping[str, Span], *, probes: bool) -> None:
         self._study, self._seeds, self._asked, self._probes = study, seeds, asked, probes
-        self._folder = study.setting.out / FOLDER
-        self._tracker = Tracker(f"{study.name} (tuning)", self._folder)
+        self._references: list[str] = []
+        self._causes: list[str] = []
 
     def tune(self, recipes: Sequence[Recipe], trials: int) -> list[Tuned]:
         plans = self._study.plan(recipes, self._seeds)
-        return [self._tune([plan for plan in plans if plan.recipe.text == recipe.text], trials) for recipe in recipes]
+        with _optuna_silenced():
+            lines = [self._line([plan for plan in plans if plan.recipe.text == r.text], trials) for r in recipes]
+            while asked := [(line, trial, text) for line in lines for trial, text in line.ask()]:
+                for (line, trial, text), score in zip(asked, self._scores(asked), strict=True):
+                    line.search.tell(trial, score, optuna.trial.TrialState.PRUNED if score is None else None)
+                    line.tried.append((text, score))
+        return [self._tuned(line) for line in lines]
 
-    def _tune(self, plans: Sequence[Plan], trials: int) -> Tuned:
-        recipe, sequence = plans[0].recipe, self._study.sequence(plans[0])
+    def _line(self, plans: Sequence[Plan], trials: int) -> _Line:
+        sequence = self._study.sequence(plans[0])
         if self._probes and not any(probe.validation for probe in sequence.probes):
             raise UserError("no probe has validation rows to tune on. Give them data.validation or limit.validation.")
-        space = Space(recipe, sequence.tasks[0].settings, self._asked)
-        known, references = self._study.known.strategies, [reference.name for reference in sequence.references]
-        tried: list[tuple[str, float | None]] = []
-        with _optuna_silenced():
-            sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=RANDOM_TRIALS)
-            search = optuna.create_study(direction="maximize", sampler=sampler)
-            search.enqueue_trial(space.defaults)
-            for number in range(trials if space.distributions else 1):
-                trial = search.ask(space.distributions)
-                text = space.text(trial.params) if number else recipe.text
-                score = self._score(plans, Recipe.parse(text, known, references))
-                search.tell(trial, score, optuna.trial.TrialState.PRUNED if score is None else None)
-                self._study.setting.reporter.tried(f"trial {number + 1}/{trials}, {text}", score)
-                tried.append((text, score))
-        if not (finished := [(text, score) for text, score in tried if score is not None]):
-            raise UserError(f"every trial of {recipe.text} diverged. Lower the scenario's learning rates.")
-        return Tuned(recipe.text, *max(finished, key=lambda trial: trial[1]), tried, dict(self._study.setting.held_out))
+        self._references = [reference.name for reference in sequence.references]
+        return _Line(plans, Space(plans[0].recipe, sequence.tasks[0].settings, self._asked), trials)
 
-    def _score(self, plans: Sequence[Plan], recipe: Recipe) -> float | None:
-        """The mean over seeds and orders. A trial's checkpoints last only until it has its score."""
-        work = self._folder / "work"
-        setting = replace(
-            self._study.setting, out=work, tracker=self._tracker, reporter=self._study.setting.reporter.brief()
-        )
-        runs = []
-        for plan in plans:
-            own = replace(plan, recipe=recipe.with_defaults(plan.reader.options))
-            sequence = self._study.sequence(own).on_validation(probes=self._probes)
-            runs.append(SequenceRun(setting, sequence, own.order, own.recipe, own.seed))
-        record = self._folder / "trials" / f"{digest([run.key for run in runs])}.json"
-        if not record.exists():
-            scores = []
-            try:
-                while runs:  # each holds a model, which goes with it
-                    metrics = runs.pop(0).execute(recipe.text).metrics
-                    scores.append((metrics["average"] or 0.0) + (metrics["robustness"] or 0.0))
-            except Diverged:
-                scores = []
-            write_json(record, FORMAT, {"strategy": recipe.text, "score": fmean(scores) if scores else None})
-            shutil.rmtree(work, ignore_errors=True)
-        return read_json(record, FORMAT)["score"]
+    def _scores(self, asked: Sequence[tuple[_Line, optuna.Trial, str]]) -> list[float | None]:
+        """Each trial's mean over seeds and orders, or None if one of its runs failed."""
+        study, plans, owners = self._study, [], []
+        for number, (line, _, text) in enumerate(asked):
+            recipe = Recipe.parse(text, study.known.strategies, self._references)
+            plans += [
+                replace(p, recipe=recipe.with_defaults(study.reader(p.order).options), name=text) for p in line.plans
+            ]
+            owners += [number] * len(line.plans)
+        parts: list[list[Any]] = [[] for _ in asked]
+        for position, outcome in study.each(partial(score_on_validation, probes=self._probes), plans):
+            if isinstance(outcome, Failure):
+                if outcome.by_mistake:
+                    raise UserError(str(outcome))
+                study.setting.reporter.failed(outcome.name, outcome.cause)
+                self._causes.append(str(outcome))
+            (line, trial, text), own = asked[owners[position]], parts[owners[position]]
+            own.append(None if isinstance(outcome, Failure) else outcome)
+            if len(own) == len(line.plans):
+                study.setting.reporter.tried(f"trial {trial.number + 1}/{line.trials}, {text}", _mean(own))
+        return list(map(_mean, parts))
+
+    def _tuned(self, line: _Line) -> Tuned:
+        if not (finished := [(text, score) for text, score in line.tried if score is not None]):
+            if self._causes:
+                raise RunsFailed(f"every trial of {line.recipe.text} failed. {self._causes[-1]}")
+            raise UserError(f"every trial of {line.recipe.text} diverged. Lower the scenario's learning rates.")
+        best = max(finished, key=lambda trial: trial[1])
+        return Tuned(line.recipe.text, *best, line.tried, dict(self._study.setting.held_out))
+
+
+def score_on_validation(study: Study, plan: Plan, *, probes: bool) -> float | None:
+    """None if it diverges. A trial's checkpoints last only until it has its score."""
+    setting, folder = study.setting, study.setting.out / FOLDER
+    outbox = replace(setting.outbox, experiment=f"{study.name} (tuning)")
+    setting = replace(setting, outbox=outbox, reporter=setting.reporter.brief())
+    run = SequenceRun(setting, study.sequence(plan).on_validation(probes=probes), plan.order, plan.recipe, plan.seed)
+    run.folder, record = folder / "work" / run.result.key, folder / "trials" / f"{run.result.key}.json"
+    with locked(run.folder):  # two trials may be the same
+        if (kept := team.agreed(lambda: read_if_whole(record, FORMAT))) is None:
+            kept = {"strategy": plan.recipe.text, "score": None}
+            with suppress(Diverged):
+                metrics = run.execute(plan.name).metrics
+                kept["score"] = (metrics["average"] or 0.0) + (metrics["robustness"] or 0.0)
+            team.agreed(lambda: write_checked(record, FORMAT, kept, durable=True))
+        team.agreed(lambda: shutil.rmtree(run.folder / "checkpoints", ignore_errors=True))
+    return kept["score"]
+
+
+def _mean(scores: Sequence[Any]) -> float | None:
+    return None if None in scores else fmean(scores)
 
 
 @contextmanager

@@ -189,7 +189,7 @@ def test_bf16_with_gradient_checkpointing_trains_as_bf16_without(tmp_path, strat
         learner = tiny.learner_for(model, strategy)
         task = tiny.task_for(model, gradient_checkpointing=recompute, **GENERATION)
         learner.learn(task)
-        assert not learner.network._recomputes  # or a model made from this one would recompute through it
+        assert not learner.network.recomputes  # or a model made from this one would recompute through it
         ends.append((learner.changed_weights(), inference.texts(learner, task, task.test)))
     torch.testing.assert_close(ends[0][0], ends[1][0])
     assert ends[0][1] == ends[1][1]

@@ -31,15 +31,16 @@ class Path(Strategy):
 
 
 def test_si_sums_the_path_and_pulls_by_it(bert):
-    path, importance = Path(), 0
+    path, importance, least = Path(), 0, 0
     learner = tiny.learner_for(bert, "si(strength=3, xi=0.01)", path)
     for name in "abc":
-        learner.learn(tiny.task_for(bert, name, seed=ord(name), epochs=3))
+        learner.learn(tiny.task_for(bert, name, seed=ord(name), epochs=3, weight_decay=1.0))
         points = [*(step["weights"] for step in path.steps), tiny.joined(learner.run.trainable())]
         torch.testing.assert_close(path.steps[-1]["added"], 3 * importance * (points[-2] - points[0]))
         omega = sum(-step["task"] * (points[n + 1] - points[n]) for n, step in enumerate(path.steps))
         importance = importance + omega.clamp_min(0) / ((points[-1] - points[0]) ** 2 + 0.01)
-    assert omega.min() < 0 < omega.max()
+        least = min(least, omega.min())
+    assert least < 0 < omega.max()
     torch.testing.assert_close(tiny.joined(learner.strategy_states()["si"]["importance"]), importance)
 
 

@@ -130,6 +130,20 @@ def test_an_image_folder_may_hold_any_mode_and_stray_files(dinov2_folder):
         clforget.check(scenario)
 
 
+def test_a_picture_is_turned_as_its_exif_data_says(dinov2_folder):
+    upright, exif = Image.fromarray(np.arange(28 * 28).reshape(28, 28).astype("uint8")), Image.Exif()
+    exif[0x0112] = 6
+    Path("images/a").mkdir(parents=True)
+    upright.save("images/a/upright.png")
+    upright.rotate(90).save("images/a/turned.png", exif=exif)
+    Path("images/stray.png").write_text("")
+    task = {"kind": "image-classification", "data": {"train": "images", "test": "images"}}
+    scenario = {"model": dinov2_folder, "tasks": [task]}
+    dataset = clforget.benchmark(scenario).train_stream[0].dataset
+    assert dataset[0][0].tolist() == dataset[1][0].tolist()
+    assert "1 files are left out" in clforget.check(scenario)["warnings"][0]
+
+
 def test_deep_and_transparent_images_look_as_a_viewer_shows_them(dinov2_folder):
     drawing = np.zeros((28, 28), dtype=bool)
     drawing[:9] = True

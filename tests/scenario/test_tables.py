@@ -15,6 +15,14 @@ from clforget.scenario.prepared import prepare
 ROWS = [("café, please", "007"), ("NA", "None"), ('she said "no"', "007"), ("a; b", "null")]
 CLEAN = 'text,label\n"café, please",007\nNA,None\n"she said ""no""",007\na; b,null\n'
 TABS = "".join(f"{text}\t{label}\n" for text, label in [("text", "label"), *ROWS])
+EXPECTED_WARNINGS = [
+    "1 of 1 test rows are also training rows",
+    "1 test rows have labels that are not among the training rows: b",
+    "every test row has the label 'b'",
+    "the labels 'a.' and 'a' count as two",
+    "1 rows have the label -1",
+    "25% of the texts are cut at max_length, which is 4",
+]
 
 
 def read(content, name="rows.csv", data=None, **task):
@@ -39,6 +47,8 @@ def read(content, name="rows.csv", data=None, **task):
         CLEAN.replace("text,label", " Text , LABEL"),
         "Tickets, by label\nExported on Monday\n\n" + CLEAN,
         CLEAN.replace("NA,", "text,label\nNA,"),
+        CLEAN.replace("NA,", "TEXT , Label\nNA,"),
+        CLEAN.replace("text,", "ｔｅｘｔ,"),
         CLEAN.encode("utf-8-sig"),
         TABS.encode("utf-16"),
         CLEAN.encode("cp1252"),
@@ -56,6 +66,8 @@ def test_utf_8_is_never_taken_for_something_else(text):
 def test_json_lines_and_parquet_read_the_same():
     lines = "\n".join(json.dumps({"text": text, "label": label}) + "\n" for text, label in ROWS)
     assert read(lines, "rows.jsonl") == ROWS
+    assert read(lines.replace("\n", "\r"), "rows.jsonl") == ROWS
+    assert read(json.dumps([{"text": text, "label": label} for text, label in ROWS], indent=1), "rows.json") == ROWS
     table = datasets.Dataset.from_list([{"text": text, "label": label} for text, label in ROWS])
     table.class_encode_column("label").to_parquet("rows.parquet")
     assert read(None, "rows.parquet") == ROWS
@@ -102,6 +114,8 @@ def test_a_regression_reads_decimal_commas():
         ("text;label\na;1,5\nb;1.234\n", {"kind": "text-regression"}, "row 3: label is '1.234'"),
         ("text,label\na,high\n", {"kind": "text-regression"}, "row 2: label is 'high'"),
         ('{"text": "a", "label": 1}\n{"text"\n', {"name": "rows.jsonl"}, "line 2"),
+        ('{"text": "cut \\ud83d", "label": 1}', {"name": "rows.jsonl"}, "row 1: text holds half of a character"),
+        ("\n", {"name": "rows.jsonl"}, "the file is empty"),
         ("not parquet", {"name": "rows.parquet"}, "not a readable Parquet file"),
     ],
 )
@@ -121,6 +135,23 @@ def test_cells_under_an_unnamed_column_are_counted_in_a_warning():
     Path("rows.csv").write_text("text,label,\nfine,a,\nhello, world,b\nalso fine,a\n")
     report = clforget.check({"model": "m", "tasks": [{"data": {"train": "rows.csv"}}]})
     assert "rows.csv: 1 cells under unnamed columns are ignored; the first is in line 3" in report["warnings"]
+
+
+def test_a_spreadsheets_total_is_no_example():
+    rows = "text,label\na,1\nb,2.5\nTotal,{}\n"
+    assert read(rows.format(3.5), kind="text-regression") == [("a", 1), ("b", 2.5)]
+    assert len(read(rows.format(2), kind="text-regression")) == 3
+
+
+def test_check_says_what_would_spoil_a_result(bert_folder):
+    Path("train.csv").write_text("text,label\nw1,a\nw2 w2 w2,a.\nw3,-1\n")
+    Path("test.csv").write_text("text,label\nw1,b\n")
+    task = {"data": {"train": "train.csv", "test": "test.csv"}, "train": {"max_length": 4}}
+    report = clforget.check({"model": bert_folder, "tasks": [task]})
+    assert report["tasks"][0]["cut"] == 1 / 4
+    for warning, start in zip(report["warnings"], EXPECTED_WARNINGS, strict=True):
+        assert warning.startswith(f"task-1: {start}")
+    assert clforget.check({"model": "no/such-model", "tasks": [task]})["tasks"][0]["cut"] is None
 
 
 def test_a_parquet_file_may_have_columns_of_any_type():

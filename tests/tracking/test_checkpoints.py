@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file
+from outcomes import final_weights
 
 import clforget
 from clforget import Results, Strategy, UserError, hookimpl
@@ -19,12 +19,6 @@ STRATEGIES = [
     "vefa+coai(projector=True)",
     "coai(anchor='previous')",
 ]
-
-
-def final_weights(results):
-    return [
-        load_file(results.folder / "checkpoints" / run.checkpoints[-1] / "weights.safetensors") for run in results.runs
-    ]
 
 
 @pytest.mark.parametrize("heads", ["per-task", "shared"])

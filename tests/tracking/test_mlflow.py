@@ -1,37 +1,19 @@
-import os
 import shutil
-import signal
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
 from pathlib import Path
 
 import pytest
 import torch
 from mlflow import MlflowClient
+from outcomes import assert_logged, series
 
 import clforget
-from clforget import Strategy, UserError, hookimpl
-
-
-def series(client, run, key):
-    return sorted((point.step, point.value) for point in client.get_metric_history(run.mlflow_run_id, key))
-
-
-def assert_logged(client, run):
-    logged = client.get_run(run.mlflow_run_id)
-    assert logged.info.status == "FINISHED"
-    for name, scores in run.scores.items():
-        assert series(client, run, f"score/{name}") == [(i, s) for i, s in enumerate(scores) if s is not None]
-    assert {name: logged.data.metrics.get(name) for name in run.metrics} == run.metrics
-    assert {file.path for file in client.list_artifacts(run.mlflow_run_id)} == {"retention.png", "results.json"}
+from clforget import RunsFailed, Strategy, hookimpl
 
 
 def test_a_run_has_its_parameters_versions_losses_scores_and_plot(scenario, store):
     runs = clforget.run(scenario, strategies="ewc+coai", seeds=[0, 1]).runs
     client = MlflowClient(store)
+    assert {file.path for file in client.list_artifacts(runs[0].mlflow_run_id)} == {"retention.png", "results.json"}
     assert len(client.search_runs([client.get_experiment_by_name(scenario["name"]).experiment_id])) == 2
     for run in runs:
         assert_logged(client, run)
@@ -62,7 +44,7 @@ class Failing(Strategy):
 
 
 def test_a_failed_run_is_marked_and_then_finished_without_repeated_points(scenario, store, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="on purpose"):
+    with monkeypatch.context() as patch, pytest.raises(RunsFailed, match="on purpose"):
         patch.setattr(Failing, "armed", True)
         clforget.run(scenario, strategies="failing", plugins=[Failing])
     client = MlflowClient(store)
@@ -71,6 +53,7 @@ def test_a_failed_run_is_marked_and_then_finished_without_repeated_points(scenar
 
     (run,) = clforget.run(scenario, strategies="failing", plugins=[Failing]).runs
     assert run.mlflow_run_id == failed.info.run_id
+    assert "clforget.cause" not in client.get_run(run.mlflow_run_id).data.tags
     assert_logged(client, run)
 
 
@@ -92,6 +75,7 @@ def test_what_is_trained_anew_is_logged_anew(scenario, store):
     assert_logged(MlflowClient(store), again)
 
 
+@pytest.mark.plots
 def test_any_name_makes_a_key_of_its_own(scenario, store):
     for task, name in zip(
         [*scenario["tasks"], *scenario["probes"]], ["../a: $b^$ [/x]", "../a? $b^$ [/x]", "質問"], strict=True
@@ -101,48 +85,3 @@ def test_any_name_makes_a_key_of_its_own(scenario, store):
     keys = {key for key in MlflowClient(store).get_run(run.mlflow_run_id).data.metrics if key.startswith("score/")}
     assert len(keys) == 3
     assert "score/質問" in keys
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-@pytest.fixture
-def server(tmp_path):
-    port = free_port()
-    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    del environment["MLFLOW_TRACKING_URI"]
-    (tmp_path / "server").mkdir()
-    process = subprocess.Popen(command, cwd=tmp_path / "server", env=environment, start_new_session=True)
-    try:
-        for _ in range(240):
-            try:
-                urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
-                break
-            except OSError:
-                assert process.poll() is None
-                time.sleep(0.5)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
-def test_a_server_gets_the_runs_when_one_is_named(scenario, server, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", server)
-    (run,) = clforget.run(scenario).runs
-    assert_logged(MlflowClient(server), run)
-    assert not Path("mlflow.db").exists()
-
-
-def test_a_server_that_is_down_is_reported_before_training_and_without_its_password(scenario, monkeypatch):
-    with socket.socket() as held:  # bound but not listening, so the port stays ours and refuses
-        held.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{held.getsockname()[1]}")
-        with pytest.raises(UserError, match="MLFLOW_TRACKING_URI") as caught:
-            clforget.run(scenario, out="out")
-    assert "secret" not in str(caught.value)
-    assert not Path("out/checkpoints").exists()

@@ -12,8 +12,8 @@ from clforget.registry import Registry
 from clforget.tasks import KINDS
 from clforget.testing.contract import Trial, replay_obstacles
 from clforget.testing.replaying import obstacles
-from clforget.training.loop import update
 from clforget.training.optimizer import Optimizer
+from clforget.training.update import update
 
 
 @pytest.mark.parametrize("text", ["vefa(max_scale=1)+coai(alignment='kl')", "lora+ewc(separate=True)"])

@@ -1,0 +1,68 @@
+"""Getting a model's files from a folder or the hub, with none of its own code unless the user allows it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from clforget import hub
+from clforget.errors import UserError, first_line
+from clforget.seeding import Stream
+
+_trusted = ContextVar("trusted", default=False)
+
+
+@contextmanager
+def trusting(remote_code: bool) -> Iterator[None]:
+    token = _trusted.set(remote_code)
+    try:
+        yield
+    finally:
+        _trusted.reset(token)
+
+
+def from_pretrained(auto_class: Any, model_id: str, revision: str | None = None, **options: Any) -> Any:
+    """Left unsaid, transformers would ask on the terminal whether to run a model's code."""
+    return auto_class.from_pretrained(model_id, revision=revision, trust_remote_code=_trusted.get(), **options)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Without transformers' progress bars, and its report on a new head."""
+    verbosity, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if bars:
+            transformers.logging.enable_progress_bar()
+
+
+@contextmanager
+def loading(model_id: str) -> Iterator[None]:
+    """Around `from_pretrained`, to make a failure readable."""
+    with nullcontext("") if Path(model_id).is_dir() else hub.reaching() as unreachable:
+        try:
+            with silenced(), Stream("loading").active():  # weights that the checkpoint lacks are the same every time
+                yield
+        except UserError:
+            raise
+        except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error):
+                raise UserError(
+                    f"model {model_id!r} comes with code of its own. If you trust it, give --trust-remote-code."
+                ) from None
+            if unreachable:
+                raise UserError(
+                    f"model {model_id!r} could not be loaded: it is neither a folder nor in the cache, and "
+                    f"{unreachable}, or name a folder with a copy."
+                ) from None
+            raise UserError(
+                f"model {model_id!r} could not be loaded. Check the id or folder, and the network.\n"
+                f"  {first_line(error)}"
+            ) from error

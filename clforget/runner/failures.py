@@ -1,0 +1,58 @@
+"""A run that fails takes no other with it."""
+
+import gc
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from clforget import team
+from clforget.errors import Diverged, Unwritable, UserError, cause_of
+from clforget.tracking.files import safe_name, write_text
+
+T = TypeVar("T")
+
+FOLDER = "failures"
+
+
+@dataclass(frozen=True)
+class Failure:
+    #: The run's.
+    name: str
+    cause: str
+    diverged: bool = False
+    #: Whether the cause lies in the scenario, the data or the arguments.
+    by_mistake: bool = False
+    traceback: Path | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.cause}" + (f" The traceback is in {self.traceback}." if self.traceback else "")
+
+
+def attempt(work: Callable[[], T], name: str, out: Path) -> T | Failure:
+    file = out / FOLDER / f"{safe_name(name)}.txt"
+    try:
+        result = work()
+    except Unwritable:
+        raise
+    except (Exception, SystemExit) as error:
+        diverged, understood = isinstance(error, Diverged), isinstance(error, UserError)
+        if team.size() > 1 and not diverged:  # the other processes may know nothing of it, and would wait
+            raise
+        kept = None if understood else write_text(file, traceback.format_exc())
+        failure = Failure(name, cause_of(error), diverged, understood and not diverged, kept)
+    else:
+        file.unlink(missing_ok=True)
+        return result
+    gc.collect()  # the failed run's model, which the next needs the room of
+    torch.cuda.empty_cache()
+    return failure
+
+
+def summary(failures: Sequence[Failure], planned: int) -> str:
+    if planned == 1:
+        return str(failures[0])
+    return "\n  ".join([f"{len(failures)} of {planned} runs failed.", *map(str, failures)])
