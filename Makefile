@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint benchmark installs
+.PHONY: install demo test lint benchmark gpu installs
 
 install: $(INSTALLED)
 
@@ -27,4 +27,9 @@ installs: install
 	bash .ci/installs
 
 benchmark: install
-	$(BIN)/python benchmarks/against_trainer.py
+	$(BIN)/python benchmarks/speed.py
+
+gpu: install
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA device'"
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/speed.py
