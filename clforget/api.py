@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -109,6 +110,7 @@ def _opened(request: Request, **purpose: Any) -> Iterator[tuple[Study, Courier]]
     request.arguments = replace(request.arguments, **purpose)
     prepared = request.prepare()
 
+    import_module("clforget.scenario.avalanche_bridge")  # now: in a process group, Avalanche imports only on rank 0
     from clforget.tracking.courier import Courier
 
     with ExitStack() as stack:

@@ -8,7 +8,7 @@ from outcomes import assert_logged, final_weights, runs_in, series, written
 from processes import Command, free_port
 
 import clforget
-from clforget import Results
+from clforget import Results, api, team
 
 #: Adam would magnify the rounding in gradients that are zero. The last batch has one example, for two processes.
 TRAIN = {"epochs": 1, "batch_size": 3, "optimizer": "sgd", "lr": 0.05, "head_lr": 0.1}
@@ -16,9 +16,14 @@ LIMIT = {"train": 22, "test": 13}
 
 
 def assert_two_end_as_one(scenario, store, strategies):
-    team = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "WORLD_SIZE": "2",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     arguments = ["run", written(scenario | {"strategies": strategies}), "--out", "two", "--checkpoint-minutes", 0.001]
-    commands = [Command(*arguments, RANK=str(rank), **team) for rank in range(2)]
+    commands = [Command(*arguments, RANK=str(rank), **shared) for rank in range(2)]
     one = clforget.run(scenario | {"name": "alone"}, strategies=strategies, out="one")
     assert [command.wait() for command in commands] == [0, 0], [command.output for command in commands]
     two, client = Results.load("two"), MlflowClient(store)
@@ -31,6 +36,15 @@ def assert_two_end_as_one(scenario, store, strategies):
         torch.testing.assert_close(
             series(client, run, "loss/task"), series(client, same, "loss/task"), atol=1e-4, rtol=0
         )
+
+
+def test_avalanche_is_imported_before_the_processes_join(scenario, monkeypatch):
+    """Its import fails on any rank but the first. The processes below have it already, and would not show that."""
+    order, together = [], team.together
+    monkeypatch.setattr(api, "import_module", order.append)
+    monkeypatch.setattr(team, "together", lambda device: order.append("join") or together(device))
+    clforget.run(scenario, strategies="frozen")
+    assert order == ["clforget.scenario.avalanche_bridge", "join"]
 
 
 def test_classifiers(scenario, store, tmp_path):
