@@ -18,6 +18,9 @@ def tune_process() -> None:
     if platform.libc_ver()[0] == "glibc":
         for threshold in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(threshold, 2**30)
+    # oneDNN keeps code for the last 1,024 shapes, which is up to 1 GB, and batches of text keep bringing new ones.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "256")
 
 
 def usable_cores() -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from clforget import team
 from clforget.errors import Diverged
+from clforget.models.products import quick_products
 from clforget.seeding import Stream, derive_seed
 from clforget.tasks.task import Batch, Example
 from clforget.training import graphs
@@ -143,7 +144,7 @@ class Loop:
             # Shares differ in size, so the streams of what is drawn for them would drift apart.
             self._network.own_stream = Stream(*self._place, self.done, team.rank(), device=self._run.device)
             self._hooks.reseed_steps(*self._place, self.done, device=self._run.device)
-        with self._dropout.active():
+        with self._dropout.active(), quick_products(self._run.device):
             parts = indices.split(self._settings.batch_size)
             batches = [b for part in parts if (b := self.batch([self._examples[index] for index in part.tolist()]))]
             self.optimizer.schedule(self.done)

@@ -13,6 +13,7 @@ from clforget.models.last_block import is_watched
 from clforget.models.network import Network
 from clforget.models.output import Output
 from clforget.models.pretrained import Pretrained
+from clforget.models.products import quick_products
 from clforget.tasks.task import Batch, Example, Task
 from clforget.training import graphs
 
@@ -39,7 +40,8 @@ def in_batches(
     answers: dict[int, Any] = {}
     for start in team.share(range(0, len(order), size)):
         indices = order[start : start + size]
-        answers.update(zip(indices, work([examples[index] for index in indices]), strict=True))
+        with quick_products(network.device):
+            answers.update(zip(indices, work([examples[index] for index in indices]), strict=True))
     answers = team.pooled(answers)
     return [answers[index] for index in range(len(examples))]
 

@@ -17,6 +17,7 @@ from torch.func import functional_call, grad, vmap
 from clforget import team
 from clforget.models.network import Network, precision
 from clforget.models.output import Output
+from clforget.models.products import quick_products
 from clforget.tasks.choice import CHOICE_HEAD
 from clforget.tasks.task import Batch, Example
 from clforget.training import graphs
@@ -50,7 +51,7 @@ def mean_gradient_power(
     training = network.training
     network.eval()
     settings, replayed = examples[0].task.settings, network.replayable and not network.recomputes and team.size() == 1
-    with torch.enable_grad():
+    with torch.enable_grad(), quick_products(network.device):
         if replayed and settings.cuda_graphs and (recorder := graphs.recorder_for(network)):
             add_one = graphs.Replayer(partial(_add_one, network, totals, objective, power), network, recorder)
             for example in examples:
