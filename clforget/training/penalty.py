@@ -37,22 +37,22 @@ def pull_towards(
     for tensors in zip(gradients, weights, anchors, *([importances] if importances else []), strict=True):
         whole = torch.atleast_1d(torch.broadcast_tensors(*tensors))
         if importances and (few := _few_rows(tensors[3], tensors[1])) is not None:
-            pulled, distance = _pull(*(tensor.index_select(0, few) for tensor in whole[1:]))
-            whole[0].index_add_(0, few, pulled, alpha=scale)
-            distances.append(distance)
+            picked = [tensor.index_select(0, few) for tensor in whole]
+            distances.append(_pull(scale, *picked))
+            whole[0].index_copy_(0, few, picked[0])
             continue
         rows = max(1, PIECE // whole[0][0].numel())
-        for gradient, *pieces in zip(*(tensor.split(rows) for tensor in whole), strict=True):
-            pulled, distance = _pull(*pieces)
-            gradient.add_(pulled, alpha=scale)
-            distances.append(distance)
+        distances += [_pull(scale, *pieces) for pieces in zip(*(tensor.split(rows) for tensor in whole), strict=True)]
     return torch.stack(distances).sum()
 
 
-def _pull(weight: Tensor, anchor: Tensor, importance: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def _pull(scale: float, gradient: Tensor, weight: Tensor, anchor: Tensor, importance: Tensor | None = None) -> Tensor:
     moved = weight - anchor
-    pulled = moved if importance is None else moved * importance
-    return pulled, moved.flatten().to(pulled.dtype) @ pulled.flatten()
+    if importance is None:
+        gradient.add_(moved, alpha=scale)
+        return moved.flatten() @ moved.flatten()
+    gradient.addcmul_(moved, importance, value=scale)
+    return moved.mul_(moved).flatten() @ importance.flatten().to(moved.dtype)
 
 
 def _few_rows(importance: Tensor, weight: Tensor) -> Tensor | None:
