@@ -30,6 +30,8 @@ class ImageFamily(Family):
     #: From the last hidden state to what the head reads.
     pool: Callable[[Tensor], Tensor] = lambda hidden: hidden[:, 0]
     arguments: tuple[tuple[str, Any], ...] = ()
+    #: Where the head reads the class token alone: the path of the blocks in the base model.
+    blocks: str | None = None
 
 
 def _class_token_and_mean_patch(hidden: Tensor) -> Tensor:
@@ -52,7 +54,7 @@ TEXT_FAMILIES = {
 }
 
 IMAGE_FAMILIES = {
-    "vit": ImageFamily(arguments=(("interpolate_pos_encoding", True),)),
+    "vit": ImageFamily(arguments=(("interpolate_pos_encoding", True),), blocks="layers"),
     "dinov2": ImageFamily(pool=_class_token_and_mean_patch),
     "resnet": ImageFamily(output="classifier.1", pool=lambda hidden: hidden.mean((2, 3))),
 }

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from clforget.errors import UserError
 from clforget.models.families import IMAGE_FAMILIES
 from clforget.models.fetching import from_pretrained, loading
+from clforget.models.last_block import only_at_class_token
 from clforget.models.pretrained import Reading
 from clforget.models.stock import StockModel, family_of, load_stock
 from clforget.tasks.task import Task
@@ -36,7 +37,8 @@ class ImageModel(StockModel):
         return {"pixel_values": torch.stack(list(inputs))}
 
     def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> Reading:
-        outputs = backbone(**inputs, **dict(self._family.arguments), return_dict=True)
+        with only_at_class_token(backbone, self._family.blocks):
+            outputs = backbone(**inputs, **dict(self._family.arguments), return_dict=True)
         return Reading(self._family.pool(outputs.last_hidden_state))
 
 

@@ -39,7 +39,20 @@ def only_where_read(trunk: Any, inputs: dict[str, Tensor]) -> Iterator[None]:
     if tail is None or block is None or is_watched(block) or sum(map(len, read)) > MOST_READ * len(inputs["slots"]):
         yield
         return
-    shortcut = partial(_picking, block.get_submodule(tail.first), block.get_submodule(tail.last), inputs)
+    with _taking(partial(_picking, block.get_submodule(tail.first), block.get_submodule(tail.last), inputs)):
+        yield
+
+
+def only_at_class_token(trunk: Any, blocks: str | None) -> AbstractContextManager[None]:
+    """A block for one pass of an image model, whose last hidden state is right at the first token alone."""
+    if blocks is None or is_watched(block := trunk.get_submodule(blocks)[-1]):
+        return nullcontext()
+    # Adding the residual spreads the one token's answer over them all.
+    return _taking(partial(block.mlp.register_forward_pre_hook, lambda _, arguments: arguments[0][:, :1]))
+
+
+@contextmanager
+def _taking(shortcut: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
     token = in_force.set(shortcut)
     try:
         with shortcut():

@@ -46,6 +46,22 @@ def test_the_last_block_runs_only_where_it_is_read(tmp_path, family, kind, monke
     assert rows[2] == batch.inputs["input_ids"].numel()
 
 
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_a_vits_last_block_ends_at_the_class_token(tmp_path, recomputed, monkeypatch):
+    model = tiny.load(tmp_path, "vit")
+    learner, task = tiny.learner_for(model), tiny.task_for(model)
+    learner.begin(task)
+    learner.network.train().set_gradient_checkpointing(recomputed)
+    last, tokens = learner.network.backbone.layers[-1].mlp, []
+    forward, batch = last.forward, learner.network.collate(task.train)
+    monkeypatch.setattr(last, "forward", lambda x: tokens.append(x.shape[1]) or forward(x))
+    short = loss_and_gradient(learner, batch)
+    with last.register_forward_hook(lambda *_: None):
+        plain = loss_and_gradient(learner, batch)
+    torch.testing.assert_close(short, plain)
+    assert tokens == ([1, 1, 5, 5] if recomputed else [1, 5])
+
+
 @pytest.mark.parametrize(
     ("family", "kind"),
     [("gpt2", "text-generation"), ("llama", "multiple-choice"), ("masked bert", "language-modeling")],
