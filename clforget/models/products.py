@@ -58,17 +58,17 @@ def _registered() -> torch.library.Library:
 
 
 def _gains(left: Tensor, right: Tensor) -> bool:
-    """A transposed `left`, as in a weight's gradient, would have to be copied first."""
+    """A transposed `left`, as in a weight's gradient, is copied first, which pays if the product is larger."""
     return (
         _wanted.get()
         and left.ndim == right.ndim == 2
         and left.shape[0] * right.numel() >= SMALLEST
         and left.shape[1] == right.shape[0]
         and left.dtype == right.dtype == torch.float32
-        and left.is_contiguous()
+        and (left.is_contiguous() or left.shape[1] <= right.shape[1])
         and (right.is_contiguous() or right.T.is_contiguous())
     )
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(left.contiguous(), right.T, bias, "none", [], "")
