@@ -1,5 +1,6 @@
 """On real Dask clusters, against one process."""
 
+import multiprocessing
 import os
 import signal
 from contextlib import ExitStack
@@ -97,6 +98,29 @@ def test_a_run_that_kills_every_worker_fails_alone(scenario, store):
         clforget.run(scenario, strategies=["noting", "frozen"], plugins="deadly.py", workers=2)
     assert [run.strategy for run in caught.value.results.runs] == ["frozen"]
     assert sorted(run.info.status for run in runs_in(MlflowClient(store), scenario["name"])) == ["FAILED", "FINISHED"]
+
+
+def test_a_scheduler_that_dies_is_named(scenario, monkeypatch):
+    port, local = free_port(), ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    submit = workers.Workers._submit
+
+    def submit_and_kill(*arguments):
+        future = submit(*arguments)
+        scheduler.signal(signal.SIGKILL)
+        return future
+
+    monkeypatch.setattr(workers.Workers, "_submit", submit_and_kill)
+    monkeypatch.setattr(workers, "SECONDS_TO_CONNECT", 2)
+    with Command("--port", port, *local, main="distributed.cli.dask_scheduler:main") as scheduler:
+        wait_until(lambda: listens(port))
+        with pytest.raises(UserError, match="scheduler is gone"):
+            clforget.run(scenario, cluster=f"tcp://127.0.0.1:{port}")
+
+
+def test_a_script_that_a_worker_runs_again_is_told_to_guard_its_call(scenario, monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "_inheriting", True, raising=False)  # as spawn sets it
+    with pytest.raises(UserError, match="if __name__"):
+        clforget.run(scenario, workers=2)
 
 
 def test_a_scheduler_that_is_not_there_is_named(scenario, monkeypatch):

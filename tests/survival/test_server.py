@@ -83,3 +83,15 @@ def test_a_uri_that_can_never_work_is_reported_before_training_and_without_its_p
     done = cli("run", written(scenario), "--out", "out")
     assert (done.status, "MLFLOW_TRACKING_URI" in done.err, "hunter2" in done.err + done.out) == (2, True, False)
     assert not Path("out/checkpoints").exists()
+
+
+def test_files_that_the_store_cannot_take_go_with_a_later_command(scenario, store):
+    client = MlflowClient(store)
+    client.create_experiment(scenario["name"], str(Path("blocked/artifacts").resolve()))
+    Path("blocked").touch()  # a file, where a folder is needed
+    (run,) = clforget.run(scenario, out="out").runs
+    assert client.get_run(run.mlflow_run_id).info.status == "FINISHED"
+    Path("blocked").unlink()
+    assert client.list_artifacts(run.mlflow_run_id) == []
+    clforget.report("out")
+    assert_logged(client, run)
