@@ -29,7 +29,7 @@ from clforget.training.learner import Learner, TaskRecord
 log = logging.getLogger(__name__)
 
 #: Part of every key. Raise it when a change to the framework alters what training or scoring computes.
-COMPUTATION = 2
+COMPUTATION = 3
 INSIDE = "inside-"
 
 
