@@ -60,8 +60,9 @@ def cause_of(error: BaseException) -> str:
         return str(error)
     said = ": ".join(filter(None, [type(error).__name__, str(error).strip().partition("\n")[0]]))
     if isinstance(error, MemoryError) or re.search(r"out of memory|(can't|cannot) allocate memory", said, re.I):
+        graphs = " CUDA graphs can double a step's memory, so first try train.cuda_graphs=false." * ("CUDA" in said)
         return (
-            f"out of memory ({said:.300}). "
+            f"out of memory ({said:.300}).{graphs} "
             "Lower train.batch_size and raise train.accumulate, or set train.gradient_checkpointing."
         )
     return " ".join([said.removesuffix(".") + ".", *getattr(error, "__notes__", [])])

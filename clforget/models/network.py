@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.stateless import _reparametrize_module
 
 from clforget.errors import UserError
-from clforget.models import dropout, last_block
+from clforget.models import attention, dropout, last_block
 from clforget.models.collating import collate
 from clforget.models.head import VALUE, Head
 from clforget.models.output import Answer, Output
@@ -126,8 +126,12 @@ class Network(nn.Module):
     def _dropout(self) -> AbstractContextManager[Any]:
         return dropout.QuickDropout() if self._quick_dropout and self.backbone.training else nullcontext()
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, self.mixed_precision, cache_enabled=False)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """The backbone's precision, and its kernels for attention."""
+        casting = torch.autocast(self.device.type, torch.bfloat16, self.mixed_precision, cache_enabled=False)
+        with casting, attention.without_cudnn():
+            yield
 
     @contextmanager
     def without_dropout(self) -> Iterator[None]:
@@ -208,7 +212,7 @@ class Network(nn.Module):
     def _recomputation(self) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
         """A layer is recomputed after `functional_call` has returned, and must see the same weights again."""
         weights = partial(self.substituted, self._substitutes)
-        return nullcontext(), _Again(weights, last_block.in_force.get(), self._dropout)
+        return nullcontext(), _Again(weights, last_block.in_force.get(), self._dropout, attention.without_cudnn)
 
     def _first_names(self) -> dict[str, str]:
         firsts: dict[int, str] = {}

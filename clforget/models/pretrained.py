@@ -47,7 +47,7 @@ class Pretrained(ABC):
     missing: Sequence[str] = ()
     #: The parts of the backbone that follow its last hidden state, where no adapter goes.
     head_paths: tuple[str, ...] = ()
-    #: Its forward pass is known to keep nothing in Python from one call to the next.
+    #: Its forward pass is known to keep nothing in Python from one call to the next, and to copy nothing from there.
     replayable = True
 
     def trained_further(self, backbone: nn.Module, head: Head | None, fingerprint: str) -> "Pretrained":

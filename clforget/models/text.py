@@ -34,6 +34,7 @@ class TextModel(StockModel, TokenModel):
         self._first_position = self._padding_id + 1 if family.positions_follow_padding else 0
         self._most_tokens = config.max_position_embeddings - self._first_position
         self._has_token_types = getattr(config, "type_vocab_size", 0) > 0
+        self.replayable = getattr(config, "position_buckets", 0) <= 0  # DeBERTa makes their bounds on the host
         self.packs = family.packs and self._packing_is_exact()
 
     @classmethod

@@ -3,6 +3,8 @@
 import logging
 import random
 import warnings
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -42,9 +44,10 @@ class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool: Any = None
+        self._side = _lend_side_stream(self, device)
 
     def eagerly(self, work: Callable[[], Outputs]) -> Outputs:
-        with _on_side_stream(self._device):
+        with _working_on(self._side):
             return work()
 
     def capture(self, work: Callable[[], Outputs], streams: Sequence[Stream]) -> tuple[Callable[[], None], Outputs]:
@@ -52,7 +55,7 @@ class CudaGraphs:
         if self._pool is None:
             torch.cuda.empty_cache()  # nothing else frees the pools of earlier tasks' graphs
             self._pool = torch.cuda.graph_pool_handle()
-        with _on_side_stream(self._device):
+        with _working_on(self._side):
             graph: Any = torch.cuda.CUDAGraph()
             with warnings.catch_warnings(action="ignore"):  # later releases find the generators by themselves
                 for stream in streams if hasattr(graph, "register_generator_state") else ():
@@ -155,18 +158,26 @@ class _CaptureRules(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-_SIDE_STREAMS: dict[torch.device, torch.cuda.Stream] = {}
+_idle_streams: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
+
+
+def _lend_side_stream(owner: CudaGraphs, device: torch.device) -> torch.cuda.Stream:
+    """The default stream cannot be captured. Others are used again, since cuBLAS keeps a workspace for each.
+
+    But one has a single owner at a time: a graph's end frees that workspace, under all graphs of its stream.
+    """
+    idle = _idle_streams[device]
+    side = idle.pop() if idle else torch.cuda.Stream(device)
+    weakref.finalize(owner, idle.append, side)
+    return side
 
 
 @contextmanager
-def _on_side_stream(device: torch.device) -> Iterator[None]:
-    """The default stream cannot be captured. There is one other, since cuBLAS keeps a workspace for each."""
-    if device not in _SIDE_STREAMS:
-        _SIDE_STREAMS[device] = torch.cuda.Stream(device)
-    side, main = _SIDE_STREAMS[device], torch.cuda.current_stream(device)
+def _working_on(side: torch.cuda.Stream) -> Iterator[None]:
+    main = torch.cuda.current_stream(side.device)
     side.wait_stream(main)
     try:
-        with torch.cuda.device(device), torch.cuda.stream(side):
+        with torch.cuda.device(side.device), torch.cuda.stream(side):
             yield
     finally:
         main.wait_stream(side)

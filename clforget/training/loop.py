@@ -128,7 +128,7 @@ class Loop:
         if not self._settings.cuda_graphs or (recorder := graphs.recorder_for(self._network)) is None:
             return work
         obstacles = [f"{part.name} is not replayable" for part in self._hooks.strategies if not part.replayable]
-        obstacles += ["the model is a plain nn.Module"] * (not self._network.pretrained.replayable)
+        obstacles += ["the model is not replayable"] * (not self._network.pretrained.replayable)
         if self._settings.accumulate > 1 and self._run.tasks[-1].kind.per_token:
             obstacles.append("each accumulated micro-batch has its own weight")
         obstacles += ["gradient_checkpointing is on"] * self._settings.gradient_checkpointing

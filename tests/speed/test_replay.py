@@ -79,6 +79,28 @@ def test_frozen_weights_that_are_cast_once_give_what_autocast_gives(device, capt
     assert captures
 
 
+def test_validation_is_replayed_between_replayed_epochs(device, captures, monkeypatch, bert):
+    ends = []
+    for most in (graphs.MOST_GRAPHS, 0):
+        monkeypatch.setattr(graphs, "MOST_GRAPHS", most)
+        learner = learner_on(device, bert, "naive")
+        task = tiny.task_for(bert, count=8, batch_size=2, epochs=3, patience=3, optimizer="sgd")
+        task.validation = task.test * 8
+        record = learner.learn(
+            task, validate=lambda t, of=learner: inference.log_likelihoods(of, t, t.validation).mean()
+        )
+        ends.append((record.validation, tiny.weights_of(learner)))
+    assert len(captures) >= 1 + 3
+    torch.testing.assert_close(*ends, atol=0 if device == "cpu" else 2e-3, rtol=0 if device == "cpu" else 2e-2)
+
+
+def test_a_model_that_copies_from_the_host_is_not_captured(device, captures, tmp_path, caplog):
+    model = tiny.load(tmp_path, "deberta-v2", position_buckets=8)
+    learner_on(device, model, "ewc(samples=4)").learn(tiny.task_for(model))
+    assert (captures, caplog.text.count("eagerly")) == ([], 1)
+    assert "the model is not replayable" in caplog.text
+
+
 @pytest.mark.parametrize(("claims", "message"), [(False, "curious is not replayable"), (True, "could not be captured")])
 def test_a_plugin_that_reads_its_loss_is_still_right(device, captures, monkeypatch, bert, caplog, claims, message):
     class Curious(Strategy):
