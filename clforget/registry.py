@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
@@ -56,10 +56,7 @@ class Registry:
         self.metrics: Shelf[Metric] = Shelf("metric", self.problems, METRICS)
         self.kinds: Shelf[TaskKind] = Shelf("kind", self.problems, KINDS)
         self.sources: Shelf[type[Source]] = Shelf("source", self.problems)
-        # Ours come first, so that no installed package can take one of their names.
-        packages = [(entry.dist.name if entry.dist else entry.module, entry) for entry in entry_points(group=PROJECT)]
-        for package, entry in sorted(packages if installed else [], key=lambda pair: (pair[0] != PROJECT, pair[0])):
-            origin = BUILT_IN if package == PROJECT else f"{package} {entry.dist.version if entry.dist else ''}"
+        for origin, entry in _installed() if installed else []:
             with self._reporting(f"{entry.name} ({origin})"):
                 self._add(entry.load(), origin, f"{entry.name} ({origin})", asked_for=False)
         for plugin in as_list(plugins):
@@ -122,6 +119,16 @@ class Registry:
         if isinstance(item, TaskKind):
             return self.kinds, conformance.check_kind
         raise UserError(f"{item!r:.80} is not a subclass of Strategy or Source, nor an instance of Metric or TaskKind.")
+
+
+def _installed() -> list[tuple[str, EntryPoint]]:
+    """Each entry point with its origin. Ours come first, so that no other package can take one of their names."""
+    entries = entry_points(group=PROJECT)
+    # A package's name is parsed anew at each use, along with its README.
+    names = {package: package.name for package in {entry.dist for entry in entries} if package}
+    origins = {package: BUILT_IN if name == PROJECT else f"{name} {package.version}" for package, name in names.items()}
+    found = [(origins[entry.dist] if entry.dist else entry.module, entry) for entry in entries]
+    return sorted(found, key=lambda pair: (pair[0] != BUILT_IN, pair[0]))
 
 
 def as_list(plugins: Iterable[Plugin] | Any) -> list[Plugin]:

@@ -2,6 +2,7 @@
 
 import csv
 import random
+from functools import cache
 
 import torch
 import transformers
@@ -196,10 +197,14 @@ def task_for(model, name="a", *, count=12, labels=("x", "y", "z"), head=None, se
     return task
 
 
+@cache
+def _strategies():
+    return Registry().strategies
+
+
 def learner_for(model, text="naive", *extra, seed=0, device=CPU, references=()):
     """Without `Recipe`, which needs pydantic: the tests of the loop also run where only torch is installed."""
-    known = Registry().strategies
-    strategies = [known[name](**options) for name, options in parse_calls(text)]
+    strategies = [_strategies()[name](**options) for name, options in parse_calls(text)]
     return Learner(model, [*strategies, *extra], seed, device, references)
 
 
