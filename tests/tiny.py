@@ -202,10 +202,13 @@ def _strategies():
     return Registry().strategies
 
 
-def learner_for(model, text="naive", *extra, seed=0, device=CPU, references=()):
+def strategies_for(text):
     """Without `Recipe`, which needs pydantic: the tests of the loop also run where only torch is installed."""
-    strategies = [_strategies()[name](**options) for name, options in parse_calls(text)]
-    return Learner(model, [*strategies, *extra], seed, device, references)
+    return [_strategies()[name](**options) for name, options in parse_calls(text)]
+
+
+def learner_for(model, text="naive", *extra, seed=0, device=CPU, references=()):
+    return Learner(model, [*strategies_for(text), *extra], seed, device, references)
 
 
 def weights_of(learner):

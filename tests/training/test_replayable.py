@@ -7,8 +7,6 @@ from functools import partial
 import pytest
 import tiny
 
-from clforget.calls import parse_calls
-from clforget.registry import Registry
 from clforget.tasks import KINDS
 from clforget.testing.contract import Trial, replay_obstacles
 from clforget.testing.replaying import obstacles
@@ -19,7 +17,7 @@ from clforget.training.update import update
 @pytest.mark.parametrize("text", ["vefa(max_scale=1)+coai(alignment='kl')", "lora+ewc(separate=True)"])
 def test_combinations_with_other_options_are_replayable(text):
     """The contract tries each strategy alone, at its defaults."""
-    parts = [Registry().strategies[name](**options) for name, options in parse_calls(text)]
+    parts = tiny.strategies_for(text)
     assert replay_obstacles(Trial(parts, KINDS["text-classification"], 2, "per-task", {})) == []
 
 
