@@ -151,11 +151,12 @@ def _add_layer(totals: Totals, call: _LayerCall, output_gradient: Tensor, power:
     if type(call.layer) is nn.Embedding:
         rows, gradients = _embedding_gradients(call.layer, call.args[0], output_gradient)
         totals[call.layer.weight].index_add_(0, rows, gradients.abs_().pow_(power))  # type: ignore[index]
-        return
-    formulas: dict[type, Any] = {nn.Linear: _linear_gradients, nn.LayerNorm: _norm_gradients}
-    formula = formulas.get(type(call.layer), _any_gradients)
-    for weight, gradients in formula(totals, call, output_gradient):
-        _add_powers(totals[weight], gradients, power)
+    elif type(call.layer) is nn.Linear:
+        _add_linear(totals, call, output_gradient, power)
+    else:
+        formula = _norm_gradients if type(call.layer) is nn.LayerNorm else _any_gradients
+        for weight, gradients in formula(totals, call, output_gradient):
+            _add_powers(totals[weight], gradients, power)
 
 
 def _add_powers(total: Tensor, gradients: Tensor, power: float) -> None:
@@ -165,21 +166,31 @@ def _add_powers(total: Tensor, gradients: Tensor, power: float) -> None:
         total += (gradients.square() if power == 2 else gradients.abs().pow_(power)).sum(0)
 
 
-def _linear_gradients(totals: Totals, call: _LayerCall, output_gradient: Tensor) -> Iterator[tuple[Any, Tensor]]:
+def _add_linear(totals: Totals, call: _LayerCall, output_gradient: Tensor, power: float) -> None:
     layer: Any = call.layer
     inputs = call.args[0].float().reshape(len(output_gradient), -1, layer.in_features)
     outputs = output_gradient.reshape(len(output_gradient), -1, layer.out_features)
     if layer.weight in totals:
-        size = max(1, NUMBERS_AT_ONCE[inputs.device.type] // layer.weight.numel())
-        if size > 1:
-            yield from ((layer.weight, g.mT @ x) for x, g in zip(inputs.split(size), outputs.split(size), strict=True))
-        else:  # mm uses more cores than bmm, and one block for all stays in the cache
-            block = inputs.new_empty(1, *layer.weight.shape)
-            for x, g in zip(inputs, outputs.mT, strict=True):
-                torch.mm(g, x, out=block[0])
-                yield layer.weight, block
+        _add_products(totals[layer.weight], outputs, inputs, power)
     if layer.bias in totals:
-        yield layer.bias, outputs.sum(1)
+        _add_powers(totals[layer.bias], outputs.sum(1), power)
+
+
+def _add_products(total: Tensor, lefts: Tensor, rights: Tensor, power: float) -> None:
+    """Add the powers of `left.T @ right` for each example."""
+    size = NUMBERS_AT_ONCE[total.device.type] // total.numel()
+    if size > 1:
+        for left, right in zip(lefts.split(size), rights.split(size), strict=True):
+            _add_powers(total, left.mT @ right, power)
+    elif total.shape[0] < total.shape[1]:  # a wide matrix takes up to twice as long as its transpose
+        tall = total.new_zeros(total.T.shape)
+        _add_products(tall, rights, lefts, power)
+        total += tall.T
+    else:  # mm uses more cores than bmm, and one block for all stays in the cache
+        block = total.new_empty(1, *total.shape, dtype=rights.dtype)
+        for left, right in zip(lefts, rights, strict=True):
+            torch.mm(left.T, right, out=block[0])
+            _add_powers(total, block, power)
 
 
 def _norm_gradients(totals: Totals, call: _LayerCall, output_gradient: Tensor) -> Iterator[tuple[Any, Tensor]]:
