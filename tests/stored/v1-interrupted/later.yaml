@@ -1,0 +1,7 @@
+name: interrupted
+model: model
+train: {epochs: 3, batch_size: 8, head_lr: 2.0e-2}
+tasks:
+  - {name: first, data: {train: first.csv}}
+  - {name: second, data: {train: second.csv}}
+  - {name: third, data: {train: third.csv}}
