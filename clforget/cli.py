@@ -162,7 +162,7 @@ def report(folder: Folder, baseline: Baseline = None) -> None:
 @app.command()
 def export(
     folder: Folder,
-    to: Annotated[Path, typer.Option(help="A new folder, or an earlier export to replace.")],
+    to: Annotated[Path, typer.Option(help="A new or empty folder.")],
     strategy: Annotated[str | None, typer.Option("--strategy", "-s", help="Needed if several ran.")] = None,
     task: Annotated[str | None, typer.Option(help="Whose head the model gets; the last by default.")] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write a PEFT adapter.")] = False,
@@ -171,6 +171,7 @@ def export(
     after: After = None,
     register: Annotated[str | None, typer.Option(metavar="NAME", help="Log it to MLflow's registry too.")] = None,
     model: Annotated[str | None, typer.Option(help="Where the model as it came is, if it has moved.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in --to.")] = False,
     plugins: Plugins = None,
     trust_remote_code: Trust = False,
 ) -> None:
@@ -186,6 +187,7 @@ def export(
         after=after,
         register=register,
         model=model,
+        overwrite=overwrite,
         trust_remote_code=trust_remote_code,
         plugins=plugins or (),
     )

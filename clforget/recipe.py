@@ -6,9 +6,11 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from clforget.calls import parse_calls
+from clforget.code_hashing import behaviour_of
 from clforget.conformance import RESERVED_NAME, check_combination
 from clforget.errors import UserError, unknown, within
 from clforget.hashing import digest
+from clforget.migrations import FORMAT_1_CODE
 from clforget.registry import Shelf
 from clforget.strategy import Strategy
 from clforget.tasks.settings import TrainSettings
@@ -68,4 +70,15 @@ class Recipe:
 
     def fingerprint(self) -> str:
         """Changes with the parts' order, options and code, but not with the way the text is spelt."""
-        return digest(list(self.options().items()), [strategy._code() for strategy, _ in self.parts])
+        return digest(list(self.options().items()), [strategy_code(strategy) for strategy, _ in self.parts])
+
+
+def strategy_code(strategy: type[Strategy]) -> list[str]:
+    """What stands for the code of the class and of each of its bases."""
+
+    def code_of(base: type) -> str:
+        if (version := vars(base).get("checkpoint_version")) is None:
+            return vars(base)["_files"] or behaviour_of(base)  # in a notebook, a helper may have been defined again
+        return FORMAT_1_CODE.get((base.__module__, version)) or f"{base.__qualname__} {version}"
+
+    return [code_of(base) for base in strategy.__mro__ if "_files" in vars(base)]

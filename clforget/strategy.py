@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, dataclass_transform
 
-from clforget.code_hashing import behaviour_of, files_of
+from clforget.code_hashing import files_of
 from clforget.hookspecs import STRATEGY_HOOKS
 
 
@@ -29,17 +29,17 @@ class Strategy:
     #: What it adds to a layer is linear, starts as no change, and so can be folded into the layer's weight.
     mergeable: ClassVar[bool] = True
 
+    #: It trains on earlier tasks' rows again, so they count as data that it keeps.
+    rereads_tasks: ClassVar[bool] = False
+    #: If set, its checkpoints go by this number and not by its source. Raise it when its results change.
+    checkpoint_version: ClassVar[int | None] = None
+
     _files: ClassVar[str | None]
 
     def __init_subclass__(cls) -> None:
         # Hashed now, since the file may be edited while this version of it is still training.
         cls._files = files_of(cls)
         dataclass(cls, eq=False, kw_only=True)  # pluggy needs instances to be hashable
-
-    @classmethod
-    def _code(cls) -> list[str]:
-        """In a notebook, a helper may be defined again after the class was."""
-        return [vars(base)["_files"] or behaviour_of(base) for base in cls.__mro__ if "_files" in vars(base)]
 
     @property
     def references(self) -> Sequence[str]:

@@ -17,6 +17,8 @@ SHARES: list[Callable[[Example], Hashable]] = [
 
 
 class Remembering(Strategy):
+    checkpoint_version = 1
+
     size: int = option(500, "examples kept, over all tasks", at_least=1)
 
     @hookimpl

@@ -38,6 +38,7 @@ class Adapter(Strategy):
     """Train a small network after each attention and feed-forward part of a frozen model."""
 
     name = "adapter"
+    checkpoint_version = 1
     replayable = True
     selects_weights = True
     mergeable = False

@@ -17,6 +17,7 @@ class AGEM(Remembering):
     """Keep a few examples of earlier tasks, and take out of the gradient what would raise their loss."""
 
     name = "agem"
+    checkpoint_version = 1
     replayable = True
 
     samples: int = option(

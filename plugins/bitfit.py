@@ -9,6 +9,7 @@ class BitFit(Strategy):
     """Train the biases alone."""
 
     name = "bitfit"
+    checkpoint_version = 1
     replayable = True
     selects_weights = True
 

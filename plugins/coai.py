@@ -24,6 +24,7 @@ class CoAi(Strategy):
     """Align the model with a perturbed copy of itself that stays near the pre-trained weights."""
 
     name = "coai"
+    checkpoint_version = 1
     replayable = True
 
     epsilon: float = option(0.1, "ε, the length of the perturbation; 0 is the control", at_least=0, search=(0.01, 1))

@@ -18,6 +18,7 @@ class EWC(Strategy):
     """Hold each weight near its earlier value, as firmly as earlier tasks depend on it."""
 
     name = "ewc"
+    checkpoint_version = 1
     replayable = True
     anchored = True
 

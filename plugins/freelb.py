@@ -16,6 +16,7 @@ class FreeLB(Strategy):
     """Train on embeddings that are moved, step by step, to raise the loss."""
 
     name = "freelb"
+    checkpoint_version = 1
     replayable = True
 
     steps: int = option(3, "K, the number of passes", at_least=1)

@@ -9,6 +9,7 @@ class Frozen(Strategy):
     """Train the heads alone."""
 
     name = "frozen"
+    checkpoint_version = 1
     replayable = True
     selects_weights = True
 

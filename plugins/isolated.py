@@ -14,6 +14,7 @@ class Isolated(LoRA):
     """Keep one low-rank update for each task, and score each task with its own."""
 
     name = "isolated"
+    checkpoint_version = 1
     resets_weights = True
 
     @hookimpl

@@ -9,8 +9,10 @@ class Joint(Strategy):
     """At each task, start again from the model as it came and train on all tasks so far."""
 
     name = "joint"
+    checkpoint_version = 1
     replayable = True
     resets_weights = True
+    rereads_tasks = True
 
     @hookimpl
     def before_task(self, run: Run) -> None:

@@ -9,6 +9,7 @@ class L2SP(Strategy):
     """Hold every weight alike near the model as it came."""
 
     name = "l2sp"
+    checkpoint_version = 1
     replayable = True
     anchored = True
 

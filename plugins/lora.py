@@ -15,6 +15,7 @@ class LoRA(Strategy):
     """Train a low-rank update of frozen layers."""
 
     name = "lora"
+    checkpoint_version = 1
     replayable = True
     selects_weights = True
 

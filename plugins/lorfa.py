@@ -25,6 +25,7 @@ class LoRFA(Strategy):
     """Train a low-rank mixing of frozen layers' input features."""
 
     name = "lorfa"
+    checkpoint_version = 1
     replayable = True
     selects_weights = True
 

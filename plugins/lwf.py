@@ -18,6 +18,7 @@ class LwF(Strategy):
     """Keep the earlier heads' answers to the new inputs as the previous model gave them."""
 
     name = "lwf"
+    checkpoint_version = 1
     replayable = True
     anchored = True
 

@@ -16,6 +16,7 @@ class MAS(Strategy):
     """Hold each weight near its earlier value, as firmly as earlier tasks' outputs depend on it."""
 
     name = "mas"
+    checkpoint_version = 1
     replayable = True
     anchored = True
 

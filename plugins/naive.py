@@ -9,6 +9,7 @@ class Naive(Strategy):
     """Train all weights, and do nothing about forgetting."""
 
     name = "naive"
+    checkpoint_version = 1
     replayable = True
 
 

@@ -25,6 +25,7 @@ class Nullspace(Strategy):
     """Train low-rank updates that avoid what earlier tasks use, and merge them. It keeps no examples."""
 
     name = "nullspace"
+    checkpoint_version = 1
     replayable = True
     selects_weights = True
     resets_weights = True

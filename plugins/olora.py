@@ -19,6 +19,7 @@ class OLoRA(LoRA):
     """Give each task a new low-rank update, whose inputs are orthogonal to the earlier ones'."""
 
     name = "olora"
+    checkpoint_version = 1
     resets_weights = True
 
     alpha: float = option(32.0, "each update is scaled by alpha / rank", above=0)

@@ -17,6 +17,7 @@ class R3F(Strategy):
     """Keep the answers the same under small noise on the embeddings."""
 
     name = "r3f"
+    checkpoint_version = 1
     replayable = True
 
     strength: float = option(1.0, "λ", at_least=0, search=(0.1, 10))

@@ -21,6 +21,7 @@ class RanPAC(Strategy):
     """Train on the first task alone, and solve every head in closed form on random features."""
 
     name = "ranpac"
+    checkpoint_version = 1
     replayable = True
     anchored = True
 

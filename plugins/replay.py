@@ -11,6 +11,7 @@ class Replay(Remembering):
     """Keep a few examples of earlier tasks, and mix them into each batch."""
 
     name = "replay"
+    checkpoint_version = 1
     replayable = True
 
     per_batch: int = option(8, "kept examples added to each batch", at_least=0, search=[4, 8, 16])

@@ -18,6 +18,7 @@ class SCL(Strategy):
     """Draw the representations of one label together, and push the others away."""
 
     name = "scl"
+    checkpoint_version = 1
     replayable = True
 
     strength: float = option(1.0, "λ", at_least=0, search=(0.1, 10))

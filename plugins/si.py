@@ -16,6 +16,7 @@ class SI(Strategy):
     """Hold each weight near its earlier value, as firmly as it helped to lower earlier tasks' loss."""
 
     name = "si"
+    checkpoint_version = 1
     replayable = True
     anchored = True
 

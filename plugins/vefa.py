@@ -46,6 +46,7 @@ class VeFA(Strategy):
     """Train one scale for each input feature of frozen layers."""
 
     name = "vefa"
+    checkpoint_version = 1
     replayable = True
     selects_weights = True
 

@@ -18,6 +18,7 @@ class VeRA(Strategy):
     """Train two vectors for each frozen layer, which scale a random low-rank update."""
 
     name = "vera"
+    checkpoint_version = 1
     replayable = True
     selects_weights = True
 

@@ -15,6 +15,7 @@ class WiSEFT(Strategy):
     """Score with weights part of the way back to the model as it came."""
 
     name = "wise_ft"
+    checkpoint_version = 1
     replayable = True
 
     alpha: float = option(

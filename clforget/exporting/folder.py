@@ -21,6 +21,7 @@ from clforget.models.fetching import silenced, trusting
 from clforget.models.generative import GenerativeModel
 from clforget.models.image import load_processor
 from clforget.models.pretrained import Pretrained
+from clforget.models.tokens import TokenModel
 from clforget.registry import Plugin
 from clforget.seeding import Stream
 from clforget.tasks.prompt import Prompt
@@ -45,6 +46,7 @@ def export(
     after: str | None = None,
     register: str | None = None,
     model: str | Path | None = None,
+    overwrite: bool = False,
     plugins: Iterable[Plugin] = (),
     trust_remote_code: bool = False,
 ) -> Path:
@@ -150,8 +152,8 @@ def _readers(pretrained: Pretrained, task: Task, source: dict[str, Any]) -> dict
     if pretrained.tokenizer is not None:
         readers["tokenizer"] = tokenizer = padded(pretrained.tokenizer)
         if source["modality"] == "text" and not task.kind.own_head(task.name):
-            positions = getattr(pretrained, "_most_tokens", task.settings.max_length)
-            tokenizer.model_max_length, tokenizer.padding_side = min(task.settings.max_length, positions), "right"
+            assert isinstance(pretrained, TokenModel)
+            tokenizer.model_max_length, tokenizer.padding_side = pretrained.token_limit(task), "right"
         elif isinstance(pretrained, CausalModel) and task.kind.prompted:
             tokenizer.padding_side = "left"
         # A tokenizer saves what it was made with.

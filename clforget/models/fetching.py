@@ -1,9 +1,10 @@
 """Getting a model's files from a folder or the hub, with none of its own code unless the user allows it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import transformers
@@ -13,6 +14,7 @@ from clforget.errors import UserError, first_line
 from clforget.seeding import Stream
 
 _trusted = ContextVar("trusted", default=False)
+_recorded: ContextVar[Mapping[str, Path]] = ContextVar("recorded", default=MappingProxyType({}))
 
 
 @contextmanager
@@ -24,8 +26,21 @@ def trusting(remote_code: bool) -> Iterator[None]:
         _trusted.reset(token)
 
 
+@contextmanager
+def recorded(model_id: str, folder: Path | None) -> Iterator[None]:
+    """A block in which the model's configuration, tokenizer and processor are read from a run's copy of them."""
+    token = _recorded.set({model_id: folder} if folder else {})
+    try:
+        yield
+    finally:
+        _recorded.reset(token)
+
+
 def from_pretrained(auto_class: Any, model_id: str, revision: str | None = None, **options: Any) -> Any:
     """Left unsaid, transformers would ask on the terminal whether to run a model's code."""
+    copy = _recorded.get().get(model_id)
+    if copy and (part := copy / auto_class.__name__).is_dir():
+        model_id, revision = str(part), None
     return auto_class.from_pretrained(model_id, revision=revision, trust_remote_code=_trusted.get(), **options)
 
 

@@ -74,7 +74,7 @@ class GenerativeModel(TokenModel):
         if cut := sum(any(passage.cut for passage in example.passages) for example in encoded):
             log.warning(
                 "%s: %d of %d prompts or answers lose tokens at train.max_length, which is %d",
-                *(task.name, cut, len(encoded), task.settings.max_length),
+                *(task.name, cut, len(encoded), self.token_limit(task)),
             )
         return encoded
 

@@ -88,6 +88,10 @@ class Pretrained(ABC):
     def target_tokens(self, example: Example) -> int:
         return 0
 
+    def was_cut(self, example: Example) -> bool:
+        """Whether its text lost tokens to the length limit."""
+        return False
+
     def length(self, example: Example) -> int:
         """The size by which examples are sorted, when their order is free, so that batches need less padding."""
         return 0

@@ -67,7 +67,7 @@ class Seq2SeqModel(GenerativeModel):
         return [Passage(self._shifted(ids), source=tokens(ids)) for ids in rows]
 
     def _answered(self, task: Task, prompt: Prompt, answer: str, *, ranked: bool) -> tuple[Passage, np.ndarray]:
-        limit = task.settings.max_length
+        limit = self.token_limit(task)
         asked = tokens(self.tokenizer(str(prompt), verbose=False)["input_ids"])
         source = asked[kept_of_prompt(len(asked), limit)]
         whole = self.tokenizer(answer, add_special_tokens=False, verbose=False)["input_ids"]

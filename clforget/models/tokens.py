@@ -45,6 +45,13 @@ class TokenModel(Pretrained):
         """The part that gives the last hidden state."""
         return backbone.base_model
 
+    def token_limit(self, task: Task) -> int:
+        """The length at which the task's texts are cut."""
+        return min(task.settings.max_length or self._most_tokens, self._most_tokens)
+
+    def was_cut(self, example: Example) -> bool:
+        return any(passage.cut for passage in example.input.passages)
+
     def length(self, example: Example) -> int:
         return sum(len(passage.ids) + len(passage.source) for passage in example.input.passages)
 
@@ -132,7 +139,7 @@ class TokenModel(Pretrained):
 
     def _tokenized(self, texts: Sequence[Any], task: Task, **options: Any) -> Iterator[dict[str, list[int]]]:
         """`texts` are single ones, or pairs."""
-        limit, full = min(task.settings.max_length, self._most_tokens), 0
+        limit, full = self.token_limit(task), 0
         for start in range(0, len(texts), TEXTS_AT_ONCE):
             chunk = [texts[index] for index in range(start, min(start + TEXTS_AT_ONCE, len(texts)))]
             rows = self.tokenizer(chunk, truncation=True, max_length=limit, **options)

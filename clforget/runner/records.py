@@ -1,12 +1,11 @@
 """What a finished run leaves beside `results.json`: every prediction, and the evidence for its intervals."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from clforget.evidence.changes import changes
-from clforget.evidence.jackknife import replicated_metrics
+from clforget.evidence.summaries import Series, evidence_of
 from clforget.models.generative import GenerativeModel
 from clforget.models.pretrained import Pretrained
 from clforget.retention.inference import decoding_for
@@ -18,10 +17,6 @@ from clforget.tracking.files import read_if_whole, safe_name, write_checked
 from clforget.tracking.results import FORMAT, RunResult, write_predictions
 
 SAMPLES = 8
-LOST_EXAMPLES = 12
-
-#: For each task and probe, its test predictions after each number of tasks.
-Series = Mapping[Task, Sequence[Predictions | None]]
 
 
 def keep_records(result: RunResult, sequence: TaskSequence, series: Series, out: Path) -> None:
@@ -30,12 +25,7 @@ def keep_records(result: RunResult, sequence: TaskSequence, series: Series, out:
     result.predictions, result.evidence = f"predictions/{name}.jsonl", f"evidence/{name}.json"
     write_predictions(out / result.predictions, _prediction_rows(series))
     if result.trained_tasks or read_if_whole(out / result.evidence, FORMAT) is None:
-        evidence = {
-            "examples": min((len(task.test) for task in series if task.test), default=0),
-            "replicates": replicated_metrics(sequence.tasks, sequence.probes, series, result.scores),
-            "changes": list(_changes(sequence, series)),
-        }
-        write_checked(out / result.evidence, FORMAT, evidence)
+        write_checked(out / result.evidence, FORMAT, evidence_of(result, sequence, series))
 
 
 def asking_of(model: Pretrained, task: Task) -> dict[str, Any] | None:
@@ -44,15 +34,6 @@ def asking_of(model: Pretrained, task: Task) -> dict[str, Any] | None:
         return None
     decoding = asdict(decoding_for(model, task, task.test)) if task.kind.per_token else None
     return {"prompt": task.prompt.as_json(), "decoding": decoding}
-
-
-def _changes(sequence: TaskSequence, series: Series) -> Iterator[dict[str, Any]]:
-    """A task's since it was learnt, and a probe's since it was first scored."""
-    for task, answers in series.items():
-        since = sequence.tasks.index(task) + 1 if task in sequence.tasks else 0
-        scored = [predictions for predictions in answers[since:] if predictions]
-        if len(scored) > 1:
-            yield changes(task, scored[0], scored[-1], LOST_EXAMPLES)
 
 
 def _samples(task: Task, answers: Sequence[Predictions | None]) -> list[dict[str, Any]]:

@@ -7,20 +7,19 @@ from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
-from statistics import fmean
 from typing import Any
 
 import torch
 
 from clforget import __version__, team
 from clforget.errors import within
+from clforget.evidence.summaries import summarise_run
 from clforget.hashing import digest
 from clforget.models.network import precision
 from clforget.models.pretrained import Pretrained
 from clforget.recipe import Recipe
 from clforget.reporting.progress import Reporter
-from clforget.retention.scoring import Predictions, oriented, predict, score, validation_score
-from clforget.retention.summary import summarise
+from clforget.retention.scoring import Predictions, predict, score, validation_score
 from clforget.runner.diagnosis import Diagnosis
 from clforget.runner.memory import MemoryMeter
 from clforget.runner.records import asking_of, keep_records
@@ -218,19 +217,11 @@ class SequenceRun:
 
     def _summarise(self) -> None:
         result = self.result
-        tasks, probes = (
-            [[oriented(task, value) for value in result.scores[task.name]] for task in group]
-            for group in (self._tasks, self._probes)
-        )
-        result.metrics = summarise(tasks, probes)
         validated = [task for task in self._tasks if task.validation]
         for task in validated:
             predictions = self._predict(len(self._tasks), task, "validation")
             result.validation_scores[task.name] = score(task, task.validation, predictions)[task.metrics[0].name]
-        # A mean over some of the tasks would pass for the whole, and hide what is forgotten of the others.
-        if validated and all(task.validation for task in self._tasks if task.test):
-            final = [oriented(task, result.validation_scores[task.name]) for task in validated]
-            result.metrics["validation_average"] = fmean(value for value in final if value is not None)
+        summarise_run(result, self._sequence, self._predictions)
 
     def _learner_after(self, position: int, *, with_strategies: bool = True) -> Learner:
         if self._learner is None:

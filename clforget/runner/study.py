@@ -9,7 +9,6 @@ from typing import Any, Protocol, TypeVar
 
 from clforget import team
 from clforget.errors import RunsFailed, UserError, within
-from clforget.models.pretrained import Pretrained
 from clforget.recipe import Recipe
 from clforget.registry import Registry
 from clforget.retention.damage import LayerInspector
@@ -18,10 +17,10 @@ from clforget.runner.continuing import Start
 from clforget.runner.diagnosis import Diagnosis
 from clforget.runner.failures import Failure, attempt
 from clforget.runner.sequence import SequenceRun, Setting
+from clforget.runner.suitability import check_plan
 from clforget.scenario.experiences import BenchmarkReader, TaskSequence
 from clforget.seeding import CPU
-from clforget.tasks.labels import match_labels
-from clforget.tasks.task import SHARED_HEAD, Task
+from clforget.tasks.task import Task
 from clforget.tracking.checkpoints import Checkpoint
 from clforget.tracking.results import FILE, Results
 from clforget.training.learner import Learner
@@ -83,7 +82,9 @@ class Study:
             if isinstance(key, Failure):
                 raise RunsFailed(str(key), by_mistake=key.by_mistake)
             self.start_after(key)
-        _warn_of_an_unused_head(self.setting.model, self.sequence(plans[0]))
+        for plan in plans:
+            if plan.seed == seeds[0]:
+                check_plan(self.setting.model, plan.recipe, self.sequence(plan))
         return _named(plans)
 
     def start_after(self, pretraining: str | None) -> None:
@@ -176,15 +177,3 @@ def _check_validation_rows(tasks: Sequence[Task]) -> None:
                 f"{task.name}: patience stops on validation rows, and it has none. "
                 "Name them in data.validation, or hold some training rows out with limit.validation."
             )
-
-
-def _warn_of_an_unused_head(model: Pretrained, sequence: TaskSequence) -> None:
-    sharing = [task for task in sequence.scored if task.head == SHARED_HEAD]
-    labels = [label for task in sharing for label in task.labels]
-    if model.own_head and labels and not any(match_labels(task.labels, model.own_head.labels) for task in sharing):
-        log.warning(
-            "the model's own head has the labels %s, and the data has none of them (%s). The head keeps its own "
-            "and gains the data's; if they mean the same, rename them in id2label in the model's config.json",
-            ", ".join(model.own_head.labels[:5]),
-            ", ".join(labels[:5]),
-        )

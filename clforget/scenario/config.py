@@ -23,6 +23,8 @@ class ModelConfig(Section):
     revision: str | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
     image_size: PositiveInt | None = None
+    #: Whether a shared head starts from the classifier that the model came with.
+    head: Annotated[str, one_of("head", "keep", "new")] = "keep"
 
 
 class Scenario(Section):
@@ -41,6 +43,8 @@ class Scenario(Section):
     probe_others: bool = False
     diagnostics: Annotated[list[Diagnostic], BeforeValidator(_all_or_some)] = []
     strategies: Names = ["naive"]
+    #: Where examples' texts and images may be written.
+    examples: Annotated[str, one_of("place for examples", "folder", "mlflow", "none")] = "folder"
 
     _file: Path | None = PrivateAttr(None)
 

@@ -13,8 +13,9 @@ from clforget.registry import Registry
 from clforget.scenario.bundled import bundled
 from clforget.scenario.cells import HALF_A_CHARACTER
 from clforget.scenario.config import Scenario
+from clforget.scenario.data_config import NAMED_SOURCES
 from clforget.scenario.decoding import read_text
-from clforget.scenario.task_config import KINDS_WITH_KEY, NAMED_SOURCES, TaskConfig
+from clforget.scenario.task_config import KINDS_WITH_KEY, TaskConfig
 
 MOST_PROBLEMS_SHOWN = 5
 LARGEST_FILE = 2**20

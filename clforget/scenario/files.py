@@ -14,11 +14,11 @@ from PIL import Image
 
 from clforget.errors import UserError, first_line, unknown, within
 from clforget.scenario import workbooks
+from clforget.scenario.data_config import DataConfig
 from clforget.scenario.decoding import read_text
 from clforget.scenario.delimited import parse_delimited
 from clforget.scenario.images import PICTURE_FORMATS
 from clforget.scenario.table import Table
-from clforget.scenario.task_config import DataConfig
 from clforget.tasks.labels import fold
 
 

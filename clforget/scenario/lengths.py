@@ -25,7 +25,8 @@ def cut_shares(prepared: Prepared) -> dict[str, tuple[float, int]]:
         return {}
     shares = {}
     for task in prepared.entries:
-        limit = min(TrainSettings(**{**scenario.train, **task.config.train}).max_length, tokenizer.model_max_length)
+        asked = TrainSettings(**{**scenario.train, **task.config.train}).max_length
+        limit = min(asked or 2**20, tokenizer.model_max_length)
         shares[task.name] = _share_past(limit, task, tokenizer), limit
     return shares
 

@@ -67,7 +67,13 @@ class Prepared:
 
 
 def prepare(
-    scenario: Scenario, data_root: Path | None, *, learnt: Collection[str] = (), tuning: bool = False
+    scenario: Scenario,
+    data_root: Path | None,
+    *,
+    learnt: Collection[str] = (),
+    tuning: bool = False,
+    trained_on: Collection[str] = (),
+    split_by_row: bool = False,
 ) -> Prepared:
     """The files of `learnt` tasks may be gone. For `tuning`, a task without validation rows has some held out."""
     warnings: list[str] = []

@@ -11,9 +11,9 @@ from PIL import Image
 
 from clforget import hub
 from clforget.errors import UserError, first_line, unknown, within
+from clforget.scenario.data_config import SPLITS, DataConfig
 from clforget.scenario.files import from_arrow, from_python, read_file
 from clforget.scenario.table import Table
-from clforget.scenario.task_config import SPLITS, DataConfig
 from clforget.source import Source
 
 #: Well-known ids that hold only a loading script, which `datasets` no longer runs, and their Parquet copies.

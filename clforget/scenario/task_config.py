@@ -15,18 +15,15 @@ from pydantic import (
 )
 
 from clforget.errors import UserError
+from clforget.scenario.data_config import DataConfig
 from clforget.scenario.fields import Template
-from clforget.scenario.section import Name, Names, Section, Train, listed, one_of, registered, registry_of
+from clforget.scenario.section import Name, Names, Section, Train, listed, registered, registry_of
 from clforget.scenario.transforms import parse_transform
-from clforget.source import Source
 from clforget.tasks.kind import TaskKind
 from clforget.tasks.metrics import Metric
 from clforget.tasks.settings import Decoding
-from clforget.validation import checked_options, complete_options
+from clforget.validation import checked_options
 
-SPLITS = ("train", "validation", "test")
-#: With one of these keys under `data`, its splits are names. Without, they are files or folders.
-NAMED_SOURCES = {"hub", "builtin", "source"}
 #: Keys that only some kinds have.
 KINDS_WITH_KEY = {
     "prompt": ("text-generation", "multiple-choice", "zero-shot-classification"),
@@ -50,53 +47,8 @@ def _valid_transform(text: str) -> str:
     return text
 
 
-Split = Annotated[str, one_of("split", *SPLITS)]
 Transform = Annotated[str, BeforeValidator(lambda text: text or ""), AfterValidator(_valid_transform)]
 Generate = Annotated[dict[str, Any], AfterValidator(lambda values: checked_options(Decoding, values, "key"))]
-
-
-def _for_each_split(sheet: Any) -> Any:
-    return sheet if isinstance(sheet, dict) else dict.fromkeys(SPLITS, sheet)
-
-
-class DataConfig(Section):
-    hub: Name | None = None
-    config: Name | None = None
-    revision: Name | None = None
-    builtin: Annotated[str, one_of("built-in data set", "digits")] | None = None
-    source: Annotated[str, registered("sources")] | None = None
-    options: dict[str, Any] = {}
-    train: Name | None = None
-    validation: Name | None = None
-    test: Name | None = None
-    columns: Names | None = None
-    sheet: Annotated[dict[Split, Name], BeforeValidator(_for_each_split)] = {}
-    holdout: float = Field(0.2, gt=0, lt=1)
-
-    _plugin: Source | None = PrivateAttr(None)
-
-    @property
-    def plugin(self) -> Source | None:
-        return self._plugin
-
-    @property
-    def named_sources(self) -> list[str]:
-        return sorted(key for key in NAMED_SOURCES if getattr(self, key))
-
-    @model_validator(mode="after")
-    def _one_source(self, info: ValidationInfo) -> Self:
-        if len(self.named_sources) > 1:
-            raise UserError(f"give {self.named_sources[0]} or {self.named_sources[1]}, not both.")
-        if self.source:
-            source = registry_of(info).sources[self.source]
-            self._plugin = source(**complete_options(source, self.options))
-        elif self.options:
-            raise UserError("options belong to a plugin's source. Add source, or remove them.")
-        if not (self.named_sources or self.train or self.test):
-            raise UserError("say where the rows are: {hub: ID} or {train: FILE, test: FILE}.")
-        if (self.config or self.revision) and not self.hub:
-            raise UserError("config and revision belong to a hub data set. Add hub, or remove them.")
-        return self
 
 
 class Limit(Section):
@@ -197,8 +149,7 @@ class TaskConfig(Section):
     def without_lost_files(self, folder: Path) -> Self | None:
         """For a task that needs no more training. None if nothing is left to score it on."""
         data = self.data
-        named = {} if data.named_sources else {"train": data.train, "validation": data.validation, "test": data.test}
-        gone = [split for split, name in named.items() if name and not (folder / Path(name).expanduser()).exists()]
+        gone = data.lost_splits(folder)
         if "test" in gone or ("train" in gone and not data.test):
             return None
         left = self.model_copy(update={"data": data.model_copy(update=dict.fromkeys(gone))})

@@ -13,7 +13,7 @@ class TrainSettings:
     patience: int | None = option(None, "stop after this many epochs without a better validation score", at_least=1)
     batch_size: int = option(16, "examples in a micro-batch", at_least=1)
     accumulate: int = option(1, "micro-batches in an update", at_least=1)
-    max_length: int = option(128, "tokens at which a text, a prompt or an answer is cut", at_least=4)
+    max_length: int | None = option(None, "tokens at which a text is cut; None is the model's own limit", at_least=4)
     optimizer: Literal["adamw", "adam", "sgd"] = option("adamw", "a fresh one for each task")
     lr: float = option(5e-5, "learning rate of the model's own weights", at_least=0)
     head_lr: float = option(2e-3, "learning rate of the heads", at_least=0)

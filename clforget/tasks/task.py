@@ -40,6 +40,10 @@ class Task:
     train: list[Example] = field(default_factory=list, repr=False)
     validation: list[Example] = field(default_factory=list, repr=False)
     test: list[Example] = field(default_factory=list, repr=False)
+    #: Test rows whose input is also a training row's. They are answered, and count towards no score.
+    leaked: list[Example] = field(default_factory=list, repr=False)
+    #: A short hash of each training row's input, by which a later command knows it when the file is gone.
+    training_inputs: Sequence[str] = field(default=(), repr=False)
     #: A hash of each split's rows.
     fingerprints: dict[str, str] = field(default_factory=dict, repr=False)
     #: Over its training examples, in the kinds that predict tokens. It is filled in when first needed.

@@ -50,8 +50,8 @@ class Outbox:
         log.flush()
         self.post("end", key=key, status="FINISHED")
 
-    def attach(self, keys: Sequence[str], files: Sequence[Path]) -> None:
-        """`files` are in the results folder."""
+    def attach(self, keys: Sequence[str], files: Sequence[Path], *, examples: bool = False) -> None:
+        """`files` are in the results folder. Examples' texts go along only with `examples`."""
         if keys and files:
             out = self.folder.parents[1]
             self.post("attach", keys=keys, files=[file.resolve().relative_to(out).as_posix() for file in files])

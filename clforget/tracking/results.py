@@ -45,6 +45,19 @@ class RunResult:
     checkpoints: list[str] = field(default_factory=list)
     predictions: str = ""
     evidence: str = ""
+    #: With one head: the accuracy over all test rows of the classes seen so far, after each number of tasks.
+    seen_accuracy: list[float | None] = field(default_factory=list)
+    #: The peak rates that were in effect, for "backbone" (its own weights), "adapter" and "head".
+    learning_rates: dict[str, list[float]] = field(default_factory=dict)
+    #: False if it protects earlier tasks or a reference, and had neither. None if it protects neither anyway.
+    protected: bool | None = None
+    keeps_examples: bool = False
+    #: Why `export` would refuse it, if it would.
+    export_obstacle: str | None = None
+    #: Where each of its strategies came from: "built in", a package or a file.
+    origins: dict[str, str] = field(default_factory=dict)
+    #: The plugin files that `export` must be given.
+    export_plugins: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -72,6 +85,14 @@ class Results:
     planned_runs: int = 0
     #: The `strategy`, `seed`, `order_name` and `cause` of each run that failed.
     failed: list[dict[str, Any]] = field(default_factory=list)
+
+    #: For each task and probe: the counts of `test` and `leaked` rows, the share of texts `cut` by split, its `head`
+    #: and its `labels`. Format 1 has none.
+    data: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: Where examples' texts may be written: "folder", "mlflow" or "none".
+    examples: str = "folder"
+    #: Whether the seed also drew the model's starting weights.
+    seeded_model: bool = False
 
     @property
     def independent(self) -> bool:

@@ -23,8 +23,9 @@ from clforget.recipe import Recipe
 from clforget.registry import Registry
 from clforget.scenario import images
 from clforget.scenario.config import Scenario
+from clforget.scenario.data_config import DataConfig
 from clforget.scenario.file import load_scenario, parse_yaml
-from clforget.scenario.task_config import DataConfig, TaskConfig
+from clforget.scenario.task_config import TaskConfig
 from clforget.tracking.files import safe_name
 from clforget.tracking.outbox import _key
 

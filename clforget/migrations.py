@@ -1,0 +1,54 @@
+"""What it takes to open, and go on from, the results of earlier releases."""
+
+import re
+from pathlib import Path
+
+#: Format 1 hashed a built-in strategy's source into its checkpoints' keys. These stand for that, by module and version.
+FORMAT_1_CODE = {
+    ("clforget_plugins._memory", 1): "6f3a6ec4e9196368d6e8893d",
+    ("clforget_plugins.adapter", 1): "56b173f8ffb63186a8a69daf",
+    ("clforget_plugins.agem", 1): "2259c718664e93d51db2b4f0",
+    ("clforget_plugins.bitfit", 1): "1a208c03adbd3449fb49c88b",
+    ("clforget_plugins.coai", 1): "1e4f69f6b780ce41af170338",
+    ("clforget_plugins.ewc", 1): "859bcc6816e2de27119dcee4",
+    ("clforget_plugins.freelb", 1): "607164c2736ad4fe4867f224",
+    ("clforget_plugins.frozen", 1): "cb3deb07e3f93a6e04b241ea",
+    ("clforget_plugins.isolated", 1): "eecdd63391c856bb1c143c4b",
+    ("clforget_plugins.joint", 1): "2d18c3e2dcf17c3a08e933bc",
+    ("clforget_plugins.l2sp", 1): "7381540db9b04fe94f31ee22",
+    ("clforget_plugins.lora", 1): "72dc1af70e8ad11cccf10303",
+    ("clforget_plugins.lorfa", 1): "34b41b35ff3faa8420f77757",
+    ("clforget_plugins.lwf", 1): "6bd17e2cb85c8b3d87120e3e",
+    ("clforget_plugins.mas", 1): "b49c9260bd74b21d1db3145a",
+    ("clforget_plugins.naive", 1): "d7d5c7f73a2d58c32b861fb8",
+    ("clforget_plugins.nullspace", 1): "84314637015fa83ad86c1d7f",
+    ("clforget_plugins.olora", 1): "fad98e633d6f5761ff0f09cc",
+    ("clforget_plugins.r3f", 1): "bfe1f02f2bdec7716165e9bc",
+    ("clforget_plugins.ranpac", 1): "edf52865d57da2e8d281c87b",
+    ("clforget_plugins.replay", 1): "c6e8ef1ed07787801f63c635",
+    ("clforget_plugins.scl", 1): "2263ad0517c9d864fdfe268c",
+    ("clforget_plugins.si", 1): "dcd13b83d3c4ea999b20a959",
+    ("clforget_plugins.vefa", 1): "cc4401e209fc8d5931ccaeb0",
+    ("clforget_plugins.vera", 1): "c8705b9777c7a1df0b44ed43",
+    ("clforget_plugins.wise_ft", 1): "da3cd292d650951d60733d09",
+}
+
+#: Format 1 kept no list of the files that it wrote. They are known by how they begin.
+FORMAT_1_BEGINNINGS = {
+    "results.json": rb'\{\s*"format": 1,\s*"scenario"',
+    "audit.json": rb'\{\s*"format": 1,\s*"passed"',
+    "report.html": rb"<!doctype html>.*img-src data:\">\s*<title>.*: report</title>",
+    "audit.html": rb"<!doctype html>.*img-src data:\">\s*<title>.*: audit</title>",
+    "samples.html": rb"<!doctype html>.*<title>.*: sample outputs</title>",
+    "table.csv": rb"strategy,baseline,seeds,validation_average,",
+    "table.tex": rb"% Needs \\usepackage\{booktabs\}\.\n",
+}
+
+
+def is_from_format_1(file: Path) -> bool:
+    """A plot is known by the results that lie beside it, or above it."""
+    if file.suffix == ".png":
+        beside = [file.with_name("results.json"), file.with_name("audit.json"), file.parent.parent / "results.json"]
+        return any(other.is_file() and is_from_format_1(other) for other in beside)
+    with file.open("rb") as content:
+        return bool(re.match(FORMAT_1_BEGINNINGS.get(file.name, rb"(?!)"), content.read(4096), re.DOTALL))

@@ -1,0 +1,52 @@
+"""Which files in a folder are ours to replace. Users point `--out` at folders that have files of their own."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from clforget.errors import UserError
+from clforget.migrations import is_from_format_1
+from clforget.tracking.files import read_if_whole, write_checked
+
+FORMAT = 1
+#: Has a small file for each of ours, with its checksum. So commands that run side by side do not lose each other's.
+LEDGER = ".written"
+
+
+def check_ours(folder: Path, names: Sequence[str]) -> None:
+    """Refuse to go on if one of these is there, and is not as we left it."""
+    for name in names:
+        if (file := folder / name).exists() and not is_ours(folder, name):
+            raise UserError(
+                f"{file} is not clforget's, or has been edited, so it is not replaced. "
+                "Move it, or keep the results in a folder of their own."
+            )
+
+
+def is_ours(folder: Path, name: str) -> bool:
+    if not (file := folder / name).is_file():
+        return False
+    if (entry := read_if_whole(_entry(folder, name), FORMAT)) is None:
+        return is_from_format_1(file)
+    return entry["crc32"] in (None, zlib.crc32(file.read_bytes()))
+
+
+@contextmanager
+def writing_ours(folder: Path, names: Sequence[str]) -> Iterator[None]:
+    """A block that writes or removes these files. It is entered only if none of them is somebody else's."""
+    check_ours(folder, names)
+    for name in names:  # a kill in the block must not leave a file that looks edited
+        write_checked(_entry(folder, name), FORMAT, {"crc32": None})
+    try:
+        yield
+    finally:
+        for name in names:
+            if (file := folder / name).is_file():
+                write_checked(_entry(folder, name), FORMAT, {"crc32": zlib.crc32(file.read_bytes())})
+            else:
+                _entry(folder, name).unlink(missing_ok=True)
+
+
+def _entry(folder: Path, name: str) -> Path:
+    return folder / LEDGER / f"{name}.json"
