@@ -33,7 +33,8 @@ def asking_of(model: Pretrained, task: Task) -> dict[str, Any] | None:
     if task.prompt is None or not task.test or not isinstance(model, GenerativeModel):
         return None
     decoding = asdict(decoding_for(model, task, task.test)) if task.kind.per_token else None
-    return {"prompt": task.prompt.as_json(), "decoding": decoding}
+    # Unless the task is `limited`, max_new_tokens only goes by its references, and is no setting of the model's.
+    return {"prompt": task.prompt.as_json(), "decoding": decoding, "limited": task.decoding.max_new_tokens is not None}
 
 
 def _samples(task: Task, answers: Sequence[Predictions | None]) -> list[dict[str, Any]]:
