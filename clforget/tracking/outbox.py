@@ -76,6 +76,10 @@ class RunLog:
         groups = ["score", *list(scores)[1:]]
         self._log([(f"{group}/{_key(name)}", v, step) for group, v in zip(groups, scores.values(), strict=True)])
 
+    def series(self, name: str, values: Sequence[float | None]) -> None:
+        """A value's step is its position."""
+        self._log([(_key(name), value, step) for step, value in enumerate(values)])
+
     def diagnostics(self, values: Mapping[str, float | None], step: int) -> None:
         self._log([(f"diagnostics/{_key(name)}", value, step) for name, value in values.items()])
 
