@@ -79,7 +79,10 @@ def adapt(model: Model, strategy: str, *, head: str | Sequence[str] = (), plugin
 
 
 def merge(model: Model) -> Model:
-    """Fold the adapter into the weights, in place, so that the model is saved and loaded as an ordinary one."""
+    """Fold the adapter into the weights, in place, so that the model is saved and loaded as an ordinary one.
+
+    A model in bf16 or fp16 comes back in fp32, since its own precision would round much of the update away.
+    """
     if not hasattr(model, NOTE):
         raise UserError("this model has no adapter from clforget.adapt.")
     layers, trained = getattr(model, NOTE)
@@ -87,10 +90,13 @@ def merge(model: Model) -> Model:
         raise UserError("this adapter is not linear, so it cannot be merged. Save the model's state_dict.")
     # All of them first, so that a refusal leaves the model as it is.
     merged = [(path, layer, merged_weight(layer, wrapper)) for path, layer, wrapper in adapted(model, layers)]
-    for path, layer, weight in merged:
-        with torch.no_grad():
-            layer.weight.copy_(weight)
+    for path, layer, _ in merged:
         model.set_submodule(path, layer)
+    if any(layer.weight.dtype in (torch.bfloat16, torch.float16) for _, layer, _ in merged):
+        model.float()
+    with torch.no_grad():
+        for _, layer, weight in merged:
+            layer.weight.copy_(weight)
     for leftover in (NOTE, "peft_config"):
         vars(model).pop(leftover, None)
     _set_trainable(trained)

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from clforget.models.families import DUAL_FAMILIES
 from clforget.models.fetching import from_pretrained, loading
 from clforget.models.head import Head
-from clforget.models.image import check_fits
+from clforget.models.image import check_fits, stacked
 from clforget.models.pretrained import Pretrained, Reading
 from clforget.models.stock import fingerprint_of, fresh_linear, head_of, load_stock
 from clforget.models.tokens import load_tokenizer
@@ -81,7 +81,7 @@ class DualEncoder(Pretrained):
 
     def collate(self, inputs: Sequence[Prompted], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
         return {
-            "pixel_values": torch.stack([pixels for pixels, _ in inputs]),
+            "pixel_values": stacked([pixels for pixels, _ in inputs]),
             "prompted": torch.tensor([bool(prompts) for _, prompts in inputs]),
             **{head: ids for _, prompts in inputs for head, ids in prompts.items()},
         }

@@ -72,7 +72,24 @@ def test_gradients_reach_the_scales_in_bf16_under_checkpointing(tmp_path):
     clforget.adapt(model.bfloat16().train(), "vefa").activation_checkpointing_enable()
     model(**inputs).loss.backward()
     assert all(w.dtype == torch.float32 and w.grad.any() for w in model.parameters() if w.requires_grad)
-    assert {weight.dtype for weight in clforget.merge(model).parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(("strategy", "dtype"), [("lora", torch.bfloat16), ("vefa", torch.float16)])
+def test_merging_keeps_an_update_that_half_precision_would_round_away(tmp_path, strategy, dtype):
+    model, inputs = stock("llama", tmp_path / "base")
+    clforget.adapt(model.to(dtype), strategy)
+
+    def logits(model):
+        return copy.deepcopy(model).float()(**inputs).logits
+
+    start = logits(model)
+    model(**inputs).loss.backward()
+    torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 1e-4).step()
+    change = logits(model) - start
+    clforget.merge(model).save_pretrained("merged")
+    kept = transformers.AutoModelForCausalLM.from_pretrained("merged")
+    kept.model.rotary_emb.inv_freq = model.model.rotary_emb.inv_freq  # which `to` rounded, and no file holds
+    assert (kept(**inputs).logits - start - change).norm() < 0.02 * change.norm()
 
 
 @pytest.mark.parametrize("strategy", ["lora", "vera", "lorfa"])
