@@ -19,7 +19,7 @@ def chooses_among_labels(splits: Splits) -> bool:
     return not any(_prompt(row).choices for rows in splits.values() for row in rows.rows)
 
 
-def with_right_choices(splits: Splits, warn: Callable[[str], None]) -> dict[str, Rows]:
+def with_right_choices(splits: Splits, warn: Callable[[str], None] = print) -> dict[str, Rows]:
     """Each target becomes its choice's text, by the first way of reading the answers that fits every split."""
     first = next(iter(splits.values()))
     column = first.table.find(first.config.target)

@@ -20,7 +20,9 @@ from clforget.source import Source
 CONVERTED = {"PolyAI/banking77": "legacy-datasets/banking77"}
 
 
-def read_splits(data: DataConfig, wanted: Sequence[str], folder: Path, data_root: Path | None) -> dict[str, Table]:
+def read_splits(
+    data: DataConfig, wanted: Sequence[str], folder: Path, data_root: Path | None, *, images: bool = False
+) -> dict[str, Table]:
     """The splits that exist. `wanted` are the columns that will be read."""
     named = {split: name for split in SPLITS if (name := getattr(data, split))}
     if data.builtin:
