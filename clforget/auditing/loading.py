@@ -89,7 +89,13 @@ def _merged(adapter: str, source: dict[str, Any]) -> Any:
         config.label2id = {label: output for output, label in config.id2label.items()}
     auto_class = _auto_class(config, source["modality"], list(weights), has_head=bool(outputs))
     model = from_pretrained(
-        auto_class, source["id"], source["revision"], config=config, dtype=torch.float32, ignore_mismatched_sizes=True
+        auto_class,
+        source["id"],
+        source["revision"],
+        config=config,
+        dtype=torch.float32,
+        ignore_mismatched_sizes=True,
+        use_kernels=False,
     )
     # PEFT passes over weights that it finds no place for, and the base would be audited against itself.
     modules = {f"base_model.model.{path}" for path, _ in model.named_modules() if path}

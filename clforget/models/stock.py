@@ -91,7 +91,10 @@ def _initialise(layer: Any, config: Any) -> nn.Module:
 
 def load_stock(auto_class: Any, model_id: str, config: Any, revision: str | None, dtype: str) -> tuple[Any, list[str]]:
     """The stock model, in `dtype` whatever the checkpoint's own, and the weights that were missing."""
-    stock, report = from_pretrained(
-        auto_class, model_id, revision, config=config, dtype=getattr(torch, dtype), output_loading_info=True
-    )
+    # transformers would fetch native code from the hub: by default on a GPU, and wherever a configuration names some.
+    if config._attn_implementation != "eager":
+        config._attn_implementation = None
+    config._experts_implementation = None
+    options = {"config": config, "dtype": getattr(torch, dtype), "use_kernels": False}
+    stock, report = from_pretrained(auto_class, model_id, revision, output_loading_info=True, **options)
     return stock, list(report["missing_keys"])
