@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 MOST_NAMES_LISTED = 20
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class UserError(ValueError):
@@ -70,3 +71,8 @@ def cause_of(error: BaseException) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def printable(text: object) -> str:
+    """For a terminal, which would obey the control characters in a label or a name. Line breaks and tabs stay."""
+    return CONTROLS.sub(lambda sign: ascii(sign[0])[1:-1], str(text))
