@@ -49,6 +49,10 @@ class StrategyHooks:
         """For every task, before anything trains: raise `UserError` if the strategy cannot learn it."""
 
     @hookspec
+    def check_tasks(self, run: Run, tasks: Sequence[Task]) -> None:
+        """For each order, before anything trains: raise `UserError` if the strategy could never act in it."""
+
+    @hookspec
     def before_task(self, run: Run, task: Task) -> None:
         """The task's head exists; its optimiser is built afterwards. Fresh adapters may be added."""
 

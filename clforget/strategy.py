@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, ClassVar, Literal, dataclass_transform
 
 from clforget.code_hashing import files_of
 from clforget.hookspecs import STRATEGY_HOOKS
@@ -29,6 +29,15 @@ class Strategy:
     #: What it adds to a layer is linear, starts as no change, and so can be folded into the layer's weight.
     mergeable: ClassVar[bool] = True
 
+    #: Its purpose is to protect earlier tasks, or its references. With neither, its run says so.
+    protects: ClassVar[bool] = False
+    #: It works on the backbone's weights, or on all that tasks share, and is refused if none of those train.
+    acts_on: ClassVar[Literal["backbone", "shared"] | None] = None
+    #: Without this, only the first task is trained in the loop.
+    trains_later_tasks: ClassVar[bool] = True
+
+    #: Its `state` holds examples, which are then in its checkpoints.
+    keeps_examples: ClassVar[bool] = False
     #: It trains on earlier tasks' rows again, so they count as data that it keeps.
     rereads_tasks: ClassVar[bool] = False
     #: If set, its checkpoints go by this number and not by its source. Raise it when its results change.
@@ -49,7 +58,7 @@ class Strategy:
     @property
     def needs_loop(self) -> bool:
         """Whether it does more than adapt the model. If not, `clforget.adapt` can take it to any training loop."""
-        outside = ("adapt_model", "check_task", "diagnose")
+        outside = ("adapt_model", "check_task", "check_tasks", "diagnose")
         return any(hasattr(self, hook) for hook in STRATEGY_HOOKS if hook not in outside)
 
     @property

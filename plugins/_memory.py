@@ -18,6 +18,8 @@ SHARES: list[Callable[[Example], Hashable]] = [
 
 class Remembering(Strategy):
     checkpoint_version = 1
+    protects = True
+    keeps_examples = True
 
     size: int = option(500, "examples kept, over all tasks", at_least=1)
 

@@ -18,6 +18,7 @@ class AGEM(Remembering):
 
     name = "agem"
     checkpoint_version = 1
+    acts_on = "shared"
     replayable = True
 
     samples: int = option(

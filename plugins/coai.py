@@ -25,6 +25,7 @@ class CoAi(Strategy):
 
     name = "coai"
     checkpoint_version = 1
+    acts_on = "backbone"
     replayable = True
 
     epsilon: float = option(0.1, "ε, the length of the perturbation; 0 is the control", at_least=0, search=(0.01, 1))

@@ -19,6 +19,8 @@ class EWC(Strategy):
 
     name = "ewc"
     checkpoint_version = 1
+    protects = True
+    acts_on = "shared"
     replayable = True
     anchored = True
 

@@ -15,6 +15,7 @@ class Isolated(LoRA):
 
     name = "isolated"
     checkpoint_version = 1
+    protects = True
     resets_weights = True
 
     @hookimpl

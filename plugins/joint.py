@@ -10,6 +10,7 @@ class Joint(Strategy):
 
     name = "joint"
     checkpoint_version = 1
+    protects = True
     replayable = True
     resets_weights = True
     rereads_tasks = True

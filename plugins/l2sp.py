@@ -10,6 +10,7 @@ class L2SP(Strategy):
 
     name = "l2sp"
     checkpoint_version = 1
+    acts_on = "backbone"
     replayable = True
     anchored = True
 

@@ -19,6 +19,8 @@ class LwF(Strategy):
 
     name = "lwf"
     checkpoint_version = 1
+    protects = True
+    acts_on = "shared"
     replayable = True
     anchored = True
 

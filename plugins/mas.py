@@ -17,6 +17,8 @@ class MAS(Strategy):
 
     name = "mas"
     checkpoint_version = 1
+    protects = True
+    acts_on = "shared"
     replayable = True
     anchored = True
 

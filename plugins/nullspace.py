@@ -26,6 +26,7 @@ class Nullspace(Strategy):
 
     name = "nullspace"
     checkpoint_version = 1
+    protects = True
     replayable = True
     selects_weights = True
     resets_weights = True

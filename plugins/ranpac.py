@@ -22,6 +22,8 @@ class RanPAC(Strategy):
 
     name = "ranpac"
     checkpoint_version = 1
+    protects = True
+    trains_later_tasks = False
     replayable = True
     anchored = True
 

@@ -19,6 +19,7 @@ class SCL(Strategy):
 
     name = "scl"
     checkpoint_version = 1
+    acts_on = "backbone"
     replayable = True
 
     strength: float = option(1.0, "λ", at_least=0, search=(0.1, 10))

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from clforget.tasks.labels import match_outputs
+
 #: The name of a regression head's only output.
 VALUE = "value"
 
@@ -21,6 +23,14 @@ class Head(nn.Module):
         self.body = body
         self.blocks = nn.ModuleList()
         self.labels: list[str] = []
+        #: How many of its outputs came with the model. Data may call those by their positions.
+        self.came_with = 0
+        #: In a run that format 1 began, labels go by their names alone, and no reference shares the model's head.
+        self.as_in_format_1 = False
+
+    def outputs(self, labels: Sequence[str]) -> dict[str, int]:
+        """The output for each of `labels` that it has."""
+        return match_outputs(labels, self.labels, 0 if self.as_in_format_1 else self.came_with)
 
     def grow(self, labels: Sequence[str], block: nn.Module) -> None:
         self.labels += labels

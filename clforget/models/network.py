@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.utils.stateless import _reparametrize_module
 
 from clforget.errors import UserError
@@ -21,7 +21,6 @@ from clforget.models.head import VALUE, Head
 from clforget.models.output import Answer, Output
 from clforget.models.pretrained import Pretrained
 from clforget.seeding import Stream
-from clforget.tasks.labels import match_labels
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
 
 
@@ -35,7 +34,9 @@ class Network(nn.Module):
         #: Modules that a strategy trains for its own use.
         self.auxiliary = nn.ModuleDict()
         if pretrained.own_head is not None:
-            self.heads[SHARED_HEAD] = copy.deepcopy(pretrained.own_head).to(device)
+            self.heads[SHARED_HEAD] = head = copy.deepcopy(pretrained.own_head).to(device)
+            head.came_with = len(head.labels)
+        self._came_trainable = [weight for weight in self.backbone.parameters() if weight.requires_grad]
         #: The heads of reference sets. They never train, and so are kept out of the network's state.
         self.fixed_heads: dict[str, Head] = {}
         #: A strategy's body for all heads, and its width.
@@ -66,7 +67,7 @@ class Network(nn.Module):
         if head.labels and task.kind.has_labels == (head.labels == [VALUE]):
             raise UserError(f"{task.name} cannot share a head with a different kind. Use heads: per-task.")
         labels = task.labels if task.kind.has_labels else (VALUE,)
-        known = match_labels(labels, head.labels)
+        known = head.outputs(labels)
         if new := [label for label in labels if label not in known]:
             head.grow(new, self.pretrained.new_outputs(new) if body is None else nn.Linear(width, len(new), bias=False))
         self.heads[task.head] = head.to(self.device)
@@ -85,7 +86,7 @@ class Network(nn.Module):
             return {label: output for output, label in enumerate(task.labels)}
         head = self.head(task.head)
         assert head is not None, f"{task.name} has not started, so it has no head"
-        return match_labels(task.labels, head.labels)
+        return head.outputs(task.labels)
 
     def collate(self, examples: Sequence[Example], **options: bool) -> Batch:
         return collate(self, examples, **options)
@@ -162,7 +163,7 @@ class Network(nn.Module):
         substitutes = {
             name: statistic.clone()
             for path, layer in self.named_modules()
-            if isinstance(layer, _BatchNorm) and layer.training
+            if isinstance(layer, _NormBase) and layer.training
             for name, statistic in layer.named_buffers(path)
         }
         substitutes.update(weights or {})
@@ -176,12 +177,14 @@ class Network(nn.Module):
             self._substitutes = {}
 
     def train(self, mode: bool = True) -> "Network":
-        """What is frozen computes as it does when scored: a whole backbone, or a BatchNorm in any."""
+        """What is frozen computes as it does when scored: a whole backbone, or a norm that is frozen even in part."""
         super().train(mode)
-        for part in [self.backbone, *(layer for layer in self.modules() if isinstance(layer, _BatchNorm))]:
-            weights = list(part.parameters()) or list(self.backbone.parameters())
-            if not any(weight.requires_grad for weight in weights):
-                part.eval()
+        if not any(weight.requires_grad for weight in self.backbone.parameters()):
+            self.backbone.eval()
+        for norm in (layer for layer in self.modules() if isinstance(layer, _NormBase)):
+            # One without weights goes with the model's own, and not with an adapter's.
+            if not all(weight.requires_grad for weight in list(norm.parameters()) or self._came_trainable):
+                norm.eval()
         return self
 
     def keep_fp32_where_it_trains(self) -> None:
