@@ -8,11 +8,18 @@ from collections.abc import Iterable, Sequence
 from clforget.errors import UserError
 
 FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+WHOLE_NUMBER = re.compile(r"\+?(-?(?:0|[1-9][0-9]*))(?:\.0+)?")
 
 
 def fold(name: str) -> str:
     """`name` without its differences of letter case, spacing, width and Unicode form."""
     return " ".join((name if name.isascii() else narrow(unicodedata.normalize("NFC", name))).casefold().split())
+
+
+def label_key(name: str) -> str:
+    """Equal for two spellings of one label: `fold`, and 1.0 is 1. A code such as 007 is not a number."""
+    number = WHOLE_NUMBER.fullmatch(folded := fold(name))
+    return number[1] if number else folded
 
 
 def narrow(text: str) -> str:
@@ -26,20 +33,20 @@ def match_labels(labels: Sequence[str], known: Sequence[str]) -> dict[str, int]:
     Labels that a data set itself tells apart by case alone, such as the letters a and A, must match exactly.
     """
     exact = {name: position for position, name in reversed(list(enumerate(known)))}
-    folded = {fold(name): position for name, position in exact.items()}
-    spellings = Counter(map(fold, labels))
+    folded = {label_key(name): position for name, position in exact.items()}
+    spellings = Counter(map(label_key, labels))
     matches = {}
     for label in labels:
         if label in exact:
             matches[label] = exact[label]
-        elif spellings[fold(label)] == 1 and fold(label) in folded:
-            matches[label] = folded[fold(label)]
+        elif spellings[label_key(label)] == 1 and label_key(label) in folded:
+            matches[label] = folded[label_key(label)]
     return matches
 
 
 def number_of(label: str) -> int | None:
     """3 for `3`, and for `LABEL_3`, as transformers calls an output that was given no name."""
-    found = re.fullmatch(r"(?:label_)?(0|[1-9][0-9]{0,8})", fold(label))
+    found = re.fullmatch(r"(?:label_)?(0|[1-9][0-9]{0,8})", label_key(label))
     return int(found[1]) if found else None
 
 
