@@ -37,13 +37,17 @@ class Description:
     prompt: Prompt | None = None
     #: Stands for the inputs, where they are slow to make and so to hash.
     inputs_fingerprint: str | None = None
+    training_inputs: Sequence[str] = ()
+    test_inputs: Mapping[str, str] = field(default_factory=dict)
+    transform: str = ""
+    white_levels: dict[str, int] = field(default_factory=dict)
 
 
 def build_benchmarks(prepared: Prepared) -> dict[str, Any]:
     """A `CLScenario` for each order.
 
-    Its streams are `train`, `test` and, where there are any, `validation`. Probes, reference sets and
-    pretraining tasks have streams of their own, such as `probe_test`.
+    Its streams are `train`, `test` and, where there are any, `validation` and `leaked`. Probes, reference sets
+    and pretraining tasks have streams of their own, such as `probe_test`.
     With a shared head every task label is 0 and class numbers run on from task to task. Otherwise a task's
     label is its position, and its classes count from 0.
     """
@@ -88,6 +92,10 @@ def build_benchmarks(prepared: Prepared) -> dict[str, Any]:
                         ids=rows.ids,
                         prompt=blank_prompt(task.config) if task.config.task_kind.prompted else None,
                         inputs_fingerprint=fingerprint,
+                        training_inputs=task.training_inputs if split == "train" else (),
+                        test_inputs=task.test_inputs if split == "test" else {},
+                        transform=task.transform,
+                        white_levels=task.white_levels,
                     )
                 )
         benchmark = benchmarks[order] = scenario_of(streams)
@@ -102,10 +110,11 @@ def _inputs(task: TaskData, processor: Any) -> dict[str, tuple[Sequence[Any], st
     if processor is None:
         return {split: (rows.texts(), None) for split, rows in task.splits.items()}
     steps = parse_transform(task.transform)
+    rescaled = [level for level in task.white_levels.values() if level != 65535]  # which stored keys take for granted
     return {
         split: (
-            Images(rows, steps, processor),
-            digest(task.contents[split], steps, processor.to_json_string()),
+            Images(rows, steps, processor, task.white_levels),
+            digest(rows.image_hashes, steps, processor.to_json_string(), *rescaled),
         )
         for split, rows in task.splits.items()
     }

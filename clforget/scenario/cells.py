@@ -3,19 +3,26 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from clforget.errors import UserError
 from clforget.scenario.table import Table
 from clforget.tasks.labels import fold, narrow
 
+#: Training squares errors and their gradients in fp32, which ends at 3e38.
+LARGEST_NUMBER = 1e15
 LONGEST_CELL = 10_000_000
 TOO_LONG = f"a cell holds at most {LONGEST_CELL:,} characters."
 HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 TOTAL = re.compile(r"(grand |sub)?(totale?s?|summe|suma?|somme|totaal|gesamt\w*):?")
 #: 1,234 is a thousand and more in one country, and one and a bit in another.
 AMBIGUOUS_COMMA = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+def label_key(name: str) -> str:
+    number = re.fullmatch(r"\+?(-?(?:0|[1-9]\d*))(?:\.0+)?", folded := fold(name))
+    return number[1] if number else folded
 
 
 def as_text(cell: Any) -> str:
@@ -32,10 +39,19 @@ def as_text(cell: Any) -> str:
 def check_cells(table: Table, column: str) -> None:
     """Refuse what no tokenizer should be given."""
     for place, cell in zip(table.places, table.columns[table.find(column)], strict=True):
-        if isinstance(cell, str) and len(cell) > LONGEST_CELL:
+        text = cell if isinstance(cell, str) else "".join(_texts_in(cell))
+        if len(text) > LONGEST_CELL:
             raise UserError(f"row {place}: {TOO_LONG} Cut the text into rows.")
-        if isinstance(cell, str) and not cell.isascii() and HALF_A_CHARACTER.search(cell):
+        if not text.isascii() and HALF_A_CHARACTER.search(text):
             raise UserError(f"row {place}: {column} holds half of a character, as a text cut inside an emoji does.")
+
+
+def _texts_in(cell: Any) -> Iterator[str]:
+    if isinstance(cell, dict | list):
+        for item in cell.values() if isinstance(cell, dict) else cell:
+            yield from _texts_in(item)
+    elif isinstance(cell, str | int | float):
+        yield str(cell)
 
 
 def names_in(table: Table, column: str) -> list[str | None]:
@@ -62,6 +78,11 @@ def numbers_in(table: Table, column: str) -> list[float | None]:
         mixed = decimal_comma and "." in text and AMBIGUOUS_COMMA.fullmatch(text.replace(".", ","))
         if mixed or (number is not None and not math.isfinite(number)):
             raise UserError(f"row {place}: {column} is {text!r}, which is not plainly a number such as 1234.5.")
+        if number is not None and abs(number) > LARGEST_NUMBER:
+            raise UserError(
+                f"row {place}: {column} is {number:g}, and training overflows past {LARGEST_NUMBER:g}. "
+                "Empty the cell if it marks a missing value, or else divide the column by a constant."
+            )
         numbers.append(number)
     return numbers
 
@@ -73,9 +94,9 @@ def is_total(text: Any, numbers: Sequence[float]) -> bool:
 
 
 def commonest_spellings(names: Iterable[str | None]) -> dict[str, str]:
-    """From each folded name to the way it is most often written."""
+    """From each name's `label_key` to the way it is most often written."""
     counted = Counter(name for name in names if name is not None).most_common()
-    return {fold(name): name for name, _ in reversed(counted)}
+    return {label_key(name): name for name, _ in reversed(counted)}
 
 
 def natural_order(names: Iterable[str], declared: Sequence[str] = ()) -> list[str]:

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from clforget.errors import UserError, unknown
-from clforget.scenario.cells import commonest_spellings, natural_order
+from clforget.scenario.cells import commonest_spellings, label_key, natural_order
 from clforget.scenario.rows import Rows
 from clforget.scenario.task_config import Cut, TaskConfig
-from clforget.tasks.labels import fold, match_labels
+from clforget.tasks.labels import match_labels
 
 Splits = Mapping[str, Rows]
 
@@ -31,7 +31,8 @@ def select(splits: Splits, column: str, values: Sequence[str]) -> Splits:
     if declared:  # declared names are exact: two of them may differ in case alone
         wanted = {present[match_labels([value], present)[value]] for value in values}
     else:
-        wanted = {name for name in present if fold(name) in map(fold, values)}
+        keys = set(map(label_key, values))
+        wanted = {name for name in present if label_key(name) in keys}
     return {split: rows.keep(name in wanted for name in names[split]) for split, rows in splits.items()}
 
 

@@ -36,6 +36,8 @@ class TaskSequence:
             if not task.validation:
                 raise UserError(f"{task.name} has no validation rows. Give the benchmark a stream called valid.")
             task.test, task.originals, task.fingerprints["test"] = task.validation, (), task.fingerprints["validation"]
+            task.leaked, task.test_inputs = [], {}
+            task.fingerprints.pop("leaked", None)
         return TaskSequence(self.tasks, kept, self.references)
 
 
@@ -55,7 +57,7 @@ class _Inputs(Sequence[Any]):
 def first_input(benchmark: Any) -> Any:
     with Stream("reading").active():
         streams = sorted(benchmark.streams.items(), key=lambda stream: stream[0] != "train")
-        return next(experience for _, stream in streams for experience in stream).dataset[0][0]
+        return next(each.dataset for _, stream in streams for each in stream if len(each.dataset))[0][0]
 
 
 class BenchmarkReader:
@@ -84,7 +86,7 @@ class BenchmarkReader:
         self._probes = _grouped(streams, "probe_")
         self._references = _grouped(streams, "reference_")
         self._pretraining = _grouped(streams, "pretraining_")
-        labels = [_task_label(splits.get("train") or splits["test"]) for splits in self._tasks]
+        labels = [_task_label(splits.get("train") or splits.get("leaked") or splits["test"]) for splits in self._tasks]
         ours = getattr(benchmark, "description", None)
         self._has_task_ids = ours.heads != "shared" if ours else len(set(labels)) > 1
         self._shared_head = shared_head = shared_head or not self._has_task_ids
@@ -128,13 +130,19 @@ class BenchmarkReader:
         reference: bool = False,
     ) -> Task:
         settings = TrainSettings(**{**about.train, **self._train, **train})
-        classes = _classes(splits.get("train") or splits["test"]) if about.kind.has_labels else set()
+        labelled = [
+            splits[split] for split in (["train"] if "train" in splits else ["test", "leaked"]) if split in splits
+        ]
+        classes = set().union(*map(_classes, labelled)) if about.kind.has_labels else set()
         labels = tuple(about.class_prompts or (label for number, label in about.labels.items() if number in classes))
         head = about.kind.own_head(about.name) or head
         task = Task(about.name, about.kind, head, labels, settings, about.metrics, Decoding(**about.generate))
         task.class_prompts = tuple(about.class_prompts.values())
         task.has_task_id, task.is_reference, task.prompt = self._has_task_ids, reference, about.prompt
-        task.fixed_inputs = self.is_ours
+        task.fixed_inputs, task.transform, task.white_levels = self.is_ours, about.transform, about.white_levels
+        task.test_inputs = about.test_inputs
+        if self.is_ours and "train" in splits:
+            task.training_inputs = splits["train"].description.training_inputs
         if "test" in splits:
             dataset = splits["test"].dataset
             task.originals = _Inputs(dataset.eval() if hasattr(dataset, "eval") else dataset)
@@ -160,7 +168,7 @@ class BenchmarkReader:
         else:
             targets = [float(y) for y in _targets(dataset)]
         with Stream("reading").active():  # random augmentation must hash the same each time
-            inputs = self._model.encode(task, _Inputs(dataset), targets)
+            inputs = self._model.encode(task, _Inputs(dataset), targets) if targets else []
             content = about.inputs_fingerprint or digest_each(map(_hashable, inputs))
         ids = about.ids or [f"{split}:{index}" for index in range(len(targets))]
         return inputs, targets, ids, digest(content, targets, task.class_prompts)
@@ -176,7 +184,7 @@ def _hashable(encoded: Any) -> bytes | torch.Tensor:
 def _grouped(streams: Mapping[str, list[Any]], prefix: str) -> list[dict[str, Any]]:
     """Our experiences, by the task that they belong to."""
     tasks: dict[str, dict[str, Any]] = {}
-    for split in ("test", "train", "validation"):
+    for split in ("test", "train", "validation", "leaked"):
         for experience in streams.get(prefix + split, []):
             tasks.setdefault(experience.description.name, {})[split] = experience
     return list(tasks.values())

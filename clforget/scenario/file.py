@@ -182,6 +182,7 @@ def _defaults_for(entry: dict[str, Any], group: str, defaults: dict[str, Any], k
     left_out = {"cut"} if group != "tasks" else set()
     if kind := known.kinds.get(str(entry.get("kind")).lower()):
         left_out |= {key for key, kinds in KINDS_WITH_KEY.items() if kind.name not in kinds}
+        left_out |= set() if kind.has_labels or kind.name == defaults.get("kind") else {"labels"}
         metrics = defaults.get("metrics")
         named = [known.metrics.get(str(name).lower()) for name in (metrics if isinstance(metrics, list) else [metrics])]
         if any(metric and metric.form not in kind.forms for metric in named):

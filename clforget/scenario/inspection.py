@@ -3,13 +3,12 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from itertools import product
 from typing import Any
 
 from clforget.scenario.lengths import cut_shares
 from clforget.scenario.prepared import Prepared, TaskData
+from clforget.scenario.shared_head import shared_classes
 from clforget.tasks.labels import fold, match_labels
-from clforget.tasks.metrics import SHARE_SCALES
 from clforget.tasks.ngrams import words
 
 log = logging.getLogger(__name__)
@@ -31,6 +30,7 @@ def describe(prepared: Prepared) -> dict[str, Any]:
         "scenario": scenario.name,
         "model": scenario.model.id,
         "heads": scenario.heads,
+        "shared_classes": shared_classes(prepared),
         **{
             group: [_describe(task) | {"cut": cut.get(task.name, [None])[0]} for task in getattr(prepared, group)]
             for group in ("tasks", "probes", "references", "pretraining")
@@ -47,29 +47,19 @@ def warnings(prepared: Prepared) -> Iterator[str]:
     for task in [*prepared.pretraining, *prepared.tasks, *prepared.probes]:
         if "train" in task.splits:
             yield from (f"{task.name}: {doubt}" for doubt in _doubts(task, shared_head=shared))
-    for source, task in product([*prepared.references, *prepared.pretraining], [*prepared.tasks, *prepared.probes]):
-        if repeated := _repeated(source, task, "test"):
-            yield f"{task.name}: {repeated} test rows are also rows of {source.name}, so scores will flatter"
     for task in [*prepared.tasks, *prepared.probes]:
         score = task.metrics[0].name
         if task.metrics[0].form == "text" and score.startswith(("rouge", "meteor", "cider")) and _alike_as_words(task):
             yield f"{task.name}: {score} ignores the signs that tell its targets apart. Use exact_match"
-    for group in (prepared.tasks, prepared.probes):
-        scores = {task.metrics[0].name: task.metrics[0].scale for task in group}
-        if len({scale in SHARE_SCALES or scale for scale in scores.values()}) > 1:
-            yield (
-                f"{' and '.join(sorted(scores))} are on different scales. The summary metrics average them as "
-                "they are, with errors negated, so read each one's own scores"
-            )
 
 
 def _describe(task: TaskData) -> dict[str, Any]:
-    rows = task.splits.get("train") or task.splits["test"]
+    rows = next(filter(None, task.labelled.values()))
     counts, first = Counter(rows.targets), rows.rows[0]
     return {
         "name": task.name,
         "kind": task.config.kind,
-        **{split: len(task.splits.get(split, ())) for split in ("train", "validation", "test")},
+        **{split: len(task.splits.get(split, ())) for split in ("train", "validation", "test", "leaked")},
         "labels": {label: counts[label] if "train" in task.splits else 0 for label in task.labels},
         "metrics": [metric.name for metric in task.metrics],
         **({"example": {"prompt": str(first.prompt), "target": first.target}} if first.prompt else {}),
@@ -80,11 +70,6 @@ def _percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
-def _repeated(source: TaskData, task: TaskData, split: str) -> int:
-    trained_on = set(source.contents["train"])
-    return sum(content in trained_on for content in task.contents[split])
-
-
 def _alike_as_words(task: TaskData) -> bool:
     """Whether the targets are labels such as -1 and 1, or + and -."""
     targets = {fold(references[0]) for references in task.splits["test"].targets}
@@ -92,11 +77,6 @@ def _alike_as_words(task: TaskData) -> bool:
 
 
 def _doubts(task: TaskData, *, shared_head: bool) -> Iterator[str]:
-    for split in task.splits.keys() - {"train"}:
-        if repeated := _repeated(task, task, split):
-            yield f"{repeated} of {len(task.splits[split])} {split} rows are also training rows, so scores will flatter"
-    if "validation" in task.splits and (twice := len(set(task.contents["validation"]) & set(task.contents["test"]))):
-        yield f"{twice} validation rows are also test rows, so tuning and early stopping will flatter the scores"
     labels = task.labels
     if not labels:
         return
@@ -108,10 +88,8 @@ def _doubts(task: TaskData, *, shared_head: bool) -> Iterator[str]:
         yield f"every training row has the label {labels[0]!r}: with one class only, there is nothing to learn"
     elif len(tested) == 1 and len(labels) > 1:
         yield f"every test row has the label {next(iter(tested))!r}: with one class only, the score says little"
-    spellings = {fold(label) for label in [*labels, *tested]}
-    for label in sorted({*labels, *tested}):
-        if label.endswith(".") and fold(label.rstrip(".")) in spellings:
-            yield f"the labels {label!r} and {label.rstrip('.')!r} count as two. If they are one, spell them alike"
+    if joined := next((label for label in labels if "|" in label), None):
+        yield f"a label such as {joined!r} is one class, and not several tags"
     if marked := sum(rows.targets.count("-1") for rows in task.splits.values()):
         yield (
             f"{marked} rows have the label -1, which is taken as a label like any other. "

@@ -2,22 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from clforget.errors import UserError, unknown, within
-from clforget.hashing import digest
-from clforget.scenario.cells import commonest_spellings
 from clforget.scenario.choices import as_asked, chooses_among_labels, with_right_choices
 from clforget.scenario.config import Scenario
-from clforget.scenario.cuts import Piece, Splits, all_labels, cut, labels_of, select
+from clforget.scenario.cuts import Piece, Splits, all_labels, cut, select
 from clforget.scenario.fields import Template, with_fields
-from clforget.scenario.images import open_image
+from clforget.scenario.identity import Identity
+from clforget.scenario.images import white_levels_of
+from clforget.scenario.labelling import check_labels, check_not_withheld, check_scored_labels, one_spelling, renamed
+from clforget.scenario.leaks import without_leaks
 from clforget.scenario.rows import Rows
 from clforget.scenario.sources import read_splits
 from clforget.scenario.task_config import TaskConfig
-from clforget.tasks.labels import fold, match_labels
+from clforget.tasks.labels import match_labels
 from clforget.tasks.metrics import Metric
 
 DEFAULT_ORDER = "default"
@@ -28,27 +29,43 @@ CLASS_PROMPT = "a photo of a {label}."
 class TaskData:
     name: str
     config: TaskConfig
+    #: `train`, `validation` and `test`, and as `leaked` the test rows that are also training rows.
     splits: Splits
     transform: str
     #: In zero-shot classification, the prompt of every label in the data, whether it is sampled or not.
     class_prompts: Mapping[str, str]
+    white_levels: dict[str, int]
 
     @property
     def labels(self) -> list[str]:
         if not self.config.task_kind.has_labels:
             return []
-        return list(self.class_prompts) or labels_of(self.splits.get("train") or self.splits["test"])
+        return list(self.class_prompts) or all_labels(self.labelled)
+
+    @property
+    def labelled(self) -> Splits:
+        """The rows that say what its labels are: the training rows, or without any the test rows."""
+        names = ["train"] if "train" in self.splits else ["test", "leaked"]
+        return {split: self.splits[split] for split in names if split in self.splits}
 
     @property
     def metrics(self) -> tuple[Metric, ...]:
         return self.config.task_metrics
 
     @cached_property
-    def contents(self) -> dict[str, list[str]]:
-        """For each split, what identifies each row's input: its folded text, or a hash of its image."""
-        if self.config.task_kind.modality == "image":
-            return {s: [digest(rows.image_bytes(p)) for p in range(len(rows))] for s, rows in self.splits.items()}
-        return {split: [fold(str(text)) for text in rows.texts()] for split, rows in self.splits.items()}
+    def identities(self) -> dict[str, list[Identity]]:
+        return {split: rows.identities(self.transform) for split, rows in self.splits.items()}
+
+    @cached_property
+    def test_inputs(self) -> dict[str, str]:
+        """By each test row's id, a hash of its input before any transform."""
+        rows = self.splits["test"]
+        return {id_: identity[0] for id_, identity in zip(rows.ids, rows.identities(), strict=True)}
+
+    @cached_property
+    def training_inputs(self) -> list[str]:
+        """The hashes that a later `prepare` takes as `trained_on`."""
+        return sorted({key for identity in self.identities.get("train", ()) for key in identity})
 
 
 @dataclass(frozen=True)
@@ -75,17 +92,31 @@ def prepare(
     trained_on: Collection[str] = (),
     split_by_row: bool = False,
 ) -> Prepared:
-    """The files of `learnt` tasks may be gone. For `tuning`, a task without validation rows has some held out."""
+    """The files of `learnt` tasks may be gone. For `tuning`, a task without validation rows has some held out.
+
+    `trained_on` are the `training_inputs` of a checkpoint's tasks. `split_by_row` holds out and samples the rows that
+    results of format 1 did, which may part a row from its repeats.
+    """
     warnings: list[str] = []
     with within(scenario.origin):
         left = [_what_is_left(config, scenario.folder, learnt) for config in scenario.tasks]
+        read = [
+            [
+                (config, _read(config, scenario.folder, data_root, warnings.append, by_row=split_by_row))
+                for config in filter(None, configs)
+            ]
+            for configs in (left, scenario.probes, scenario.references, scenario.pretraining)
+        ]
+        check_scored_labels(scenario, [*read[0], *read[3]], read[1], inherits_head=bool(learnt))
         tasks, probes, references, pretraining = (
             [
                 task
-                for config in filter(None, configs)
-                for task in _read(config, scenario.folder, data_root, warnings.append, tuning and configs is left)
+                for config, splits in group
+                for task in _tasks(
+                    config, splits, warnings.append, validated=tuning and group is read[0], by_row=split_by_row
+                )
             ]
-            for configs in (left, scenario.probes, scenario.references, scenario.pretraining)
+            for group in read
         )
         for name, count in Counter(task.name for task in [*tasks, *probes, *references, *pretraining]).items():
             if count > 1:
@@ -98,8 +129,9 @@ def prepare(
         _check_orders(orders, names)
         if scenario.heads == "shared" and not scenario.independent and sum(bool(t.class_prompts) for t in tasks) > 1:
             raise UserError("each zero-shot task ranks its own labels, so they cannot share a head. Remove heads.")
-    usual = {name: [name] for name in names} if scenario.independent else {DEFAULT_ORDER: names}
-    return Prepared(scenario, tasks, probes, references, pretraining, orders or usual, warnings)
+        usual = {name: [name] for name in names} if scenario.independent else {DEFAULT_ORDER: names}
+        prepared = Prepared(scenario, tasks, probes, references, pretraining, orders or usual, warnings)
+        return without_leaks(prepared, trained_on, tuning=tuning, keep_validation=split_by_row)
 
 
 def _what_is_left(config: TaskConfig, folder: Path, learnt: Collection[str]) -> TaskConfig | None:
@@ -108,38 +140,50 @@ def _what_is_left(config: TaskConfig, folder: Path, learnt: Collection[str]) -> 
 
 
 def _read(
-    config: TaskConfig, folder: Path, data_root: Path | None, warn: Callable[[str], None], validated: bool
-) -> list[TaskData]:
+    config: TaskConfig, folder: Path, data_root: Path | None, warn: Callable[[str], None], *, by_row: bool
+) -> Splits:
     with within(config.name):
         cut_by = [config.cut.column] if config.cut and config.cut.column else []
         targets = [config.target, *(config.choices or [])] if config.has_target else []
         wanted = [*config.input_columns, *targets, *config.where, *cut_by]
-        tables = read_splits(config.data, wanted, folder, data_root)
+        tables = read_splits(config.data, wanted, folder, data_root, images=config.task_kind.modality == "image")
         if "train" not in tables and (config.needs_training_rows or "test" not in tables):
             raise UserError("the data set has no split called train. Name its splits under data.")
+        tables = renamed({split: with_fields(table, wanted) for split, table in tables.items()}, config)
         if not config.needs_training_rows and "test" in tables:
             tables.pop("train", None)
         if not config.needs_test_rows:
             tables = {"train": tables["train"]}
-        read = {split: Rows.read(with_fields(table, wanted), split, config, warn) for split, table in tables.items()}
-        if config.ranks_choices and not chooses_among_labels(read):
-            read = with_right_choices(read, warn)
-        elif config.ranks_choices or config.task_kind.has_labels:
-            read = _one_spelling(read)
+        read = {split: Rows.read(table, split, config, warn) for split, table in tables.items()}
+        check_not_withheld(read)
+        labelled = config.task_kind.has_labels or (config.ranks_choices and chooses_among_labels(read))
+        if labelled:
+            read = one_spelling(read)
+        elif config.ranks_choices:
+            read = with_right_choices(read)
         if config.merge_references:
             read = {split: rows.merged([*config.where, *cut_by]) for split, rows in read.items()}
         # Before any cut, so that a row is on the same side in every task.
         if "test" not in read and config.needs_test_rows:
             held_out = max(1, round(len(read["train"]) * config.data.holdout))
-            read["train"], read["test"] = read["train"].divide(len(read["train"]) - held_out)
+            read["train"], read["test"] = read["train"].divide(len(read["train"]) - held_out, by_row=by_row)
         splits: Splits = {split: rows for split, rows in read.items() if split != "train" or config.needs_training_rows}
         for column, values in config.where.items():
             splits = select(splits, column, values)
+        if labelled:
+            check_labels(splits)
+        return splits
+
+
+def _tasks(
+    config: TaskConfig, splits: Splits, warn: Callable[[str], None], *, validated: bool, by_row: bool
+) -> list[TaskData]:
+    with within(config.name):
         pieces = cut(config, splits)
         if validated and not config.limit.validation and "validation" not in splits and "train" in splits:
             config = _with_validation(config, min(len(piece.splits["train"]) for piece in pieces))
             warn(f"{config.name} has no validation rows, so {config.limit.validation} training rows are held out")
-        return [_sampled(piece, config) for piece in pieces]
+        return [_sampled(piece, config, by_row=by_row) for piece in pieces]
 
 
 def _with_validation(config: TaskConfig, training_rows: int) -> TaskConfig:
@@ -147,20 +191,7 @@ def _with_validation(config: TaskConfig, training_rows: int) -> TaskConfig:
     return config.model_copy(update={"limit": config.limit.model_copy(update={"validation": count})})
 
 
-def _one_spelling(splits: Mapping[str, Rows]) -> dict[str, Rows]:
-    """Labels take their commonest spelling in the training rows. Names that a data set declares stay."""
-    spellings: dict[str, str] = {}
-    for split in sorted(splits, key=lambda split: split == "train"):
-        spellings |= commonest_spellings(splits[split].targets)
-    return {
-        split: rows
-        if rows.table.find(rows.config.target) in rows.table.class_names
-        else replace(rows, rows=[row._replace(target=spellings[fold(row.target)]) for row in rows.rows])
-        for split, rows in splits.items()
-    }
-
-
-def _sampled(piece: Piece, config: TaskConfig) -> TaskData:
+def _sampled(piece: Piece, config: TaskConfig, *, by_row: bool) -> TaskData:
     splits = as_asked(piece.splits, letters=config.letters) if config.ranks_choices else dict(piece.splits)
     zero_shot = config.task_kind.has_labels and config.uses_own_head
     class_prompts = _class_prompts(all_labels(splits), config) if zero_shot else {}
@@ -168,20 +199,18 @@ def _sampled(piece: Piece, config: TaskConfig) -> TaskData:
         spare = len(splits["train"]) - config.limit.validation
         if spare < 1:
             raise UserError(f"limit.validation takes all {len(splits['train'])} training rows. Lower it.")
-        splits["train"], splits["validation"] = splits["train"].divide(spare)
+        splits["train"], splits["validation"] = splits["train"].divide(spare, by_row=by_row)
     for split, rows in splits.items():
         if not rows:
             raise UserError(f"{piece.name} has no {split} rows.")
         if config.limit.shots and split == "train":
             splits[split] = rows = rows.shots(config.limit.shots)
         if limit := getattr(config.limit, split):
-            splits[split] = rows = rows.divide(limit)[0]
+            splits[split] = rows = rows.sample(limit, every_label=by_row or split == "train")
         if "text" in config.task_kind.forms and split == "train":
             splits[split] = rows.one_reference_each()
-        if config.task_kind.modality == "image":
-            for position in range(len(rows)):
-                open_image(rows, position)
-    return TaskData(piece.name, config, splits, piece.transform, class_prompts)
+    white_levels = white_levels_of(splits.values()) if config.task_kind.modality == "image" else {}
+    return TaskData(piece.name, config, splits, piece.transform, class_prompts, white_levels)
 
 
 def _class_prompts(labels: list[str], config: TaskConfig) -> dict[str, str]:

@@ -3,16 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from clforget.errors import UserError, within
-from clforget.scenario.cells import as_text, check_cells, is_total, names_in, numbers_in
+from clforget.hashing import digest
+from clforget.scenario import identity
+from clforget.scenario.cells import as_text, check_cells, is_total, label_key, names_in, numbers_in
 from clforget.scenario.prompts import read_prompts
-from clforget.scenario.sampling import stratified_ranking
+from clforget.scenario.sampling import proportional_sample, stratified_ranking
 from clforget.scenario.table import Table
 from clforget.scenario.task_config import TaskConfig
-from clforget.tasks.labels import fold
+from clforget.scenario.transforms import parse_transform
 from clforget.tasks.prompt import Prompt
 
 Text = str | tuple[str, ...] | Prompt
@@ -97,6 +100,31 @@ class Rows:
         except (OSError, AttributeError, ValueError):
             raise UserError(f"{self.place(position)}: {cell!r:.100} is not the path of an image.") from None
 
+    @cached_property
+    def image_hashes(self) -> list[str]:
+        hashes = []
+        for position in range(len(self)):
+            try:
+                hashes.append(digest(self.image_bytes(position)))
+            except UserError:  # it is refused only if it is sampled
+                hashes.append(self.place(position))
+        return hashes
+
+    def identities(self, transform: str = "") -> list[identity.Identity]:
+        if self.config.task_kind.modality == "image":
+            steps = digest(parse_transform(transform))
+            return [identity.of_image(content, steps) for content in self.image_hashes]
+        return [
+            identity.of_text(self._parts(text), row.target) for text, row in zip(self.texts(), self.rows, strict=True)
+        ]
+
+    def _parts(self, text: Text) -> Sequence[str]:
+        if not isinstance(text, Prompt):
+            return [text] if isinstance(text, str) else text
+        # Each choice is ranked alone, so their order is no part of the input. Nor are the task's labels, as choices.
+        own_choices = text.choices and (self.config.choices or self.table.has("choices"))
+        return [str(text), *sorted(text.choices if own_choices else ())]
+
     def place(self, position: int) -> str:
         return f"{self.table.origin}: row {self.table.places[self.rows[position].index_in_table]}"
 
@@ -107,7 +135,7 @@ class Rows:
         """One row for those that agree in their prompt and in `columns`, with the references of them all."""
         merged: dict[Any, Row] = {}
         for row, *cells in zip(self.rows, *map(self.names, columns), strict=True):
-            key = (row.prompt, *(cell and fold(cell) for cell in cells))
+            key = (row.prompt, *(cell and label_key(cell) for cell in cells))
             merged[key] = merged[key]._replace(target=merged[key].target + row.target) if key in merged else row
         return replace(self, rows=list(merged.values()))
 
@@ -124,12 +152,29 @@ class Rows:
         chosen = {position for positions in taken.values() for position in positions[:count]}
         return self.keep(position in chosen for position in range(len(self)))
 
-    def divide(self, count: int) -> tuple["Rows", "Rows"]:
-        """A stratified sample of `count` rows, and the rest. Both keep the table's order."""
-        strata = self.targets if self.config.task_kind.has_labels else [None] * len(self)
-        chosen = set(stratified_ranking(strata)[:count])
-        positions = range(len(self))
+    def sample(self, count: int, *, every_label: bool) -> "Rows":
+        """A stratified sample, in the table's order. With `every_label`, each has a row however rare it is."""
+        strata = self._strata
+        chosen = set(stratified_ranking(strata)[:count] if every_label else proportional_sample(strata, count))
+        return self.keep(position in chosen for position in range(len(self)))
+
+    def divide(self, count: int, *, by_row: bool) -> tuple["Rows", "Rows"]:
+        """A stratified sample of about `count` rows, and the rest. Unless `by_row`, repeated rows stay together."""
+        positions, strata = range(len(self)), self._strata
+        groups = [[position] for position in positions] if by_row else identity.groups(self.identities())
+        if len(groups) == 1 < len(self):
+            raise UserError(
+                f"{self.table.origin}: all rows have the same input, so none can be held out. Is input right?"
+            )
+        chosen: set[int] = set()
+        for number in stratified_ranking([strata[group[0]] for group in groups])[:-1]:
+            if len(chosen) < count:
+                chosen.update(groups[number])
         return self.keep(p in chosen for p in positions), self.keep(p not in chosen for p in positions)
+
+    @property
+    def _strata(self) -> list[Any]:
+        return self.targets if self.config.task_kind.has_labels else [None] * len(self)
 
 
 def _columns(table: Table, config: TaskConfig) -> tuple[Sequence[Prompt | None], list[bool], Sequence[Any]]:

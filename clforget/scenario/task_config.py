@@ -17,9 +17,10 @@ from pydantic import (
 from clforget.errors import UserError
 from clforget.scenario.data_config import DataConfig
 from clforget.scenario.fields import Template
-from clforget.scenario.section import Name, Names, Section, Train, listed, registered, registry_of
+from clforget.scenario.section import Name, Names, Section, Train, listed, one_of, registered, registry_of
 from clforget.scenario.transforms import parse_transform
 from clforget.tasks.kind import TaskKind
+from clforget.tasks.labels import fold
 from clforget.tasks.metrics import Metric
 from clforget.tasks.settings import Decoding
 from clforget.validation import checked_options
@@ -32,6 +33,7 @@ KINDS_WITH_KEY = {
     "merge_references": ("text-generation",),
     "choices": ("multiple-choice",),
     "letters": ("multiple-choice",),
+    "answers": ("multiple-choice",),
     "class_names": ("zero-shot-classification",),
 }
 
@@ -91,12 +93,15 @@ class TaskConfig(Section):
     data: DataConfig
     input: Names | None = None
     target: Name = "label"
+    #: From a label in the data to the name that it goes by.
+    labels: dict[Name, Name] = {}
     prompt: Annotated[str, AfterValidator(_valid_template)] | None = None
     system: Name | None = None
     generate: Generate = {}
     merge_references: bool = False
     choices: Names | None = None
     letters: bool = False
+    answers: Annotated[str, one_of("form of answers", "text", "letter", "from-0", "from-1")] | None = None
     class_names: dict[Name, Name] = {}
     where: dict[Name, Names] = {}
     transform: Transform = ""
@@ -108,6 +113,7 @@ class TaskConfig(Section):
     max_drop: float | None = Field(None, ge=0, allow_inf_nan=False)
 
     _scored_only: bool = PrivateAttr(False)
+    _lost_training_rows: bool = PrivateAttr(False)
     _kind: TaskKind = PrivateAttr()
     _metrics: tuple[Metric, ...] = PrivateAttr()
 
@@ -144,7 +150,11 @@ class TaskConfig(Section):
 
     @property
     def needs_training_rows(self) -> bool:
-        return not self._scored_only
+        return not (self._scored_only or self._lost_training_rows)
+
+    @property
+    def lost_training_rows(self) -> bool:
+        return self._lost_training_rows
 
     def without_lost_files(self, folder: Path) -> Self | None:
         """For a task that needs no more training. None if nothing is left to score it on."""
@@ -153,7 +163,7 @@ class TaskConfig(Section):
         if "test" in gone or ("train" in gone and not data.test):
             return None
         left = self.model_copy(update={"data": data.model_copy(update=dict.fromkeys(gone))})
-        left._scored_only = self._scored_only or "train" in gone
+        left._lost_training_rows = "train" in gone
         return left
 
     @model_validator(mode="after")
@@ -170,6 +180,11 @@ class TaskConfig(Section):
             raise UserError(f"prompt takes the place of input, and leaves out {min(unused)}. Add it, or remove input.")
         if not kind.prompted and len(self.input_columns) > (2 if kind.modality == "text" and self.has_target else 1):
             raise UserError("input takes one column, or two for a pair of texts to classify.")
+        if self.has_target and fold(self.target) in {*map(fold, self.input_columns)} - {*map(fold, self.choices or ())}:
+            key = "prompt" if self.prompt and kind.prompted else "input"
+            raise UserError(f"{key} holds the target, {self.target}, so the model would read the answer. Take it out.")
+        if self.labels and ("number" in kind.forms or not self.has_target):
+            raise UserError(f"{self.kind} has no labels to rename. Remove labels.")
         if kind.modality != "image" and (self.transform or (self.cut and self.cut.transforms)):
             raise UserError("transforms are for images. Add kind: image-classification, or remove them.")
         if not kind.has_labels and self.cut and self.cut.classes:

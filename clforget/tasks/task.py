@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -42,8 +42,10 @@ class Task:
     test: list[Example] = field(default_factory=list, repr=False)
     #: Test rows whose input is also a training row's. They are answered, and count towards no score.
     leaked: list[Example] = field(default_factory=list, repr=False)
-    #: A short hash of each training row's input, by which a later command knows it when the file is gone.
+    #: Short hashes of the training rows' inputs, by which a later command knows them when the file is gone.
     training_inputs: Sequence[str] = field(default=(), repr=False)
+    #: A hash of each test row's input before any transform, by the row's id. Empty in an Avalanche benchmark.
+    test_inputs: Mapping[str, str] = field(default_factory=dict, repr=False)
     #: A hash of each split's rows.
     fingerprints: dict[str, str] = field(default_factory=dict, repr=False)
     #: Over its training examples, in the kinds that predict tokens. It is filled in when first needed.
@@ -52,6 +54,10 @@ class Task:
     prompt: Prompt | None = field(default=None, repr=False)
     #: The inputs of `test` before they were encoded, to show to people.
     originals: Sequence[Any] = field(default=(), repr=False)
+    #: What is done to its images before the model's processor reads them, as a scenario writes it.
+    transform: str = ""
+    #: The number that means white, in each mode of image that is wider than 8 bits.
+    white_levels: dict[str, int] = field(default_factory=dict)
 
     @property
     def forms(self) -> list[Form]:

@@ -136,7 +136,7 @@ def test_a_picture_is_turned_as_its_exif_data_says(dinov2_folder):
     Path("images/a").mkdir(parents=True)
     upright.save("images/a/upright.png")
     upright.rotate(90).save("images/a/turned.png", exif=exif)
-    Path("images/stray.png").write_text("")
+    Path("images/stray.txt").write_text("")
     task = {"kind": "image-classification", "data": {"train": "images", "test": "images"}}
     scenario = {"model": dinov2_folder, "tasks": [task]}
     dataset = clforget.benchmark(scenario).train_stream[0].dataset
