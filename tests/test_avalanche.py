@@ -163,6 +163,89 @@ def test_a_domain_incremental_benchmark_with_one_test_set_scores_every_task_on_i
     assert run.metrics["average"] == 1
 
 
+@pytest.mark.parametrize("form", ["one", "one with task labels", "all for each"])
+def test_a_test_set_of_all_classes_scores_each_task_on_its_own(form):
+    from avalanche.benchmarks import benchmark_from_datasets
+    from avalanche.benchmarks.utils.utils import concat_datasets
+
+    labelled = form == "one with task labels"
+    each = blobs(task_labels=labelled, class_ids_from_zero_in_each_exp=labelled)
+    whole = concat_datasets([experience.dataset for experience in each.test_stream])
+    train = [experience.dataset for experience in each.train_stream]
+    benchmark = benchmark_from_datasets(train=train, test=[whole] * (3 if form == "all for each" else 1))
+    expected, found = (
+        clforget.run(given, model=mlp(), strategies="naive", train=TRAIN).runs[0] for given in (each, benchmark)
+    )
+    assert found.scores == expected.scores
+    assert len({tuple(scores) for scores in found.scores.values()}) > 1
+
+
+def ragged(collate_fn):
+    """Four classes in two tasks. An input repeats its class's token, two to four times."""
+    from avalanche.benchmarks import benchmark_from_datasets
+    from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
+
+    def dataset(first):
+        items = [(torch.full((2 + row % 3,), 1 + first + row % 2), first + row % 2) for row in range(18)]
+        targets = DataAttribute([target for _, target in items], "targets")
+        return AvalancheDataset([items], collate_fn=collate_fn, data_attributes=[targets])
+
+    return benchmark_from_datasets(train=[dataset(0), dataset(2)], test=[dataset(0), dataset(2)])
+
+
+def longest_first(items):
+    inputs, targets = zip(*sorted(items, key=lambda item: -len(item[0])), strict=True)
+    return nn.utils.rnn.pad_sequence(inputs, batch_first=True), torch.tensor(targets)
+
+
+def test_batches_come_from_the_data_sets_collate_fn_even_if_it_sorts_them():
+    bag = nn.EmbeddingBag.from_pretrained(torch.eye(5)[:, 1:], freeze=False, padding_idx=0)  # right from the start
+    (run,) = clforget.run(ragged(longest_first), model=bag, strategies="replay", train=TRAIN).runs
+    assert run.scores == {"experience-0": [1, 1, 1], "experience-1": [1, 1, 1]}
+
+
+@pytest.mark.parametrize(
+    ("collate_fn", "message"),
+    [(None, "differ in shape"), (lambda items: [part + 0.5 for part in longest_first(items)], "targets unchanged")],
+)
+def test_batches_that_cannot_be_made_are_refused(collate_fn, message):
+    with pytest.raises(UserError, match=message):
+        clforget.run(ragged(collate_fn), model=nn.EmbeddingBag(5, 4), strategies="naive")
+
+
+@pytest.mark.parametrize("make", ["MTSimpleMLP", "as_multitask"])
+def test_avalanches_multi_head_models_get_a_head_for_each_task(make):
+    from avalanche import models
+
+    torch.manual_seed(0)
+    model = models.MTSimpleMLP(6, 64) if make == "MTSimpleMLP" else models.as_multitask(mlp(2), "2")
+    benchmark = blobs(task_labels=True, class_ids_from_zero_in_each_exp=True)
+    frozen, _ = clforget.run(benchmark, model=model, strategies=["frozen", "lora+ewc"], train=TRAIN).runs
+    assert frozen.scores["experience-1"] == [None, None, 1, 1]
+    assert (frozen.metrics["average"], frozen.metrics["forgetting"]) == (1, 0)
+
+
+def test_an_incremental_classifier_is_one_head_that_grows():
+    from avalanche.models import IncrementalClassifier
+
+    model = nn.Sequential(*mlp()[:2], IncrementalClassifier(16))
+    (run,) = clforget.run(blobs(), model=model, strategies="joint", train=TRAIN).runs
+    assert (run.scores["experience-2"], run.metrics["average"]) == ([None, None, None, 1], 1)
+
+
+def test_a_module_that_grows_or_reads_the_task_label_elsewhere_is_refused():
+    from avalanche.models import PNN, MTSimpleMLP
+
+    class Shifted(MTSimpleMLP):
+        def forward(self, x, task_labels):
+            return super().forward(x + task_labels, task_labels)
+
+    with pytest.raises(UserError, match="PNNLayer changes its own layers"):
+        PlainModel(PNN(in_features=6), None, torch.ones(6))
+    with pytest.raises(UserError, match="may use the task label only in a MultiHeadClassifier"):
+        PlainModel(Shifted(6, 16), None, torch.ones(6))
+
+
 def test_what_a_strategy_cannot_learn_is_refused_before_any_other_trains():
     with pytest.raises(UserError, match="'isolated': experience-0: isolated: it picks an adapter by the task's id"):
         clforget.run(blobs(), model=mlp(), strategies=["naive", "isolated"], out="out")

@@ -1,8 +1,8 @@
 """Any `nn.Module` that maps a batch of inputs to class scores, or to one number."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,20 +10,52 @@ from torch import Tensor, nn
 from clforget.code_hashing import behaviour_of
 from clforget.errors import UserError, first_line, unknown
 from clforget.hashing import digest
+from clforget.models import dynamic
 from clforget.models.head import VALUE, Head
 from clforget.models.pretrained import Entrance, Pretrained, Reading
+from clforget.seeding import Stream
+
+
+class Collator(NamedTuple):
+    """A data set's `collate_fn`, and one of the items that it takes: an input, a target, and maybe more."""
+
+    function: Callable[[list[Any]], Any]
+    item: Sequence[Any]
+
+    def __call__(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
+        """Each input's position goes in as its target, which shows where a function that sorts has put it."""
+        _, target, *rest = self.item
+        like = torch.tensor if isinstance(target, Tensor) else type(target)
+        x, targets, *_ = self.function([(x, like(position), *rest) for position, x in enumerate(inputs)])
+        positions, order = torch.as_tensor(targets).flatten().sort()
+        if not isinstance(x, Tensor) or positions.tolist() != list(range(len(inputs))):
+            raise UserError("collate_fn must give the inputs as one tensor, and then their targets unchanged.")
+        return {"x": x, "order": order}
 
 
 class PlainModel(Pretrained):
-    """All of the module is backbone, and output `c` answers class `c`, unless `head` names its last part."""
+    """All of the module is backbone, and output `c` answers class `c`, unless `head` names its last part.
+
+    A dynamic classifier of Avalanche's is the head without being named.
+    """
 
     replayable = False
 
-    def __init__(self, module: nn.Module, head: str | None, sample: Any) -> None:
+    def __init__(self, module: nn.Module, head: str | None, sample: Any, collator: Collator | None = None) -> None:
         self.name = type(module).__name__
         self.backbone = copy.deepcopy(module).cpu().eval()
         self.fingerprint = digest(repr(module), _behaviour(self.backbone), head, *self.backbone.state_dict().values())
+        if collator:
+            self.fingerprint = digest(self.fingerprint, behaviour_of(collator.function))
+        self._collator = collator
+        self._takes_task = dynamic.is_avalanches(module, "MultiTaskModule")
+        #: Whether it asks for a head for each task label.
+        self.is_multi_head = any(dynamic.is_avalanches(layer, "MultiHeadClassifier") for layer in module.modules())
+        classifier = dynamic.make_static(self.backbone)
+        head = classifier if head is None else head
         scores = self._try(sample)
+        if self._takes_task and not torch.equal(scores, self._try(sample, task_label=1)):
+            raise UserError(f"{self.name} may use the task label only in a MultiHeadClassifier, as its last layer.")
         self._output: nn.Linear | None = None
         self._body: nn.Module = nn.Identity()
         if head is None:
@@ -35,16 +67,25 @@ class PlainModel(Pretrained):
         self.representation_size = self._try(sample).shape[1]
 
     def collate(self, inputs: Sequence[Any], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
-        return {"x": torch.stack([torch.as_tensor(x) for x in inputs])}
+        if self._collator:
+            return self._collator(inputs)
+        tensors = [torch.as_tensor(x) for x in inputs]
+        if len({tensor.shape for tensor in tensors}) > 1:
+            raise UserError("the inputs differ in shape. Give the data sets a collate_fn that pads them.")
+        return {"x": torch.stack(tensors)}
 
     def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> Reading:
+        return Reading(self._forward(backbone, inputs))
+
+    def _forward(self, backbone: nn.Module, inputs: dict[str, Tensor], task_label: int = 0) -> Any:
         # In eval mode, torch's fused transformer layer reads its weights directly, and so skips adapters.
         fused = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            return Reading(backbone(inputs["x"]))
+            outputs = backbone(inputs["x"], task_label) if self._takes_task else backbone(inputs["x"])
         finally:
             torch.backends.mha.set_fastpath_enabled(fused)
+        return outputs[inputs["order"]] if "order" in inputs else outputs
 
     def entrance(self, backbone: nn.Module, inputs: dict[str, Tensor]) -> Entrance:
         tables = (layer for layer in backbone.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
@@ -68,10 +109,12 @@ class PlainModel(Pretrained):
         return block
 
     @torch.no_grad()
-    def _try(self, sample: Any) -> Tensor:
+    def _try(self, sample: Any, task_label: int = 0) -> Tensor:
         try:
-            outputs, _ = self.read(self.backbone, self.collate([sample], pack=False, few_shapes=False))
-        except (RuntimeError, TypeError) as error:
+            torch.as_tensor(sample)  # as fingerprints and checkpoints need it
+            with Stream("reading").active():  # collate_fn may draw random numbers
+                outputs = self._forward(self.backbone, self.collate([sample], pack=False, few_shapes=False), task_label)
+        except (RuntimeError, TypeError, LookupError) as error:
             raise UserError(f"{self.name} fails on the first training example: {first_line(error)}") from error
         if not isinstance(outputs, Tensor) or outputs.ndim != 2:
             raise UserError(f"{self.name} must give, and its head read, a tensor of shape [examples, features].")
@@ -86,7 +129,7 @@ class PlainModel(Pretrained):
         if not isinstance(output, nn.Linear):
             raise UserError(f"head={name!r} must be an nn.Linear, or an nn.Sequential that ends in one.")
         self._body, self._output = nn.Sequential(*body), output
-        self.backbone.set_submodule(name, nn.Identity())
+        dynamic.put(self.backbone, name, dynamic.Features() if isinstance(head, dynamic.Output) else nn.Identity())
         features = self._try(sample)
         first = next(layer for layer in head.modules() if isinstance(layer, nn.Linear))
         if features.shape[1] != first.in_features or not torch.allclose(head(features), scores, atol=1e-5):

@@ -8,7 +8,7 @@ from typing import Any
 
 from clforget.errors import UserError
 from clforget.scenario.table import Table
-from clforget.tasks.labels import fold, narrow
+from clforget.tasks.labels import fold, label_key, narrow
 
 #: Training squares errors and their gradients in fp32, which ends at 3e38.
 LARGEST_NUMBER = 1e15
@@ -18,11 +18,6 @@ HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 TOTAL = re.compile(r"(grand |sub)?(totale?s?|summe|suma?|somme|totaal|gesamt\w*):?")
 #: 1,234 is a thousand and more in one country, and one and a bit in another.
 AMBIGUOUS_COMMA = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-
-
-def label_key(name: str) -> str:
-    number = re.fullmatch(r"\+?(-?(?:0|[1-9]\d*))(?:\.0+)?", folded := fold(name))
-    return number[1] if number else folded
 
 
 def as_text(cell: Any) -> str:

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from clforget.errors import UserError, unknown
-from clforget.scenario.cells import commonest_spellings, label_key, natural_order
+from clforget.scenario.cells import commonest_spellings, natural_order
 from clforget.scenario.rows import Rows
 from clforget.scenario.task_config import Cut, TaskConfig
-from clforget.tasks.labels import match_labels
+from clforget.tasks.labels import label_key, match_labels
 
 Splits = Mapping[str, Rows]
 

@@ -1,7 +1,7 @@
 """Reading any Avalanche benchmark, ours or a stock one, as the tasks that the loop trains on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ import torch
 from clforget.errors import UserError, within
 from clforget.hashing import digest, digest_each
 from clforget.models.passages import Encoded
+from clforget.models.plain import PlainModel
 from clforget.models.pretrained import Pretrained
 from clforget.scenario.benchmark import Description
+from clforget.scenario.streams import Part, classes_of, collator_of, is_regression, paired, targets_of, task_label_of
 from clforget.seeding import Stream
 from clforget.tasks import KINDS
 from clforget.tasks.metrics import METRICS
@@ -82,13 +84,19 @@ class BenchmarkReader:
         streams = {name: list(stream) for name, stream in benchmark.streams.items()}
         #: Whether a scenario was compiled to it.
         self.is_ours = hasattr(benchmark, "description")
-        self._tasks = _grouped(streams, "") if self.is_ours else _paired(streams)
+        self._tasks = _grouped(streams, "") if self.is_ours else paired(streams)
         self._probes = _grouped(streams, "probe_")
         self._references = _grouped(streams, "reference_")
         self._pretraining = _grouped(streams, "pretraining_")
-        labels = [_task_label(splits.get("train") or splits.get("leaked") or splits["test"]) for splits in self._tasks]
+        labels = [
+            task_label_of(splits.get("train") or splits.get("leaked") or splits["test"]) for splits in self._tasks
+        ]
         ours = getattr(benchmark, "description", None)
         self._has_task_ids = ours.heads != "shared" if ours else len(set(labels)) > 1
+        if isinstance(model, PlainModel):
+            shared_head = shared_head and not model.is_multi_head
+        elif collator_of(benchmark):
+            raise UserError("a transformers model makes its own batches. Move collate_fn's work into the transforms.")
         self._shared_head = shared_head = shared_head or not self._has_task_ids
         self._heads = [SHARED_HEAD if shared_head else str(label) for label in labels]
 
@@ -133,7 +141,7 @@ class BenchmarkReader:
         labelled = [
             splits[split] for split in (["train"] if "train" in splits else ["test", "leaked"]) if split in splits
         ]
-        classes = set().union(*map(_classes, labelled)) if about.kind.has_labels else set()
+        classes = set().union(*map(classes_of, labelled)) if about.kind.has_labels else set()
         labels = tuple(about.class_prompts or (label for number, label in about.labels.items() if number in classes))
         head = about.kind.own_head(about.name) or head
         task = Task(about.name, about.kind, head, labels, settings, about.metrics, Decoding(**about.generate))
@@ -151,6 +159,8 @@ class BenchmarkReader:
             if key not in self._encoded:
                 with within(about.name):
                     own = getattr(experience, "description", about)
+                    if isinstance(experience, Part):
+                        own = replace(own, ids=[f"{split}:{position}" for position in experience.positions])
                     self._encoded[key] = self._encode(task, experience.dataset, own, split)
             inputs, targets, ids, task.fingerprints[split] = self._encoded[key]
             setattr(task, split, task.examples(inputs, targets, ids))
@@ -162,11 +172,11 @@ class BenchmarkReader:
         if hasattr(dataset, "train"):  # a stock data set has separate transforms for training and scoring
             dataset = dataset.train() if split == "train" else dataset.eval()
         if about.kind.has_labels:
-            targets: list[Any] = [about.labels[int(y)] for y in _targets(dataset)]
+            targets: list[Any] = [about.labels[int(y)] for y in targets_of(dataset)]
         elif about.kind.own_head(about.name):
             targets = [dataset[index][1] for index in range(len(dataset))]
         else:
-            targets = [float(y) for y in _targets(dataset)]
+            targets = [float(y) for y in targets_of(dataset)]
         with Stream("reading").active():  # random augmentation must hash the same each time
             inputs = self._model.encode(task, _Inputs(dataset), targets) if targets else []
             content = about.inputs_fingerprint or digest_each(map(_hashable, inputs))
@@ -190,42 +200,11 @@ def _grouped(streams: Mapping[str, list[Any]], prefix: str) -> list[dict[str, An
     return list(tasks.values())
 
 
-def _paired(streams: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
-    """A stock benchmark's experiences, by position."""
-    train, test = streams.get("train", []), streams.get("test", [])
-    if len(test) == 1:  # as in Avalanche's benchmarks of new instances
-        test = test * len(train)
-    if not train or len(train) != len(test):
-        raise UserError(
-            f"the benchmark has {len(train)} training and {len(test)} test experiences. "
-            "Retention needs a test experience for each training one, or one for them all."
-        )
-    splits = {"train": train, "test": test}
-    if len(streams.get("valid", [])) == len(train):
-        splits["validation"] = streams["valid"]
-    return [dict(zip(splits, experiences, strict=True)) for experiences in zip(*splits.values(), strict=True)]
-
-
 def _describe(splits: Mapping[str, Any], number: int) -> Description:
     if hasattr(splits["test"], "description"):
         return splits["test"].description
-    if any(float(target) % 1 for target in _targets(splits["train"].dataset)):
+    if is_regression(splits["train"]):
         return Description(f"experience-{number}", KINDS["text-regression"], (METRICS["mse"],))
-    classes = sorted(set().union(*map(_classes, splits.values())))
+    classes = sorted(set().union(*map(classes_of, splits.values())))
     labels = {class_number: str(class_number) for class_number in classes}
     return Description(f"experience-{number}", KINDS["image-classification"], (METRICS["accuracy"],), labels)
-
-
-def _targets(dataset: Any) -> Sequence[Any]:
-    return dataset.targets if hasattr(dataset, "targets") else [dataset[i][1] for i in range(len(dataset))]
-
-
-def _classes(experience: Any) -> set[int]:
-    return set(map(int, getattr(experience, "classes_in_this_experience", None) or _targets(experience.dataset)))
-
-
-def _task_label(experience: Any) -> int:
-    labels = set(getattr(experience, "task_labels", None) or getattr(experience.dataset, "targets_task_labels", [0]))
-    if len(labels) > 1:
-        raise UserError(f"an experience mixes the task labels {sorted(labels)}. Give each experience one.")
-    return int(labels.pop())

@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import cache
 
 from clforget.errors import UserError, unknown, within
-from clforget.scenario.cells import commonest_spellings, label_key, names_in, natural_order
+from clforget.scenario.cells import commonest_spellings, names_in, natural_order
 from clforget.scenario.config import Scenario
 from clforget.scenario.cuts import Splits, labels_of
 from clforget.scenario.rows import Rows
 from clforget.scenario.shared_head import base_labels
 from clforget.scenario.table import Table
 from clforget.scenario.task_config import TaskConfig
-from clforget.tasks.labels import match_labels
+from clforget.tasks.labels import label_key, match_labels
 
 #: What data sets write in place of a label that they withhold.
 WITHHELD = ("-1", "?")

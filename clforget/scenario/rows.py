@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from clforget.errors import UserError, within
 from clforget.hashing import digest
 from clforget.scenario import identity
-from clforget.scenario.cells import as_text, check_cells, is_total, label_key, names_in, numbers_in
+from clforget.scenario.cells import as_text, check_cells, is_total, names_in, numbers_in
 from clforget.scenario.prompts import read_prompts
 from clforget.scenario.sampling import proportional_sample, stratified_ranking
 from clforget.scenario.table import Table
 from clforget.scenario.task_config import TaskConfig
 from clforget.scenario.transforms import parse_transform
+from clforget.tasks.labels import label_key
 from clforget.tasks.prompt import Prompt
 
 Text = str | tuple[str, ...] | Prompt
