@@ -6,6 +6,7 @@ from string import ascii_uppercase
 
 from clforget.errors import UserError
 from clforget.scenario.cuts import Splits, all_labels
+from clforget.scenario.fields import leaves
 from clforget.scenario.rows import Row, Rows
 from clforget.tasks.labels import match_labels
 from clforget.tasks.prompt import CUE, Prompt
@@ -19,29 +20,33 @@ def chooses_among_labels(splits: Splits) -> bool:
     return not any(_prompt(row).choices for rows in splits.values() for row in rows.rows)
 
 
-def with_right_choices(splits: Splits, warn: Callable[[str], None] = print) -> dict[str, Rows]:
-    """Each target becomes its choice's text, by the first way of reading the answers that fits every split."""
-    first = next(iter(splits.values()))
-    column = first.table.find(first.config.target)
-    readings: list[Reading] = [_by_letter, _from_zero, _from_one, _by_text]
-    if any(isinstance(cell, str) for cell in first.table.columns[column]):
-        readings.insert(0, readings.pop())
-    misfits = {
-        reading: [(rows, p) for rows in splits.values() for p, row in enumerate(rows.rows) if not _chosen(row, reading)]
-        for reading in readings
-    }
-    best = min(readings, key=lambda reading: len(misfits[reading]))
-    for rows, position in misfits[best]:
-        raise UserError(
-            f"{rows.place(position)}: {rows.targets[position]!r} is none of its choices. "
-            "Give every row's answer the same way: as the choice's text, its letter, or its number."
-        )
-    if best is _from_zero and not misfits[_from_one] and column not in first.table.class_names:
-        warn(f"{first.table.origin}: the answers could count from 0 or from 1, and are read as counting from 0")
+def with_right_choices(splits: Splits, warn: object = None) -> dict[str, Rows]:
+    """Each target becomes its choice's text, by the one way of reading the answers that fits every split."""
+    readings = _readings(splits)
+    placed = [(rows, position, row) for rows in splits.values() for position, row in enumerate(rows.rows)]
+    chosen = {name: [_chosen(row, READINGS[name]) for *_, row in placed] for name in readings}
+    best = min(readings, key=lambda name: chosen[name].count(""))
+    if "" in chosen[best]:
+        rows, position, row = placed[chosen[best].index("")]
+        remedy = "Give every row's answer the same way: as the choice's text, its letter, or its number."
+        if rows.config.answers:
+            remedy = f"The task says answers: {rows.config.answers}."
+        raise UserError(f"{rows.place(position)}: {row.target!r} is none of its choices. {remedy}")
+    fitting = [name for name in readings if "" not in chosen[name]]
+    if "text" in fitting and len(fitting) > 1 and all(map(_numbers_among_texts, splits.values())):
+        fitting.remove("text")
+    best = fitting[0]
+    for other in fitting[1:]:
+        for (rows, position, row), one, another in zip(placed, chosen[best], chosen[other], strict=True):
+            if one != another:
+                raise UserError(
+                    f"{rows.place(position)}: the answer {row.target!r} is ambiguous. Add answers: {best} to the task "
+                    f"if it means {one!r:.80}, or answers: {other} if it means {another!r:.80}."
+                )
 
     def settled(row: Row) -> Row:
         prompt = replace(_prompt(row), choices=tuple(filter(None, _prompt(row).choices)))
-        return row._replace(prompt=prompt, target=_chosen(row, best))
+        return row._replace(prompt=prompt, target=_chosen(row, READINGS[best]))
 
     return _mapped(splits, settled)
 
@@ -54,6 +59,26 @@ def as_asked(splits: Splits, *, letters: bool) -> dict[str, Rows]:
         return _lettered(row) if letters else row
 
     return _mapped(splits, asked)
+
+
+def _readings(splits: Splits) -> list[str]:
+    """Those that the task and the data's types leave open."""
+    given = next(iter(splits.values())).config.answers
+    if not any(rows.table.find(rows.config.target) in rows.table.class_names for rows in splits.values()):
+        return [given] if given else list(READINGS)
+    if given not in (None, "from-0"):
+        raise UserError("the answers are a data set's class numbers, which count from 0. Remove answers.")
+    return ["from-0"]
+
+
+def _numbers_among_texts(rows: Rows) -> bool:
+    """Whether the file itself tells answers that are numbers from choices that are texts, as JSON can and CSV cannot."""
+    table, config = rows.table, rows.config
+    answers = table.columns[table.find(config.target)]
+    offered = (cell for column in config.choices or ["choices"] for cell in table.columns[table.find(column)])
+    return not any(isinstance(cell, str) for cell in answers) and all(
+        isinstance(choice, str) for cell in offered for choice in leaves(cell)
+    )
 
 
 def _lettered(row: Row) -> Row:
@@ -90,8 +115,13 @@ def _by_letter(answer: str, choices: Sequence[str]) -> int:
 
 
 def _from_zero(answer: str, choices: Sequence[str]) -> int:
-    return int(answer) if answer.isdecimal() and len(answer) < 9 else -1
+    whole = answer.removesuffix(".0")  # as pandas writes a column with a gap
+    return int(whole) if whole.isdecimal() and len(whole) < 9 else -1
 
 
 def _from_one(answer: str, choices: Sequence[str]) -> int:
     return _from_zero(answer, choices) - 1
+
+
+#: By the names that the key `answers` takes.
+READINGS: dict[str, Reading] = {"text": _by_text, "letter": _by_letter, "from-0": _from_zero, "from-1": _from_one}

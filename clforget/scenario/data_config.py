@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PrivateAttr,
@@ -12,6 +13,7 @@ from pydantic import (
 )
 
 from clforget.errors import UserError
+from clforget.scenario.locating import is_lost
 from clforget.scenario.section import Name, Names, Section, one_of, registered, registry_of
 from clforget.source import Source
 from clforget.validation import complete_options
@@ -27,6 +29,25 @@ def _for_each_split(sheet: Any) -> Any:
     return sheet if isinstance(sheet, dict) else dict.fromkeys(SPLITS, sheet)
 
 
+def _one_or_several(paths: Any) -> Any:
+    """Tell the two forms apart here, so that a mistake gets one message and not one for each."""
+    several = list(paths) if isinstance(paths, list | tuple) else [paths]
+    if not several or not all(type(path) in (str, int, float) and str(path) for path in several):
+        raise UserError(f"give a name or a list of paths, not {paths!r:.80}.")
+    return [str(path) for path in several] if len(several) > 1 else str(several[0])
+
+
+Paths = Annotated[str | list[str], BeforeValidator(_one_or_several)]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise UserError(f"unknown encoding {name!r}. Give one such as utf-8, cp1252, shift_jis or gbk.") from None
+    return name
+
+
 class DataConfig(Section):
     hub: Name | None = None
     config: Name | None = None
@@ -34,9 +55,10 @@ class DataConfig(Section):
     builtin: Annotated[str, one_of("built-in data set", "digits")] | None = None
     source: Annotated[str, registered("sources")] | None = None
     options: dict[str, Any] = {}
-    train: Name | None = None
-    validation: Name | None = None
-    test: Name | None = None
+    train: Paths | None = None
+    validation: Paths | None = None
+    test: Paths | None = None
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     columns: Names | None = None
     sheet: Annotated[dict[Split, Name], BeforeValidator(_for_each_split)] = {}
     holdout: float = Field(0.2, gt=0, lt=1)
@@ -51,10 +73,16 @@ class DataConfig(Section):
     def named_sources(self) -> list[str]:
         return sorted(key for key in NAMED_SOURCES if getattr(self, key))
 
+    @property
+    def splits(self) -> dict[str, list[str]]:
+        """For each split that is given, its paths, or its one name in a named source."""
+        given = {split: getattr(self, split) for split in SPLITS}
+        return {split: [names] if isinstance(names, str) else names for split, names in given.items() if names}
+
     def lost_splits(self, folder: Path) -> list[str]:
-        """Those whose files are gone."""
-        named = {} if self.named_sources else {split: getattr(self, split) for split in SPLITS}
-        return [split for split, name in named.items() if name and not (folder / Path(name).expanduser()).exists()]
+        """Those whose files are gone, or some of whose listed files are."""
+        files = {} if self.named_sources else self.splits
+        return [split for split, names in files.items() if is_lost(folder, names, split)]
 
     @model_validator(mode="after")
     def _one_source(self, info: ValidationInfo) -> Self:
@@ -67,6 +95,8 @@ class DataConfig(Section):
             raise UserError("options belong to a plugin's source. Add source, or remove them.")
         if not (self.named_sources or self.train or self.test):
             raise UserError("say where the rows are: {hub: ID} or {train: FILE, test: FILE}.")
+        if self.named_sources and (self.encoding or any(len(names) > 1 for names in self.splits.values())):
+            raise UserError(f"encoding and lists of paths are for files. With {self.named_sources[0]}, name one split.")
         if (self.config or self.revision) and not self.hub:
             raise UserError("config and revision belong to a hub data set. Add hub, or remove them.")
         return self

@@ -1,16 +1,61 @@
-"""Text files, in the encodings that editors and spreadsheets save."""
+"""A file's bytes as text, in the encodings that editors and spreadsheets save."""
 
 import logging
 from pathlib import Path
 
-from bs4 import UnicodeDammit
+import chardet
+
+from clforget.errors import UserError
 
 log = logging.getLogger(__name__)
 
+WESTERN = "cp1252"
+#: Among all that chardet knows, a short French file is Urdu, and one with a pound sign is Greek from DOS.
+LIKELY_ENCODINGS = [
+    *("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "mac-roman", "koi8-r", "euc-jp", "gb18030", "big5"),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
+]
+REMEDY = "Save the file as UTF-8, or name a data file's encoding under data, as in encoding: {}."
+
 
 def read_text(file: Path) -> str:
-    """A byte order mark decides, then valid UTF-8. Guessing by how the text looks misreads short files."""
-    decoded = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"])
-    if decoded.original_encoding and not decoded.original_encoding.startswith("utf"):
-        log.warning("%s is not UTF-8, and was read as %s", file, decoded.original_encoding)
-    return decoded.unicode_markup or ""
+    return decode(file.read_bytes(), str(file))
+
+
+def decode(content: bytes, origin: str, encoding: str | None = None) -> str:
+    """Without an `encoding`, valid UTF-8 is UTF-8, and chardet names anything else. No byte is dropped or replaced."""
+    encoding = encoding or _encoding_of(content, origin)
+    try:
+        return content.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise UserError(
+            f"line {line} holds the byte {error.object[error.start]:#04x}, which is not {encoding} text. "
+            "Correct that line or, if the whole file is in another encoding, name that under data, with encoding."
+        ) from None
+
+
+def _encoding_of(content: bytes, origin: str) -> str:
+    wide = b"\0" in content[:1000]  # as UTF-16 is, which can also be valid UTF-8
+    if not wide and _is_mostly_utf_8(content):
+        return "utf-8"
+    # chardet reads only so far, and plain ASCII tells it nothing.
+    sample = content if wide else b"".join(line for line in content.splitlines(True) if not line.isascii())
+    guesses = chardet.detect_all(sample, ignore_threshold=True, compat_names=False, include_encodings=LIKELY_ENCODINGS)
+    best = guesses[0]["encoding"] or "utf-8"  # None if it is no text, which decoding or parsing then reports
+    western = max((guess["confidence"] for guess in guesses if guess["encoding"] == WESTERN), default=0)
+    # On little evidence, Italian passes for Russian. A narrow lead over the commonest encoding settles nothing.
+    if western > guesses[0]["confidence"] / 2:
+        if sample.decode(best, "replace") != sample.decode(WESTERN, "replace"):
+            raise UserError(f"it is not UTF-8, and could be {WESTERN} or {best}. {REMEDY.format(WESTERN)}")
+        best = WESTERN
+    if not best.startswith("utf"):
+        log.warning("%s is not UTF-8, and was read as %s", origin, best)
+    return best
+
+
+def _is_mostly_utf_8(content: bytes) -> bool:
+    """For one stray byte chardet would name another encoding, and so garble all the rest."""
+    text = content.decode("utf-8", "ignore")
+    stray_bytes = len(content) - len(text.encode())
+    return stray_bytes <= len(text) - len(text.encode("ascii", "ignore"))

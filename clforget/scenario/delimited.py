@@ -9,7 +9,7 @@ from itertools import islice
 
 from clforget.errors import UserError
 from clforget.scenario.cells import LONGEST_CELL, TOO_LONG
-from clforget.scenario.grid import HEADER_SEARCH_LINES, Grid, as_table, likeness
+from clforget.scenario.grid import HEADER_SEARCH_LINES, Grid, as_table, likeness, refuse_late_header, unnamed_columns
 from clforget.scenario.table import Table
 
 SEPARATORS = ",\t;|"
@@ -30,11 +30,17 @@ def parse_delimited(text: str, origin: str, wanted: Sequence[str], columns: Sequ
     else:
         separator, skipped, header = _find_header(lines, wanted)
     rows = _rows(lines[skipped:], separator, skipped, len(header))
+    unnamed = unnamed_columns(header)
     for line, cells in rows:
         if len(cells) > len(header) and any(cell.strip() for cell in cells[len(header) :]):
             raise UserError(
                 f"line {line} has {len(cells)} cells, but there are {len(header)} columns. "
                 f"Put quotes around a text that contains {separator!r}."
+            )
+        if any(cells[n].strip() for n in unnamed if n < len(cells)):
+            raise UserError(
+                f"line {line} has a cell under a column without a name, which may be the rest of a text. "
+                f"Put quotes around a text that contains {separator!r}, or name the column in the header."
             )
     return as_table(origin, header, rows, wanted, declared=bool(columns))
 
@@ -57,7 +63,16 @@ def _find_header(lines: Sequence[str], wanted: Sequence[str]) -> tuple[str, int,
     ]
     if not candidates:
         raise UserError("the file is empty.")
-    return max(candidates, key=lambda c: (*likeness(c[2], wanted), -c[1]))
+    best = max(candidates, key=lambda c: (*likeness(c[2], wanted), -c[1]))
+    names = [name.casefold() for name in wanted]
+    later = (
+        (number, _split(line, separator))
+        for number, line in enumerate(lines, 1)
+        if number > HEADER_SEARCH_LINES and all(name in line.casefold() for name in names)
+        for separator in SEPARATORS
+    )
+    refuse_late_header(best[2], later, wanted)
+    return best
 
 
 def _separator_without_header(lines: Sequence[str], width: int) -> str:

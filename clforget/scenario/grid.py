@@ -1,6 +1,6 @@
 """Rows of cells, from a text file or a sheet, as a table with named columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from clforget.errors import UserError
 from clforget.scenario.table import Table
@@ -18,6 +18,23 @@ def likeness(cells: Sequence[str], wanted: Sequence[str]) -> tuple[int, bool]:
     return len(set(map(fold, wanted)) & set(map(fold, cells))), sum(map(bool, cells)) > 1
 
 
+def refuse_late_header(header: Sequence[str], later: Iterable[tuple[int, list[str]]], wanted: Sequence[str]) -> None:
+    """Where `header` lacks columns that a row past the limit names, say so, and not that they are unknown."""
+    count = len(set(map(fold, wanted)))
+    for line, cells in later if likeness(header, wanted)[0] < count else ():
+        if likeness(cells, wanted)[0] == count:
+            raise UserError(
+                f"the header is on line {line}, but must be in the first {HEADER_SEARCH_LINES} lines. "
+                "Remove the lines above it."
+            )
+
+
+def unnamed_columns(header: Sequence[str]) -> list[int]:
+    """But for those before the first name, which hold an index as pandas writes it."""
+    first = next((position for position, name in enumerate(header) if name), 0)
+    return [position for position in range(first, len(header)) if not header[position]]
+
+
 def as_table(origin: str, header: list[str], rows: Grid, wanted: Sequence[str], *, declared: bool) -> Table:
     """A `declared` header is the scenario's `columns`, and not the file's."""
     for name in wanted:
@@ -32,7 +49,7 @@ def as_table(origin: str, header: list[str], rows: Grid, wanted: Sequence[str], 
         raise UserError(f"line {rows[0][0]} is a header. Remove columns from the scenario.")
     rows = [row for row in rows if not is_header(row[1])]  # files that were joined end to end repeat it
     columns = {name: [cells[n] if n < len(cells) else "" for _, cells in rows] for n, name in enumerate(header) if name}
-    unnamed = [position for position, name in enumerate(header) if not name]
+    unnamed = unnamed_columns(header)
     ignored = [line for line, cells in rows for n in unnamed if n < len(cells) and cells[n].strip()]
     note = f"{len(ignored)} cells under unnamed columns are ignored; the first is in line {min(ignored, default=0)}"
     return Table(origin, columns, [line for line, _ in rows], notes=[note] if ignored else [])

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
-from pillow_heif import register_heif_opener
 from torch import Tensor
 
 from clforget.errors import UserError
+from clforget.scenario.picture_formats import PICTURE_FORMATS, SAVE_IT
 from clforget.scenario.rows import Rows
 from clforget.scenario.transforms import ImageTransform
 
@@ -20,14 +20,6 @@ LARGEST_CACHED_SPLIT = 32 * 2**20
 MOST_PIXELS = 150_000_000
 WHITE_LEVELS = (1, 255, 4095, 65535)
 SCALE_THEM = "Scale the images so that 0 is black, and white is 1, 255, 4095 or 65535."
-Image.init()
-register_heif_opener()
-#: Not all that Pillow opens: it hands PostScript to an interpreter.
-PICTURE_FORMATS: list[str] = [
-    name
-    for name in ("JPEG", "PNG", "AVIF", "BMP", "GIF", "HEIF", "JPEG2000", "PPM", "TIFF", "WEBP")
-    if name in Image.OPEN
-]
 
 
 class Images(Sequence[Tensor]):
@@ -55,6 +47,7 @@ class Images(Sequence[Tensor]):
             image = as_rgb(image, self._white_levels)
         for step in self._transform:
             image = step(image)
+        image = image.convert(getattr(self._processor, "image_mode", "RGB"))  # some models take one channel
         pixels = self._processor(image, return_tensors="pt")["pixel_values"][0]
         if pixels.nbytes * len(self) <= LARGEST_CACHED_SPLIT:
             self._cache[position] = pixels
@@ -70,7 +63,7 @@ def open_image(rows: Rows, position: int) -> Image.Image:
     except Image.DecompressionBombError:
         raise UserError(too_large) from None
     except OSError:
-        raise UserError(f"{rows.place(position)}: this is not an image that can be read.") from None
+        raise UserError(f"{rows.place(position)}: this is not an image that can be read. {SAVE_IT}") from None
     if image.width * image.height > MOST_PIXELS:
         raise UserError(too_large)
     return image

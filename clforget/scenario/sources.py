@@ -1,6 +1,7 @@
 """From a task's `data` key to a table for each split."""
 
 import io
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -11,8 +12,11 @@ from PIL import Image
 
 from clforget import hub
 from clforget.errors import UserError, first_line, unknown, within
+from clforget.scenario.arrow import from_arrow, read_saved
 from clforget.scenario.data_config import SPLITS, DataConfig
-from clforget.scenario.files import from_arrow, from_python, read_file
+from clforget.scenario.files import from_python, readable
+from clforget.scenario.locating import is_saved, locate, saved_splits, splits_of, subfolders
+from clforget.scenario.shards import read_parts
 from clforget.scenario.table import Table
 from clforget.source import Source
 
@@ -23,8 +27,8 @@ CONVERTED = {"PolyAI/banking77": "legacy-datasets/banking77"}
 def read_splits(
     data: DataConfig, wanted: Sequence[str], folder: Path, data_root: Path | None, *, images: bool = False
 ) -> dict[str, Table]:
-    """The splits that exist. `wanted` are the columns that will be read."""
-    named = {split: name for split in SPLITS if (name := getattr(data, split))}
+    """The splits that exist. `wanted` are the columns that will be read, and for `images` the first holds them."""
+    named = {split: names[0] for split, names in data.splits.items()}
     if data.builtin:
         return _pick({"train": _digits()}, named)
     if data.plugin:
@@ -33,7 +37,22 @@ def read_splits(
     if data.hub:
         with within(data.hub):
             return _pick(_hub(data, data_root), named)
-    return {split: read_file(folder / Path(name).expanduser(), wanted, data, split) for split, name in named.items()}
+    with readable():
+        located = _located(data, folder, images=images)
+        return {split: read_parts(paths, wanted, data, split, images=images) for split, paths in located.items()}
+
+
+def _located(data: DataConfig, folder: Path, *, images: bool) -> dict[str, list[Path]]:
+    """A folder with a whole data set brings its other splits, unless the scenario has another use for their files."""
+    located = {split: locate(folder, names, split, images=images) for split, names in data.splits.items()}
+    used = {path.resolve() for paths in located.values() for path in paths}
+    whole = data.splits.get("train")
+    for split in SPLITS:
+        if whole and split not in located and split in splits_of(folder, whole, images=images):
+            paths = locate(folder, whole, split, images=images)
+            if used.isdisjoint(path.resolve() for path in paths):
+                located[split] = paths
+    return located
 
 
 def _pick(available: Mapping[str, Table], named: Mapping[str, str]) -> dict[str, Table]:
@@ -62,6 +81,9 @@ def _hub(data: DataConfig, data_root: Path | None) -> dict[str, Table]:
     source, revision = CONVERTED.get(data.hub, data.hub), data.revision
     if data_root and mirrored:
         source, revision = str(data_root / data.hub), None
+    prefix = "/".join(filter(None, [data.hub, data.config]))
+    if saved := _saved(Path(source), data.config):
+        return {name: read_saved(path, f"{prefix}, split {name}") for name, path in saved.items()}
     try:
         with _quiet(datasets, bars=not mirrored), nullcontext("") if mirrored else hub.reaching() as unreachable:
             splits = datasets.load_dataset(source, data.config, revision=revision)
@@ -86,8 +108,26 @@ def _hub(data: DataConfig, data_root: Path | None) -> dict[str, Table]:
             "the data set cannot be loaded. Check its id and the network, or give --data-root a folder with a "
             f"copy.\n  {first_line(error)}{nearby}"
         ) from error
-    prefix = "/".join(filter(None, [data.hub, data.config]))
     return {name: from_arrow(split.data.table, f"{prefix}, split {name}") for name, split in splits.items()}
+
+
+def _saved(folder: Path, config: str | None) -> dict[str, Path]:
+    """The splits, if `save_to_disk` wrote them. `load_dataset` would take what `map` has cached there for more rows."""
+    if not os.path.isdir(folder):  # noqa: PTH112  # Path.is_dir raises for a name that is too long
+        return {}
+    configs = {child.name: _saved_splits(child) for child in subfolders(folder)}
+    configs = {name: splits for name, splits in configs.items() if splits}
+    if config is None and (splits := _saved_splits(folder)):
+        return splits
+    if config is None and len(configs) > 1:
+        raise UserError(f"add config, with one of: {', '.join(configs)}.")
+    if config is not None and config not in configs and (configs or is_saved(folder)):
+        raise unknown("config", config, [] if (folder / "dataset_dict.json").exists() else configs)
+    return configs.get(config or next(iter(configs), ""), {})
+
+
+def _saved_splits(folder: Path) -> dict[str, Path]:
+    return {"train": folder} if is_saved(folder) else saved_splits(folder)
 
 
 @contextmanager

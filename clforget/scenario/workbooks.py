@@ -1,5 +1,6 @@
 """Excel and OpenDocument workbooks. A formula is read as its stored value, and no macro runs."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,10 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 
 from clforget.errors import UserError, first_line, unknown
 from clforget.scenario.cells import as_text
-from clforget.scenario.grid import HEADER_SEARCH_LINES, Grid, as_table, likeness
+from clforget.scenario.grid import HEADER_SEARCH_LINES, Grid, as_table, likeness, refuse_late_header
 from clforget.scenario.table import Table
+from clforget.scenario.unpacking import read_bytes
 from clforget.tasks.labels import fold, match_labels
-
-SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
 def read_workbook(
@@ -31,6 +31,9 @@ def read_workbook(
         raise UserError(f"the sheets {', '.join(fitting)} could each be meant. Name one under data, with sheet.")
     line, header = headers[fitting[0]]
     rows = [row for row in sheets[fitting[0]] if row[0] > line]
+    if not columns:
+        for name in fitting:
+            refuse_late_header(headers[name][1], sheets[name][HEADER_SEARCH_LINES:], wanted)
     header += [""] * (max((len(cells) for _, cells in rows), default=0) - len(header))
     return as_table(str(path), header, rows, wanted, declared=bool(columns))
 
@@ -38,7 +41,7 @@ def read_workbook(
 def _sheets(path: Path, only: str | None) -> dict[str, Grid]:
     """The rows that are not empty, of the sheets that are neither empty nor hidden."""
     try:
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:
+        with CalamineWorkbook.from_filelike(io.BytesIO(read_bytes(path))) as workbook:
             tables = [sheet for sheet in workbook.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
             names = [sheet.name for sheet in tables if only or sheet.visible == SheetVisibleEnum.Visible]
             if only and not match_labels([only], names):

@@ -131,6 +131,18 @@ def test_a_cell_past_the_limit():
             read(content, name)
 
 
+@pytest.mark.parametrize("column", ["messages", "choices"])
+def test_a_nested_cell_counts_as_a_whole(column):
+    long = "x " * 2_750_000
+    rows = {
+        "messages": {"messages": [{"role": role, "content": long} for role in ("user", "assistant")]},
+        "choices": {"text": "?", "choices": [long, f"y {long}"], "label": 0},
+    }
+    kind = "text-generation" if column == "messages" else "multiple-choice"
+    with pytest.raises(UserError, match="row 1: a cell holds at most 10,000,000 characters"):
+        read(json.dumps(rows[column]), "rows.jsonl", kind=kind)
+
+
 def test_an_image_past_the_limit_is_refused_unread(monkeypatch):
     monkeypatch.setattr(images, "MOST_PIXELS", 99)
     Path("pictures/a").mkdir(parents=True)

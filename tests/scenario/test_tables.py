@@ -131,10 +131,51 @@ def test_bare_quotes_beside_a_ragged_row_are_read_or_refused_but_never_joined():
         read(content.format("\nno label"))
 
 
-def test_cells_under_an_unnamed_column_are_counted_in_a_warning():
-    Path("rows.csv").write_text("text,label,\nfine,a,\nhello, world,b\nalso fine,a\n")
-    report = clforget.check({"model": "m", "tasks": [{"data": {"train": "rows.csv"}}]})
-    assert "rows.csv: 1 cells under unnamed columns are ignored; the first is in line 3" in report["warnings"]
+@pytest.mark.parametrize("header", ["label,text,", "label,text,,", ",label,text,", "label,text,,note"])
+def test_no_text_is_cut_at_a_comma_by_an_unnamed_column(header):
+    index = "0," * header.startswith(",")
+    assert read(f'{header}\n{index}a,fine,\n{index}b,"hello, world"\n') == [("fine", "a"), ("hello, world", "b")]
+    with pytest.raises(UserError, match="line 3 has a cell under a column without a name.*Put quotes"):
+        read(f"{header}\n{index}a,fine,\n{index}b,hello, world\n")
+
+
+def test_a_header_past_the_limit_is_named():
+    assert read("a note\n" * 49 + CLEAN) == ROWS
+    with pytest.raises(UserError, match="the header is on line 51, but must be in the first 50 lines"):
+        read("a note\n" * 50 + CLEAN)
+
+
+SENTENCES = {
+    "shift_jis": ["注文した商品がまだ届きません", "返金をお願いします"],
+    "gbk": ["我的订单还没有到", "请给我退款"],
+    "cp1251": ["Где мой заказ?", "Отличное обслуживание"],
+    "cp1252": ["Où est ma commande?", "C’est déjà payé: 5 €"],
+    "cp1250": ["Gdzie jest moje zamówienie?", "Proszę o zwrot pieniędzy"],
+    "utf-16-le": ["Où est ma commande?", "Très bien"],
+}
+
+
+@pytest.mark.parametrize("plain_rows", [0, 2000])
+@pytest.mark.parametrize("encoding", SENTENCES)
+def test_other_encodings_are_recognised_however_late_they_show(encoding, plain_rows):
+    texts = ["where is my parcel " * 6 + "now"] * plain_rows + SENTENCES[encoding]
+    content = "text,label\n" + "".join(f"{text},a\n" for text in texts)
+    assert [text for text, _ in read(content.encode(encoding))] == texts
+
+
+def test_an_encoding_that_is_in_doubt_is_asked_for():
+    content = "text,label\nPerché è così lento?,a\nNon è arrivato,b\n".encode("cp1252")
+    with pytest.raises(UserError, match="could be cp1252 or cp1251.*encoding: cp1252"):
+        read(content)
+    assert read(content, data={"encoding": "cp1252"})[1] == ("Non è arrivato", "b")
+    with pytest.raises(UserError, match="unknown encoding 'zip'"):
+        read(content, data={"encoding": "zip"})
+
+
+@pytest.mark.parametrize("text", ["café", "Где мой заказ?", "返金をお願いします"])
+def test_one_stray_byte_in_utf_8_is_named_and_garbles_nothing(text):
+    with pytest.raises(UserError, match="rows.csv: line 3 holds the byte 0x92, which is not utf-8"):
+        read(f"text,label\n{text},a\n".encode() + b"it\x92s,b\n")
 
 
 def test_a_spreadsheets_total_is_no_example():

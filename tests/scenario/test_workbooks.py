@@ -54,3 +54,9 @@ def test_a_file_that_is_not_what_its_name_says():
         read(Path("rows.xlsx").read_bytes())
     with pytest.raises(UserError, match="not a workbook"):
         read("text,label\na,b\n", "rows.xlsx")
+
+
+def test_a_header_past_the_limit_is_named_in_a_sheet_too():
+    save(one=[*[["a note"]] * 50, HEADER, *ROWS])
+    with pytest.raises(UserError, match="the header is on line 51, but must be in the first 50 lines"):
+        read(None, "rows.xlsx")
