@@ -20,7 +20,7 @@ def chooses_among_labels(splits: Splits) -> bool:
     return not any(_prompt(row).choices for rows in splits.values() for row in rows.rows)
 
 
-def with_right_choices(splits: Splits, warn: object = None) -> dict[str, Rows]:
+def with_right_choices(splits: Splits) -> dict[str, Rows]:
     """Each target becomes its choice's text, by the one way of reading the answers that fits every split."""
     readings = _readings(splits)
     placed = [(rows, position, row) for rows in splits.values() for position, row in enumerate(rows.rows)]
@@ -72,7 +72,7 @@ def _readings(splits: Splits) -> list[str]:
 
 
 def _numbers_among_texts(rows: Rows) -> bool:
-    """Whether the file itself tells answers that are numbers from choices that are texts, as JSON can and CSV cannot."""
+    """Whether the file tells answers that are numbers from choices that are texts, as JSON can and CSV cannot."""
     table, config = rows.table, rows.config
     answers = table.columns[table.find(config.target)]
     offered = (cell for column in config.choices or ["choices"] for cell in table.columns[table.find(column)])
@@ -88,7 +88,8 @@ def _lettered(row: Row) -> Row:
         raise UserError(f"{len(choices)} choices cannot each have a letter. Remove letters.")
     letters = dict(zip(ascii_uppercase, choices, strict=False))
     listed = question.content + "".join(f"\n{letter}. {choice}" for letter, choice in letters.items()) + CUE
-    prompt = Prompt((*earlier, question._replace(content=listed)), tuple(letters), templated=True)
+    turns = (*earlier, question._replace(content=listed))
+    prompt = replace(_prompt(row), turns=turns, choices=tuple(letters), templated=True)
     return row._replace(prompt=prompt, target=ascii_uppercase[choices.index(row.target)])
 
 

@@ -29,7 +29,9 @@ def parse_delimited(text: str, origin: str, wanted: Sequence[str], columns: Sequ
         separator, skipped, header = _separator_without_header(lines, len(columns)), 0, list(columns)
     else:
         separator, skipped, header = _find_header(lines, wanted)
-    rows = _rows(lines[skipped:], separator, skipped, len(header))
+    # Spaces after a separator lay the table out if the header has them, or a quote follows. Otherwise they indent code.
+    padded = f"{separator} " in lines[max(0, skipped - 1)] or re.search(f'(^|[{separator}]) +"', text, re.M)
+    rows = _rows(lines[skipped:], separator, skipped, len(header), padded=bool(padded))
     unnamed = unnamed_columns(header)
     for line, cells in rows:
         if len(cells) > len(header) and any(cell.strip() for cell in cells[len(header) :]):
@@ -85,7 +87,7 @@ def _separator_without_header(lines: Sequence[str], width: int) -> str:
     return separator
 
 
-def _rows(lines: Sequence[str], separator: str, skipped: int, width: int) -> Grid:
+def _rows(lines: Sequence[str], separator: str, skipped: int, width: int, *, padded: bool) -> Grid:
     """The rows that are not empty, with their line numbers."""
     tabs = separator == "\t"
     if tabs:
@@ -95,7 +97,7 @@ def _rows(lines: Sequence[str], separator: str, skipped: int, width: int) -> Gri
         whole = all(len(cells) >= width and not "".join(cells[width:]).strip() for _, cells in plain)
         if whole and not all(map(QUOTED_CELL.fullmatch, quoted)):
             return plain
-    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=padded)
     rows, start = [], skipped + 1
     try:
         for cells in reader:
@@ -103,7 +105,7 @@ def _rows(lines: Sequence[str], separator: str, skipped: int, width: int) -> Gri
             if sum(line.count("\t") >= width - 1 for line in spanned) > 1:
                 raise csv.Error("a quote opens here and runs on over what look like further rows")
             if any(map(str.strip, cells)):
-                rows.append((start, cells))
+                rows.append((start, [cell if cell.startswith("  ") else cell.removeprefix(" ") for cell in cells]))
             start = skipped + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):

@@ -54,9 +54,11 @@ def _sheets(path: Path, only: str | None) -> dict[str, Grid]:
 
 
 def _grid(rows: list[list[Any]]) -> Grid:
-    texts = ([as_text(cell) for cell in row] for row in rows)
+    """A text keeps its indent."""
+    texts = ([cell if isinstance(cell, str) and cell.strip() else as_text(cell) for cell in row] for row in rows)
     return [(line, cells) for line, cells in enumerate(texts, 1) if any(cells)]
 
 
 def _header(rows: Grid, wanted: Sequence[str]) -> tuple[int, list[str]]:
-    return max(rows[:HEADER_SEARCH_LINES], key=lambda row: (*likeness(row[1], wanted), -row[0]))
+    line, cells = max(rows[:HEADER_SEARCH_LINES], key=lambda row: (*likeness(row[1], wanted), -row[0]))
+    return line, [cell.strip() for cell in cells]

@@ -9,6 +9,7 @@ import pytest
 import clforget
 from clforget import UserError
 from clforget.scenario.cells import natural_order
+from clforget.scenario.delimited import parse_delimited
 from clforget.scenario.file import load_scenario
 from clforget.scenario.prepared import prepare
 
@@ -83,6 +84,15 @@ def test_a_quoted_cell_may_span_lines():
 
 def test_a_file_without_a_header_takes_its_names_from_the_scenario():
     assert read(TABS.partition("\n")[2], data={"columns": ["text", "label"]}) == ROWS
+
+
+def test_an_indent_is_kept_and_a_space_after_a_comma_is_not():
+    def cells(text):
+        return parse_delimited(text, "rows.csv", ["a", "b"], None).columns["b"]
+
+    assert cells('a,b\nf,    return 1\ng,"    x, y"\nh, plain\n') == ["    return 1", "    x, y", "plain"]
+    assert cells("a,    b\nf,    aligned\n") == ["aligned"]
+    assert cells('a,b\nf, "x, y"\n') == ["x, y"]
 
 
 def test_two_columns_make_a_pair():
