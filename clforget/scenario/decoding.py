@@ -12,10 +12,11 @@ log = logging.getLogger(__name__)
 WESTERN = "cp1252"
 #: Among all that chardet knows, a short French file is Urdu, and one with a pound sign is Greek from DOS.
 LIKELY_ENCODINGS = [
-    *("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "mac-roman", "koi8-r", "euc-jp", "gb18030", "big5"),
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("mac-roman", "koi8-r", "euc-jp", "gb18030", "big5"),
     *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
 ]
-REMEDY = "Save the file as UTF-8, or name a data file's encoding under data, as in encoding: {}."
+NOT_TEXT = "Give a workbook its own ending, unpack an archive, or save the text as UTF-8."
 
 
 def read_text(file: Path) -> str:
@@ -42,12 +43,16 @@ def _encoding_of(content: bytes, origin: str) -> str:
     # chardet reads only so far, and plain ASCII tells it nothing.
     sample = content if wide else b"".join(line for line in content.splitlines(True) if not line.isascii())
     guesses = chardet.detect_all(sample, ignore_threshold=True, compat_names=False, include_encodings=LIKELY_ENCODINGS)
-    best = guesses[0]["encoding"] or "utf-8"  # None if it is no text, which decoding or parsing then reports
+    if not (best := guesses[0]["encoding"]):
+        raise UserError(f"this is not a text table. {NOT_TEXT}")
     western = max((guess["confidence"] for guess in guesses if guess["encoding"] == WESTERN), default=0)
     # On little evidence, Italian passes for Russian. A narrow lead over the commonest encoding settles nothing.
     if western > guesses[0]["confidence"] / 2:
         if sample.decode(best, "replace") != sample.decode(WESTERN, "replace"):
-            raise UserError(f"it is not UTF-8, and could be {WESTERN} or {best}. {REMEDY.format(WESTERN)}")
+            raise UserError(
+                f"it is not UTF-8, and could be {WESTERN} or {best}. "
+                f"Save it as UTF-8, or name a data file's encoding under data, as in encoding: {WESTERN}."
+            )
         best = WESTERN
     if not best.startswith("utf"):
         log.warning("%s is not UTF-8, and was read as %s", origin, best)

@@ -9,6 +9,7 @@ from itertools import islice
 
 from clforget.errors import UserError
 from clforget.scenario.cells import LONGEST_CELL, TOO_LONG
+from clforget.scenario.decoding import NOT_TEXT
 from clforget.scenario.grid import HEADER_SEARCH_LINES, Grid, as_table, likeness, refuse_late_header, unnamed_columns
 from clforget.scenario.table import Table
 
@@ -22,7 +23,7 @@ def parse_delimited(text: str, origin: str, wanted: Sequence[str], columns: Sequ
     if "\0" in text:
         raise UserError(
             f"line {text.count(chr(10), 0, text.index(chr(0))) + 1} holds a zero byte, so this is not a text table. "
-            "Give a workbook its own ending, unpack an archive, or save the text as UTF-8."
+            f"{NOT_TEXT}"
         )
     lines = io.StringIO(text, newline="").readlines()
     if columns:

@@ -15,8 +15,10 @@ import pytest
 from test_tables import CLEAN, ROWS, read
 
 from clforget import UserError
+from clforget.scenario.data_config import DataConfig
 from clforget.scenario.file import load_scenario
 from clforget.scenario.prepared import prepare
+from clforget.scenario.sources import read_splits
 
 RECORDS = [{"text": text, "label": label} for text, label in ROWS]
 LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
@@ -66,6 +68,19 @@ def test_a_compressed_file_reads_as_the_plain_one(ending, compress):
         assert read(compress(content), f"rows.{form}.{ending}") == ROWS
     with pytest.raises(UserError, match=f"rows.csv.{ending}: it is damaged"):
         read(compress(CLEAN.encode())[:-9], f"rows.csv.{ending}")
+
+
+@pytest.mark.parametrize("name", ["rows.json", "rows.jsonl", "rows.json.gz", "rows.jsonl.gz"])
+def test_conversations_keep_their_cells_whatever_their_shapes(name):
+    records = [
+        {"conversations": [{"from": "human", "value": "hi"}], "tools": "[]"},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "007"}]}, {"content": None}]},
+        {"instruction": "  add", "input": "", "output": 4},
+    ]
+    text = "\n".join(map(json.dumps, records)) if "jsonl" in name else json.dumps(records, indent=1)
+    Path(name).write_bytes(gzip.compress(text.encode()) if name.endswith("gz") else text.encode())
+    columns = read_splits(DataConfig(train=name), ["text", "label"], Path(), None)["train"].columns
+    assert [{key: columns[key][row] for key in record} for row, record in enumerate(records)] == records
 
 
 def test_an_archive_is_read_only_if_it_holds_one_file():

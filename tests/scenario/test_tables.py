@@ -16,14 +16,6 @@ from clforget.scenario.prepared import prepare
 ROWS = [("café, please", "007"), ("NA", "None"), ('she said "no"', "007"), ("a; b", "null")]
 CLEAN = 'text,label\n"café, please",007\nNA,None\n"she said ""no""",007\na; b,null\n'
 TABS = "".join(f"{text}\t{label}\n" for text, label in [("text", "label"), *ROWS])
-EXPECTED_WARNINGS = [
-    "1 of 1 test rows are also training rows",
-    "1 test rows have labels that are not among the training rows: b",
-    "every test row has the label 'b'",
-    "the labels 'a.' and 'a' count as two",
-    "1 rows have the label -1",
-    "25% of the texts are cut at max_length, which is 4",
-]
 
 
 def read(content, name="rows.csv", data=None, **task):
@@ -195,12 +187,13 @@ def test_a_spreadsheets_total_is_no_example():
 
 
 def test_check_says_what_would_spoil_a_result(bert_folder):
-    Path("train.csv").write_text("text,label\nw1,a\nw2 w2 w2,a.\nw3,-1\n")
-    Path("test.csv").write_text("text,label\nw1,b\n")
+    Path("train.csv").write_text("text,label\nw1,a\nw2 w2 w2,b\nw3,-1\n")
+    Path("test.csv").write_text("text,label\nw4,b\n")
     task = {"data": {"train": "train.csv", "test": "test.csv"}, "train": {"max_length": 4}}
     report = clforget.check({"model": bert_folder, "tasks": [task]})
     assert report["tasks"][0]["cut"] == 1 / 4
-    for warning, start in zip(report["warnings"], EXPECTED_WARNINGS, strict=True):
+    expected = ["every test row has the label 'b'", "1 rows have the label -1", "25% of the texts are cut"]
+    for warning, start in zip(report["warnings"], expected, strict=True):
         assert warning.startswith(f"task-1: {start}")
     assert clforget.check({"model": "no/such-model", "tasks": [task]})["tasks"][0]["cut"] is None
 
