@@ -5,19 +5,25 @@ Heavy libraries are imported inside the functions, after the input has been chec
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clforget import team
 from clforget.errors import UserError, unknown, within
+from clforget.migrations import LATEST_DEFAULTS
 from clforget.registry import Plugin, Registry
 from clforget.request import Arguments, Request, distinct_seeds, distinct_texts, parse_recipes, prepare_data
 from clforget.scenario.file import load_scenario
 from clforget.tracking.files import claimed, made
+from clforget.tracking.folder import INPUTS, begin, copy_over, defaults_of, training_inputs
+from clforget.tracking.ownership import check_ours
+from clforget.tracking.results import FILE, PLOT
 
 if TYPE_CHECKING:
     from torch import nn
@@ -26,6 +32,8 @@ if TYPE_CHECKING:
     from clforget.tracking.courier import Courier
     from clforget.tracking.results import Results
     from clforget.tuning.search import Tuned
+
+log = logging.getLogger(__name__)
 
 CHECKPOINT_MINUTES = 5.0
 
@@ -42,12 +50,13 @@ def run(
     data_root: str | Path | None = None,
     plugins: Iterable[Plugin] = (),
     device: str = "auto",
-    model: str | Path | nn.Module | None = None,
+    model: str | Path | nn.Module | Callable[[], nn.Module] | None = None,
     head: str | None = None,
     train: Mapping[str, Any] | None = None,
     tune: int = 0,
     start: str | Path | None = None,
     after: str | None = None,
+    overwrite: bool = False,
     workers: int = 1,
     cluster: str | None = None,
     checkpoint_minutes: float = CHECKPOINT_MINUTES,
@@ -66,11 +75,13 @@ def run(
         plugins: Python files or modules, or strategies, metrics, kinds and sources themselves.
         device: "auto", "cpu", "cuda" or "cuda:N".
         model: a hub id, a folder or an `nn.Module`, in place of the scenario's. A module is copied, not changed.
+            A function that makes a module is called under each seed.
         head: the name of a module's last part. Without it, all of the module is backbone.
         train: settings that override the scenario's and the tasks'. An Avalanche benchmark has no others.
         tune: first give each strategy this many trials on validation rows, with the first seed, and run its best.
         start: an earlier `out`, or a checkpoint's folder, to go on from. `strategies` and `seeds` pick among its runs.
         after: go on from where this task ended there, and not from the last.
+        overwrite: let this command's runs take the place of those that `out` lists.
         workers: make this many runs side by side, each on a GPU or on its share of the cores.
         cluster: the address of a Dask scheduler, whose workers then make the runs.
         checkpoint_minutes: the time between checkpoints inside a task.
@@ -84,16 +95,21 @@ def run(
     if start is not None:
         if tune:
             raise UserError("a run goes on with the options that it began with, so --from cannot be tuned.")
-        return _go_on(request, Path(start), distinct_texts(strategies), list(map(int, seeds or ())), after)
+        return _go_on(request, Path(start), distinct_texts(strategies), list(map(int, seeds or ())), after, overwrite)
     if after is not None:
         raise UserError("--after says where in an earlier run to go on from. Name that run with --from.")
     if tune < 0:
         raise UserError("--tune takes a number of trials.")
     recipes = parse_recipes(strategies, request.config, request.known)
     chosen_seeds = distinct_seeds((0,) if seeds is None else seeds)
-    with _opened(request, tuning=bool(tune)) as (study, courier):
+    check_ours(request.folder, [FILE, PLOT])
+    defaults = LATEST_DEFAULTS if overwrite else defaults_of(request.folder)
+    with _opened(request, tuning=bool(tune), defaults=defaults) as (study, courier):
         from clforget.runner.collecting import run_all
+        from clforget.runner.history import History
 
+        history = History(study, request.identity(), overwrite=overwrite)
+        history.check_same_scenario([study.reader(order).read({}) for order in study.orders])
         if tune:
             from clforget.tuning.search import Search
 
@@ -101,13 +117,17 @@ def run(
             written = {tuned.best: tuned.strategy for tuned in found}
             best = parse_recipes(list(written), request.config, request.known)
             recipes = [replace(recipe, tuned_from=written[recipe.text]) for recipe in best]
-        return run_all(study, study.plan(recipes, chosen_seeds), courier)
+        return run_all(study, study.plan(recipes, chosen_seeds), history, courier)
 
 
 @contextmanager
-def _opened(request: Request, **purpose: Any) -> Iterator[tuple[Study, Courier]]:
-    """With the data read, the model loaded and the results folder claimed."""
+def _opened(
+    request: Request, brought: Callable[[], None] = lambda: None, **purpose: Any
+) -> Iterator[tuple[Study, Courier]]:
+    """With the data read, the model loaded and the results folder claimed. `brought` puts files into it."""
     request.arguments = replace(request.arguments, **purpose)
+    if request.arguments.defaults != LATEST_DEFAULTS:
+        log.warning("these runs began under an earlier release, and keep its defaults: see CHANGELOG.md")
     prepared = request.prepare()
 
     import_module("clforget.scenario.avalanche_bridge")  # now: in a process group, Avalanche imports only on rank 0
@@ -116,6 +136,8 @@ def _opened(request: Request, **purpose: Any) -> Iterator[tuple[Study, Courier]]
     with ExitStack() as stack:
         stack.enter_context(team.together(request.device))
         stack.enter_context(claimed(made(request.folder)))
+        team.agreed(lambda: begin(request.folder, request.arguments.defaults))
+        team.agreed(brought)
         courier = stack.enter_context(Courier(request.folder))
         study = request.study(prepared, courier.outbox(request.name))
         if request.has_workers:
@@ -125,9 +147,13 @@ def _opened(request: Request, **purpose: Any) -> Iterator[tuple[Study, Courier]]
         yield study, courier
 
 
-def _go_on(request: Request, start: Path, strategies: list[str], seeds: list[int], after: str | None) -> Results:
+def _go_on(
+    request: Request, start: Path, strategies: list[str], seeds: list[int], after: str | None, overwrite: bool
+) -> Results:
+    from clforget.runner import base_files
     from clforget.runner.collecting import run_all
     from clforget.runner.continuing import find_starts
+    from clforget.runner.history import History
 
     with within(f"--from {start}"):
         starts = find_starts(start, strategies, seeds, after)
@@ -136,9 +162,26 @@ def _go_on(request: Request, start: Path, strategies: list[str], seeds: list[int
             (recipe,) = parse_recipes(found.strategy, request.config, request.known)
             recipe = recipe.with_defaults(found.checkpoint.about()["options"])
             pairs.append((found, replace(recipe, tuned_from=found.tuned_from)))
-    learnt = {outline["name"] for found in starts for outline in found.outlines}
-    with _opened(request, learnt=learnt, tuning=starts[0].checkpoint.about()["held_out"]) as (study, courier):
-        return run_all(study, study.plan_from(pairs), courier)
+    check_ours(request.folder, [FILE, PLOT])
+    earlier, about = starts[0].checkpoint.out, starts[0].checkpoint.about()
+    outlines = [outline for found in starts for outline in found.outlines]
+    rows = {outline["rows"] for outline in outlines}
+    files = [f"{base_files.FOLDER}/{about['base_files']}", *(f"{INPUTS}/{own}.json" for own in rows)]
+    with _opened(
+        request,
+        partial(copy_over, earlier, request.folder, files),
+        learnt={outline["name"] for outline in outlines},
+        trained_on=training_inputs(earlier, rows),
+        base_files=about["base_files"],
+        tuning=about["held_out"],
+        defaults=about["defaults"],
+    ) as (study, courier):
+        history = History(study, request.identity(), overwrite=overwrite)
+        plans = study.plan_from(pairs)
+        if earlier.samefile(request.folder):
+            history.check_all_go_on(plans)
+        history.check_same_scenario([study.sequence(plan) for plan in plans], continued=True)
+        return run_all(study, plans, history, courier)
 
 
 def tune(
@@ -154,7 +197,7 @@ def tune(
     data_root: str | Path | None = None,
     plugins: Iterable[Plugin] = (),
     device: str = "auto",
-    model: str | Path | nn.Module | None = None,
+    model: str | Path | nn.Module | Callable[[], nn.Module] | None = None,
     head: str | None = None,
     train: Mapping[str, Any] | None = None,
     workers: int = 1,
@@ -179,7 +222,7 @@ def tune(
         raise UserError("give at least one trial.")
     check_asked(search or {}, recipes)
 
-    with _opened(request, tuning=True) as (study, _):
+    with _opened(request, tuning=True, defaults=defaults_of(request.folder)) as (study, _):
         from clforget.tuning.search import Search
 
         return Search(study, chosen_seeds, search or {}, probes=probes).tune(recipes, trials)

@@ -16,7 +16,7 @@ from rich.console import Console
 
 import clforget
 from clforget import __version__
-from clforget.errors import RunsFailed, UserError, within
+from clforget.errors import RunsFailed, UserError, printable, within
 from clforget.process import tune_process
 
 app = typer.Typer(
@@ -54,7 +54,7 @@ Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the model 
 @app.callback(invoke_without_command=True)
 def options(version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False) -> None:
     if version:
-        print(f"clforget {__version__}")
+        _say(f"clforget {__version__}")
         raise typer.Exit
 
 
@@ -67,6 +67,7 @@ def run(
     tune: Annotated[int, typer.Option(metavar="TRIALS", help="First tune each strategy, on validation rows.")] = 0,
     start: Annotated[Path | None, typer.Option("--from", help="Go on from an earlier --out, or a checkpoint.")] = None,
     after: After = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the runs that --out lists.")] = False,
     assignments: Assignments = None,
     data_root: DataRoot = None,
     plugins: Plugins = None,
@@ -92,15 +93,17 @@ def run(
         trust_remote_code=trust_remote_code,
         tune=tune,
         start=start,
+        overwrite=overwrite,
         after=after,
     )
     from clforget.reporting.tables import results_tables
 
+    results = clforget.Results.load(results.folder)  # with the scenario's earlier runs
     _show(results_tables(results))
     extras = {"samples.html": any(r.samples for r in results.runs), "diagnostics/": results.plots}
     written = ", ".join(["results.json", *(name for name, present in extras.items() if present)])
-    print(f"{written} and retention.png are in {results.folder}. To see the runs in MLflow: mlflow ui")
-    print(f"To see which strategy to take: {shlex.join(['clforget', 'report', str(results.folder)])}")
+    _say(f"{written} and retention.png are in {results.folder}. To see the runs in MLflow: mlflow ui")
+    _say(f"To see which strategy to take: {shlex.join(['clforget', 'report', str(results.folder)])}")
 
 
 @app.command()
@@ -144,19 +147,19 @@ def tune(
     )
     for tuned in found:
         first = "failed" if tuned.trials[0][1] is None else f"{tuned.trials[0][1]:.3f}"
-        print(f"{tuned.strategy}: {tuned.score:.3f} on validation, and {first} as written\n  {tuned.best}")
+        _say(f"{tuned.strategy}: {tuned.score:.3f} on validation, and {first} as written\n  {tuned.best}")
     settings = [*(assignments or ()), *(f"{key}={count}" for key, count in found[0].overrides.items())]
     flags: dict[str, Any] = {"-s": [t.best for t in found], "--set": settings, "--plugin": plugins}
     flags |= {"--data-root": data_root and [data_root], "--out": out and [out]}
     words = [word for flag, values in flags.items() for value in values or () for word in (flag, str(value))]
-    print(f"\nTo compare them: {shlex.join(['clforget', 'run', scenario, *words, '--seeds', '0,1,2'])}")
+    _say(f"\nTo compare them: {shlex.join(['clforget', 'run', scenario, *words, '--seeds', '0,1,2'])}")
 
 
 @app.command()
 def report(folder: Folder, baseline: Baseline = None) -> None:
     """Write a page that says which strategy to take, and the table as LaTeX and CSV."""
     page = clforget.report(folder, baseline=baseline)
-    print(f"Wrote {page}, with table.tex and table.csv beside it.")
+    _say(f"Wrote {page}, with table.tex and table.csv beside it.")
 
 
 @app.command()
@@ -191,7 +194,7 @@ def export(
         trust_remote_code=trust_remote_code,
         plugins=plugins or (),
     )
-    print(f"Wrote {to}. Its README.md shows how to load it." + (f" MLflow has it as {register}." if register else ""))
+    _say(f"Wrote {to}. Its README.md shows how to load it." + (f" MLflow has it as {register}." if register else ""))
 
 
 @app.command()
@@ -225,7 +228,7 @@ def audit(
     from clforget.auditing.gate import findings_table
 
     _show([findings_table(found)])
-    print(f"{found.outcome}. audit.html and audit.json, with the classes and examples, are in {found.folder}.")
+    _say(f"{found.outcome}. audit.html and audit.json, with the classes and examples, are in {found.folder}.")
     raise typer.Exit(0 if found.passed else 1)
 
 
@@ -259,14 +262,22 @@ def list_all(plugins: Plugins = None) -> None:
 def new_scenario(name: str) -> None:
     """Write a scenario to ./NAME.yaml."""
     path = clforget.new_scenario(name)
-    print(f"Wrote {path}. Try it with: clforget run {path}")
+    _say(f"Wrote {path}. Try it with: {shlex.join(['clforget', 'run', _as_argument(path)])}")
 
 
 @new.command("plugin")
 def new_plugin(name: str) -> None:
     """Write a package to ./NAME/, with a strategy called NAME and its tests."""
     folder = clforget.new_plugin(name)
-    print(f"Wrote {folder}/. Install it with: pip install -e './{folder}[test]'. Test it with: pytest {folder}")
+    _say(f"Wrote {folder}/. Install it with: pip install -e './{folder}[test]'. Test it with: pytest {folder}")
+
+
+def _say(text: str) -> None:
+    print(printable(text))
+
+
+def _as_argument(path: Path) -> str:
+    return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def _seeds(text: str) -> list[int]:
@@ -309,12 +320,18 @@ def _show(tables: Iterable[Any]) -> None:
         console.print(table)
 
 
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def main() -> None:
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1")
     tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow encoding must not lose the table of a long run
         sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    handler.setFormatter(_Formatter("warning: %(message)s"))
     logging.getLogger("clforget").addHandler(handler)
     logging.getLogger("clforget").propagate = False
     if int(os.environ.get("RANK", 0)) and "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun's leader speaks for all
@@ -327,5 +344,5 @@ def main() -> None:
             from clforget.reporting.tables import results_tables
 
             _show(results_tables(error.results))
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(1 if isinstance(error, RunsFailed) and not error.by_mistake else 2)

@@ -2,11 +2,12 @@
 
 import ast
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from types import CodeType
+from types import CellType, CodeType
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +22,31 @@ def source_of(code: Callable[..., Any]) -> str:
     """Of a class or a function: by its module's file or, in a script or a notebook, by what it computes."""
     in_a_script = getattr(code, "__module__", None) == "__main__"  # which on a worker is another file
     return (not in_a_script and files_of(code)) or behaviour_of(code)
+
+
+def call_of(function: Callable[..., Any]) -> Any:
+    """What a callable computes. One module has many, and the same function may be given other arguments."""
+    if isinstance(function, partial):
+        return [call_of(function.func), [_argument(value) for value in function.args], _argument(function.keywords)]
+    if inspect.ismethod(function):
+        return [call_of(function.__func__), _argument(vars(function.__self__))]
+    if not inspect.isroutine(function) and not inspect.isclass(function):
+        return [source_of(type(function)), type(function).__qualname__, _argument(getattr(function, "__dict__", {}))]
+    captured = [_argument(cell.cell_contents) for cell in getattr(function, "__closure__", None) or () if _plain(cell)]
+    return [source_of(function), behaviour_of(function), getattr(function, "__qualname__", ""), captured]
+
+
+def _plain(cell: CellType) -> bool:
+    """Whether it holds a value, or a function that holds none and so cannot lead back to this cell."""
+    return not getattr(cell.cell_contents, "__closure__", None) or hasattr(cell.cell_contents, "__wrapped__")
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _argument(item) for key, item in value.items()}
+    if inspect.isroutine(value) or isinstance(value, partial):
+        return call_of(value)
+    return digest(value) if isinstance(value, Tensor) else re.sub(r" at 0x\w+", "", repr(value))
 
 
 def files_of(code: Callable[..., Any]) -> str | None:

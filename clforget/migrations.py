@@ -1,7 +1,37 @@
 """What it takes to open, and go on from, the results of earlier releases."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+BUILT_IN = "built in"
+
+#: Options that built-in strategies have gained, with the values at which they do what they did before.
+ADDED_OPTIONS: dict[str, dict[str, Any]] = {}
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """How a release's defaults differed from today's. A results folder keeps those that it began with."""
+
+    train: Mapping[str, Any] = field(default_factory=dict)
+    #: By built-in strategy.
+    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    #: Rows were held out one by one, so that equal inputs could fall on both sides.
+    split_by_row: bool = False
+    #: A plain module's head trained at `head_lr`, whatever `lr` was.
+    plain_head_apart: bool = False
+    #: The classifier that a model came with grew new outputs for numbered labels, and no reference protected it.
+    own_head_apart: bool = False
+
+
+DEFAULTS = {
+    1: Defaults({"max_length": 128}, ADDED_OPTIONS, split_by_row=True, plain_head_apart=True, own_head_apart=True),
+    2: Defaults(),
+}
+LATEST_DEFAULTS = max(DEFAULTS)
 
 #: Format 1 hashed a built-in strategy's source into its checkpoints' keys. These stand for that, by module and version.
 FORMAT_1_CODE = {
@@ -32,10 +62,12 @@ FORMAT_1_CODE = {
     ("clforget_plugins.vera", 1): "c8705b9777c7a1df0b44ed43",
     ("clforget_plugins.wise_ft", 1): "da3cd292d650951d60733d09",
 }
+#: The same for the built-in metrics, which early stopping depends on.
+FORMAT_1_METRICS = "ea915aa79dbab687b6ea8815"
 
 #: Format 1 kept no list of the files that it wrote. They are known by how they begin.
 FORMAT_1_BEGINNINGS = {
-    "results.json": rb'\{\s*"format": 1,\s*"scenario"',
+    "results.json": rb'\{\s*"format": \d+,\s*"scenario"',
     "audit.json": rb'\{\s*"format": 1,\s*"passed"',
     "report.html": rb"<!doctype html>.*img-src data:\">\s*<title>.*: report</title>",
     "audit.html": rb"<!doctype html>.*img-src data:\">\s*<title>.*: audit</title>",
@@ -50,5 +82,20 @@ def is_from_format_1(file: Path) -> bool:
     if file.suffix == ".png":
         beside = [file.with_name("results.json"), file.with_name("audit.json"), file.parent.parent / "results.json"]
         return any(other.is_file() and is_from_format_1(other) for other in beside)
+    beginning = b"Traceback " if file.parent.name == "failures" else FORMAT_1_BEGINNINGS.get(file.name)
     with file.open("rb") as content:
-        return bool(re.match(FORMAT_1_BEGINNINGS.get(file.name, rb"(?!)"), content.read(4096), re.DOTALL))
+        return bool(beginning and re.match(beginning, content.read(4096), re.DOTALL))
+
+
+def facts_of_format_1(options: Mapping[str, Any]) -> dict[str, Any]:
+    """What later formats record of a run, as far as its strategies' names tell. No plugin could take a built-in's."""
+    obstacles = {
+        "adapter": "its adapters are not linear and cannot be merged",
+        "ranpac": "it replaces the model's heads with its own",
+    }
+    names = [name for name in options if name != "train"]
+    return {
+        "keeps_examples": any(name in ("replay", "agem", "joint") for name in names),
+        "export_obstacle": next((obstacles[name] for name in names if name in obstacles), None),
+        "origins": {n: BUILT_IN if (f"clforget_plugins.{n}", 1) in FORMAT_1_CODE else "a plugin" for n in names},
+    }

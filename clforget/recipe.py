@@ -1,6 +1,5 @@
 """A strategy text, such as `lora(rank=4)+ewc+train(epochs=3)`, resolved to classes and options."""
 
-import logging
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -10,13 +9,13 @@ from clforget.code_hashing import behaviour_of
 from clforget.conformance import RESERVED_NAME, check_combination
 from clforget.errors import UserError, unknown, within
 from clforget.hashing import digest
-from clforget.migrations import FORMAT_1_CODE
+from clforget.migrations import ADDED_OPTIONS, FORMAT_1_CODE
 from clforget.registry import Shelf
 from clforget.strategy import Strategy
 from clforget.tasks.settings import TrainSettings
 from clforget.validation import checked_options, complete_options
 
-log = logging.getLogger(__name__)
+BUILT_IN_PACKAGE = "clforget_plugins."
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,6 @@ class Recipe:
             for name in recipe.references():
                 if name not in references:
                     raise UserError(f"{unknown('reference', name, references)} They are listed under references.")
-        for strategy in recipe.instantiate():
-            if "lr" in train and strategy.selects_weights and hasattr(strategy, "lr"):
-                log.warning(
-                    "%s: train(lr=…) is for the model's own weights. Did you mean %s(lr=…)?", text, strategy.name
-                )
         return recipe
 
     def with_defaults(self, options: Mapping[str, Mapping[str, Any]]) -> "Recipe":
@@ -70,14 +64,24 @@ class Recipe:
 
     def fingerprint(self) -> str:
         """Changes with the parts' order, options and code, but not with the way the text is spelt."""
-        return digest(list(self.options().items()), [strategy_code(strategy) for strategy, _ in self.parts])
+        options = [
+            (
+                name,
+                {key: value for key, value in own.items() if (key, value) not in ADDED_OPTIONS.get(name, {}).items()},
+            )
+            for name, own in self.options().items()
+        ]
+        return digest(options, [strategy_code(strategy) for strategy, _ in self.parts])
 
 
 def strategy_code(strategy: type[Strategy]) -> list[str]:
     """What stands for the code of the class and of each of its bases."""
 
     def code_of(base: type) -> str:
-        if (version := vars(base).get("checkpoint_version")) is None:
+        # A user's edited copy of a built-in strategy has its version too, and must still go by its source.
+        if (version := vars(base).get("checkpoint_version")) is None or not base.__module__.startswith(
+            BUILT_IN_PACKAGE
+        ):
             return vars(base)["_files"] or behaviour_of(base)  # in a notebook, a helper may have been defined again
         return FORMAT_1_CODE.get((base.__module__, version)) or f"{base.__qualname__} {version}"
 

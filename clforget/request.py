@@ -8,26 +8,29 @@ from __future__ import annotations
 import logging
 import multiprocessing
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields, replace
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
+
+from torch import nn
 
 from clforget import team
 from clforget.errors import UserError, within
+from clforget.hashing import digest
+from clforget.migrations import DEFAULTS, LATEST_DEFAULTS
 from clforget.recipe import Recipe
 from clforget.registry import Registry, as_list
 from clforget.scenario.config import Scenario
 from clforget.scenario.file import load_scenario
-from clforget.seeding import CPU
+from clforget.seeding import CPU, seeded
 from clforget.tasks.settings import TrainSettings
 from clforget.tracking.files import absolute_if_folder, safe_name
 from clforget.training.device import pick_device
 from clforget.validation import checked_options
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from clforget.runner.study import Study
     from clforget.scenario.prepared import Prepared
     from clforget.tracking.outbox import Outbox
@@ -48,7 +51,7 @@ class Arguments:
     data_root: str | Path | None
     plugins: Any
     device: str
-    model: str | Path | nn.Module | None
+    model: str | Path | nn.Module | Callable[[], nn.Module] | None
     head: str | None
     train: Mapping[str, Any] | None
     workers: int
@@ -58,7 +61,12 @@ class Arguments:
     quiet: bool
     #: The tasks of the checkpoints that runs go on from.
     learnt: Collection[str] = ()
+    #: Hashes of the inputs that those were trained on, and the name of their copy of the base model's small files.
+    trained_on: Collection[str] = ()
+    base_files: str | None = None
     tuning: bool = False
+    #: The version of the defaults that the results folder began with.
+    defaults: int = LATEST_DEFAULTS
 
     @classmethod
     def among(cls, names: Mapping[str, Any]) -> Arguments:
@@ -99,13 +107,33 @@ class Request:
         if config is None or self._benchmark is not None:
             return None
         config = config.model_copy(update={"pretraining": []}) if arguments.learnt else config
-        return prepare_data(config, arguments.data_root, learnt=arguments.learnt, tuning=arguments.tuning)
+        former = DEFAULTS[arguments.defaults]
+        return prepare_data(
+            config.model_copy(update={"train": {**former.train, **config.train}}),
+            arguments.data_root,
+            learnt=arguments.learnt,
+            trained_on=arguments.trained_on,
+            tuning=arguments.tuning,
+            split_by_row=former.split_by_row,
+        )
+
+    def identity(self) -> list[str]:
+        """See `Results.identity`. Paths count from the results folder, so that the project can be moved."""
+        if self.config is None:
+            return []
+        place = os.path.relpath(self.config.folder, self.folder) if _same_drive(self.config.folder, self.folder) else ""
+        data = [
+            digest(task.name, task.data.model_dump(), task.data.named_sources or place) for task in self.config.tasks
+        ]
+        return [*data, digest(place, self.config._file.name)] if self.config._file else data
 
     def study(self, prepared: Prepared | None, outbox: Outbox) -> Study:
         """Load the model."""
         from clforget.models.fetching import trusting
         from clforget.reporting.progress import Reporter
+        from clforget.runner.base_files import as_recorded, keep_base_files
         from clforget.runner.loading import load_model
+        from clforget.runner.reviving import under_defaults, with_new_head
         from clforget.runner.sequence import Setting
         from clforget.runner.study import Study
         from clforget.scenario.benchmark import build_benchmarks
@@ -113,20 +141,45 @@ class Request:
         from clforget.scenario.prepared import DEFAULT_ORDER
 
         arguments, config = self.arguments, self.config
-        with trusting(arguments.trust_remote_code):
+        former, make = DEFAULTS[arguments.defaults], self._model if _is_factory(self._model) else None
+        place = {"id": config.model_source, "revision": config.model.revision} if config else {}
+        with trusting(arguments.trust_remote_code), as_recorded(self.folder, vars(arguments) if place else {}, place):
             benchmarks = build_benchmarks(prepared) if prepared else {DEFAULT_ORDER: self._benchmark}
-            model, source = load_model(next(iter(benchmarks.values())), self._model, arguments.head)
+            load = partial(load_model, next(iter(benchmarks.values())), head=arguments.head)
+            model, source = load(made_under(0, make) if make else cast(Any, self._model))
+        if source:
+            source["files"] = arguments.base_files or team.agreed(partial(keep_base_files, self.folder, source))
+            source |= {"remote_code": True} if arguments.trust_remote_code else {}
+        if config and config.model.head == "new" and source:
+            model = with_new_head(model)
+        given = set(self._train).union(*([config.train, *(task.train for task in config.tasks)] if config else ()))
+        train = {key: value for key, value in former.train.items() if not prepared and key not in given} | self._train
         shared_head = source is None and arguments.head is None
         encoded: dict[Any, Any] = {}
         readers = {
-            order: BenchmarkReader(benchmark, model, self._train, shared_head=shared_head, encoded=encoded)
+            order: BenchmarkReader(benchmark, model, train, shared_head=shared_head, encoded=encoded)
             for order, benchmark in benchmarks.items()
         }
-        reporter, minutes = Reporter(quiet=arguments.quiet or not team.leads()), arguments.checkpoint_minutes
-        setting = Setting(model, model.fingerprint, self.device, self.folder, outbox, reporter, minutes)
-        if prepared and config and arguments.tuning:
-            setting = replace(setting, held_out=_held_out(config, prepared))
-        return Study(self.name, setting, readers, self.known, config.diagnostics if config else [], source)
+        setting = Setting(
+            under_defaults(model, arguments.defaults),
+            model.fingerprint,
+            self.device,
+            self.folder,
+            outbox,
+            Reporter(quiet=arguments.quiet or not team.leads()),
+            arguments.checkpoint_minutes,
+            held_out=_held_out(config, prepared) if prepared and config and arguments.tuning else {},
+            defaults=arguments.defaults,
+            base_files=source["files"] if source else None,
+            origins=self.known.strategies.origins,
+            examples=config.examples if config else "folder",
+        )
+        study = Study(self.name, setting, readers, self.known, config.diagnostics if config else [], source)
+        if make:
+            study.model_for = lru_cache(1)(lambda seed: load(made_under(seed, make))[0])
+        if source is None and not former.plain_head_apart:
+            study.following = {"head_lr", "head_weight_decay"} - given
+        return study
 
     def _check_sharing(self) -> None:
         arguments = self.arguments
@@ -140,6 +193,22 @@ class Request:
             raise UserError(UNGUARDED)  # a worker is running the user's script again, and would wait for its lock
         if self.has_workers and team.launched():
             raise UserError("torchrun's processes share each run. Leave out --workers and --cluster, or torchrun.")
+
+
+def _is_factory(model: Any) -> TypeGuard[Callable[[], nn.Module]]:
+    return callable(model) and not isinstance(model, nn.Module)
+
+
+def made_under(seed: int, make: Callable[[], nn.Module]) -> nn.Module:
+    with seeded(seed):
+        module = make()
+    if not isinstance(module, nn.Module):
+        raise UserError(f"the function given as model= must return an nn.Module, not {module!r:.60}.")
+    return module
+
+
+def _same_drive(one: Path, other: Path) -> bool:
+    return one.resolve().drive == other.resolve().drive
 
 
 def _held_out(config: Scenario, prepared: Prepared) -> dict[str, int]:
@@ -180,16 +249,14 @@ def parse_recipes(texts: str | Sequence[str] | None, config: Scenario | None, re
         return [Recipe.parse(text, known, references) for text in distinct_texts(config.strategies)]
 
 
-def prepare_data(
-    config: Scenario, data_root: str | Path | None, *, learnt: Collection[str] = (), tuning: bool = False
-) -> Prepared:
+def prepare_data(config: Scenario, data_root: str | Path | None, **purpose: Any) -> Prepared:
     from clforget.scenario.inspection import warnings
     from clforget.scenario.prepared import prepare
 
     root = data_root or os.environ.get(DATA_ROOT)
     if root and not Path(root).expanduser().is_dir():
         raise UserError(f"the data root {root} is not a folder.")
-    prepared = prepare(config, Path(root).expanduser() if root else None, learnt=learnt, tuning=tuning)
+    prepared = prepare(config, Path(root).expanduser() if root else None, **purpose)
     for warning in warnings(prepared):
         log.warning("%s", warning)
     return prepared

@@ -1,9 +1,11 @@
 """Random streams that do not disturb one another."""
 
 import hashlib
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +14,21 @@ CPU = torch.device("cpu")
 
 def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """A block in which the global generators are as a user would seed them. Afterwards they are as they were."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 class Stream:

@@ -73,10 +73,3 @@ def test_the_fingerprint_is_of_the_code_that_was_imported():
     before = recipe.fingerprint()
     Path("mine.py").write_text(code + "EDITED = True\n")
     assert recipe.fingerprint() == before != Recipe.parse("mine", Registry(["mine.py"]).strategies).fingerprint()
-
-
-def test_a_rate_that_an_adapter_ignores_gets_a_warning(caplog):
-    Recipe.parse("ewc+train(lr=1e-4)", KNOWN)
-    assert caplog.text == ""
-    Recipe.parse("vefa+train(lr=1e-4)", KNOWN)
-    assert "Did you mean vefa(lr=…)" in caplog.text

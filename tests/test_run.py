@@ -22,7 +22,7 @@ def test_the_results_file_keeps_its_contract(scenario):
     returned = clforget.run(scenario, strategies=["vefa", "ewc(strength=5)"], seeds=[0, 1], out="out")
     assert clforget.Results.load("out") == returned
     results = json.loads(Path("out/results.json").read_text())
-    assert (results["format"], results["tasks"], results["probes"]) == (1, ["first", "second"], ["probe"])
+    assert (results["format"], results["tasks"], results["probes"]) == (2, ["first", "second"], ["probe"])
     assert [(run["strategy"], run["seed"]) for run in results["runs"]] == [
         (strategy, seed) for strategy in ("vefa", "ewc(strength=5)") for seed in (0, 1)
     ]
@@ -49,22 +49,22 @@ def test_the_kept_predictions_give_the_scores(scenario):
 
 def test_one_seed_gives_the_same_scores_twice_and_another_does_not(scenario):
     scenario["tasks"][0]["kind"] = "text-regression"  # its score moves with any change of a weight
-    for split in scenario["tasks"][0]["data"].values():
-        tiny.write_csv(Path(split), tiny.text_rows(24, [0.0, 1.5, 4.0]))
+    for seed, split in enumerate(scenario["tasks"][0]["data"].values()):
+        tiny.write_csv(Path(split), tiny.text_rows(24, [0.0, 1.5, 4.0], seed))
     once, again = (clforget.run(scenario, strategies=["coai", "lora+ewc"], seeds=[0, 1], out=out) for out in "ab")
     assert again.runs[0].trained_tasks == ["first", "second"]
     assert [run.scores for run in once.runs] == [run.scores for run in again.runs]
     assert once.runs[0].scores["first"] != once.runs[1].scores["first"]
 
 
-def test_a_task_is_learnt_and_an_error_is_turned_round_in_the_summary(scenario):
+def test_tasks_are_learnt_and_scores_on_two_scales_have_no_average(scenario):
     scenario["tasks"][1] |= {"kind": "text-regression", "metrics": ["mse", "pearson"]}
-    for split in scenario["tasks"][1]["data"].values():
-        tiny.write_csv(Path(split), tiny.text_rows(24, [0.0, 2.0]))
+    for seed, split in enumerate(scenario["tasks"][1]["data"].values()):
+        tiny.write_csv(Path(split), tiny.text_rows(24, [0.0, 2.0], seed))
     (run,) = clforget.run(scenario, train={"epochs": 12}).runs
     assert run.scores["first"][1] > 0.9
     assert run.scores_by_metric["second"]["pearson"][2] > 0.9
-    assert run.metrics["learning"] == pytest.approx((run.scores["first"][1] - run.scores["second"][2]) / 2)
+    assert run.metrics["learning"] is None
 
 
 def test_a_strategys_train_overrides_the_tasks_which_overrides_the_scenarios(scenario):

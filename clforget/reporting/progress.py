@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from clforget.errors import printable
 from clforget.training import loop
 
 
@@ -30,7 +31,7 @@ class Reporter:
         )
         shown = self._console.is_terminal and not self._console.quiet
         with Progress(*columns, console=self._console, transient=True, disable=not shown, refresh_per_second=4) as bars:
-            bar = bars.add_task(title, total=None, loss="")
+            bar = bars.add_task(printable(title), total=None, loss="")
 
             def advance(done: int, planned: int, loss: float | None) -> None:
                 bars.update(bar, completed=done, total=planned, loss="" if loss is None else f"loss {loss:.3f}")
@@ -39,13 +40,17 @@ class Reporter:
 
     def scored(self, title: str, scores: Mapping[str, float | None], *, found_done: bool) -> None:
         listed = ", ".join(f"{name} {score:.3f}" for name, score in scores.items() if score is not None)
-        line = Text.assemble((title, "bold"), " (from its checkpoint)" if found_done else "", f": {listed}")
+        line = Text.assemble(
+            (printable(title), "bold"), " (from its checkpoint)" if found_done else "", printable(f": {listed}")
+        )
         if self._scores:
             self._console.print(line, soft_wrap=True)
 
     def failed(self, title: str, cause: str) -> None:
-        self._console.print(Text.assemble((title, "bold"), (" failed", "red"), f": {cause}"), soft_wrap=True)
+        self._console.print(
+            Text.assemble((printable(title), "bold"), (" failed", "red"), printable(f": {cause}")), soft_wrap=True
+        )
 
     def tried(self, title: str, score: float | None) -> None:
         outcome = "failed" if score is None else f"{score:.3f} on validation"
-        self._console.print(Text.assemble((title, "bold"), f": {outcome}"), soft_wrap=True)
+        self._console.print(Text.assemble((printable(title), "bold"), f": {outcome}"), soft_wrap=True)

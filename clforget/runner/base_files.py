@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +43,9 @@ def keep_base_files(out: Path, source: Mapping[str, Any]) -> str:
 def as_recorded(out: Path, about: Mapping[str, Any], source: Mapping[str, Any]) -> AbstractContextManager[None]:
     """A block in which the model at `source` has the files that a run had. `about` describes one of its checkpoints."""
     key = source.get("files") or about.get("base_files")
-    edited = key and key != _key(_files(source))
-    return recorded(source["id"], out / FOLDER / Path(str(key)).name if edited else None)
+    if not key or key == _key(_files(source)):
+        return nullcontext()
+    return recorded(source["id"], out / FOLDER / Path(key).name)
 
 
 def _key(files: Mapping[str, Path]) -> str:
@@ -55,7 +56,7 @@ def _files(source: Mapping[str, Any]) -> dict[str, Path]:
     """By their place in the copy. Each class finds its kind of model in the configuration, so each gets that too."""
     if (folder := _folder(source)) is None:
         return {}
-    files = {}
+    files: dict[str, Path] = {}
     for reader, patterns in PATTERNS.items():
         if found := [file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()]:
             files |= {

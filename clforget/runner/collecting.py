@@ -12,24 +12,25 @@ from clforget.errors import RunsFailed
 from clforget.reporting.html import write_page
 from clforget.reporting.plot import plot_retention
 from clforget.runner.failures import Failure, summary
-from clforget.runner.records import asking_of
+from clforget.runner.history import History
+from clforget.runner.records import asking_of, describe_data
 from clforget.runner.sequence import SequenceRun
 from clforget.runner.study import Plan, Study
-from clforget.tracking.checkpoints import Checkpoint
-from clforget.tracking.results import Results, RunResult
+from clforget.tracking.ownership import remove_ours, writing_ours
+from clforget.tracking.results import PLOT, Results, RunResult
 
 if TYPE_CHECKING:  # a worker imports this module, and needs no MLflow
     from clforget.tracking.courier import Courier
 
-PLOT = "retention.png"
 SAMPLES = "samples.html"
+#: What `report` wrote of the runs as they were.
+REPORT = ("report.html", "table.tex", "table.csv")
 
 
 class Finished(NamedTuple):
     result: RunResult
     #: What the run adds to the fields of `Results` that describe the tasks.
     about: dict[str, dict[str, Any]]
-    untouched: Checkpoint
 
 
 def make_run(study: Study, plan: Plan) -> Finished:
@@ -43,16 +44,21 @@ def make_run(study: Study, plan: Plan) -> Finished:
         "score_metrics": {task.name: task.metrics[0].name for task in sequence.scored},
         "scales": {metric.name: metric.scale for task in sequence.scored for metric in task.metrics},
         "asking": {task.name: asking for task in sequence.tasks if (asking := asking_of(setting.model, task))},
+        "data": {task.name: describe_data(setting.model, task) for task in sequence.scored},
     }
-    return Finished(run.with_records(), about, run.checkpoint(0))
+    return Finished(run.with_records(), about)
 
 
-def run_all(study: Study, plans: Sequence[Plan], courier: Courier) -> Results:
-    """`results.json` is rewritten as each run ends, so an interrupted command leaves those that finished."""
-    setting = study.setting
+def run_all(study: Study, asked: Sequence[Plan], history: History, courier: Courier) -> Results:
+    """The runs that were asked for. `results.json` has the scenario's earlier ones too.
+
+    It is rewritten as each run ends, so an interrupted command leaves those that finished.
+    """
+    history.sort_out(asked)
+    setting, plans = study.setting, [*history.finished, *asked]
     # The list of the runs that this command goes on from must last until all of them have gone on.
-    in_place = any(plan.start and plan.start.checkpoint.out.samefile(setting.out) for plan in plans)
-    needed = len(plans) if in_place else 1
+    in_place = any(plan.start and plan.start.checkpoint.out.samefile(setting.out) for plan in asked)
+    needed = len(asked) if in_place else 1
     outcomes: dict[int, Finished | Failure] = {}
     for number, outcome in study.each(make_run, plans):
         outcomes[number] = outcome
@@ -61,55 +67,93 @@ def run_all(study: Study, plans: Sequence[Plan], courier: Courier) -> Results:
         elif study.workers:
             ends = {name: series[-1] for name, series in outcome.result.scores.items()}
             setting.reporter.scored(plans[number].name, ends, found_done=not outcome.result.trained_tasks)
-        results = _gathered(study, plans, outcomes, courier)
-        if team.leads() and needed <= len(results.runs) and len(outcomes) < len(plans):
-            results.save()
-    if len(results.runs) >= needed:
-        untouched = next(outcome.untouched for outcome in outcomes.values() if isinstance(outcome, Finished))
-        results = team.agreed(lambda: _finish(study, results, untouched, courier))
+        results = _gathered(study, plans, outcomes, history, courier)
+        if team.leads() and needed <= len(_asked_for(results, asked).runs) and len(outcomes) < len(plans):
+            _save(results, history)
+    if len(_asked_for(results, asked).runs) >= needed or (history.finished and not in_place):
+        results = team.agreed(lambda: _finish(study, results, history, courier))
+    results = _asked_for(results, asked)
     if failures := [outcome for _, outcome in sorted(outcomes.items()) if isinstance(outcome, Failure)]:
         by_mistake = all(failure.by_mistake for failure in failures)
-        raise RunsFailed(summary(failures, len(plans)), results, by_mistake=by_mistake)
+        raise RunsFailed(summary(failures, len(asked)), results, by_mistake=by_mistake)
     return results
 
 
+def _asked_for(results: Results, asked: Sequence[Plan]) -> Results:
+    places = {(plan.recipe.text, plan.seed, plan.order): place for place, plan in enumerate(asked)}
+    runs = {places.get((run.strategy, run.seed, run.order_name)): run for run in results.runs}
+    failed = [own for own in results.failed if (own["strategy"], own["seed"], own["order_name"]) in places]
+    return replace(
+        results, runs=[runs[n] for n in range(len(asked)) if n in runs], failed=failed, planned_runs=len(asked)
+    )
+
+
 def _gathered(
-    study: Study, plans: Sequence[Plan], outcomes: Mapping[int, Finished | Failure], courier: Courier
+    study: Study, plans: Sequence[Plan], outcomes: Mapping[int, Finished | Failure], history: History, courier: Courier
 ) -> Results:
     """In the order of the plans, whatever that of their ends."""
     setting = study.setting
     results = Results(study.name, setting.model.name, [], [], {}, {}, [], setting.out, study.source, study.known.files)
-    results.planned_runs = len(plans)
+    results.examples, results.seeded_model, results.identity = setting.examples, bool(study.model_for), history.identity
+    results.planned_runs, results.failed = len(plans) + len(history.carried) + len(history.failed), [*history.failed]
     for number, outcome in sorted(outcomes.items()):
+        plan, scenario_key = plans[number], history.scenario_key(plans[number].order)
         if isinstance(outcome, Failure):
-            plan = plans[number]
             about = {"strategy": plan.recipe.text, "seed": plan.seed, "order_name": plan.order, "cause": outcome.cause}
-            results.failed.append(about)
+            results.failed.append(about | {"scenario_key": scenario_key})
             continue
         results.runs.append(run := outcome.result)
-        run.mlflow_run_id = run.mlflow_run_id or courier.store.run_id(run.key)
-        for name, entries in outcome.about.items():
-            known = getattr(results, name)
-            setattr(results, name, known | entries if isinstance(known, dict) else [*dict.fromkeys([*known, *entries])])
+        run.mlflow_run_id, run.scenario_key = run.mlflow_run_id or courier.store.run_id(run.key), scenario_key
+        _describe(results, outcome.about)
+    for run, earlier in history.carried:
+        results.runs.append(run if setting.examples != "none" else replace(run, samples={}))
+        results.plugin_files = earlier.plugin_files | results.plugin_files
+    results.runs = history.in_order(results.runs)
     return results
 
 
-def _finish(study: Study, results: Results, untouched: Checkpoint, courier: Courier) -> Results:
-    out, outbox = results.folder, study.setting.outbox
+def _describe(results: Results, about: Mapping[str, dict[str, Any]]) -> None:
+    for name, entries in about.items():
+        known = getattr(results, name)
+        if name == "data":  # a strategy may have its own max_length, and the worst share is the one to know
+            entries = {task: max(known.get(task, own), own, key=_most_cut) for task, own in entries.items()}
+        setattr(results, name, known | entries if isinstance(known, dict) else [*dict.fromkeys([*known, *entries])])
+
+
+def _most_cut(data: Mapping[str, Any]) -> float:
+    return max(data["cut"].values(), default=0.0)
+
+
+def _save(results: Results, history: History) -> None:
+    if not history.lists_the_same(results):
+        remove_ours(results.folder, REPORT)
+    history.set_aside()
     results.save()
-    orders = list(dict.fromkeys(run.order_name for run in results.runs))
-    for order in orders:
-        if diagnosis := study.diagnosis(order):
-            runs = [run for run in results.runs if run.order_name == order]
-            plotted = [run for run in runs if run.seed == runs[0].seed]
-            plots = list(diagnosis.plot(untouched, plotted, out, order * (len(orders) > 1)))
-            results.plots += [plot.relative_to(out).as_posix() for plot in plots]
-            outbox.attach([run.key for run in runs], plots)
-    files: list[Path] = [plot_retention(results, out / PLOT)]
+
+
+def _finish(study: Study, results: Results, history: History, courier: Courier) -> Results:
+    out, outbox, shared = results.folder, study.setting.outbox, results.examples == "mlflow"
+    _save(results, history)
+    history.tidy(results)
+    measured = [run for run in results.runs if all(run.key != carried.key for carried, _ in history.carried)]
+    orders = list(dict.fromkeys(run.order_name for run in measured))
+    for order in orders if study.diagnostics else ():
+        runs = [run for run in measured if run.order_name == order]
+        seeded = study.for_seed(runs[0].seed)
+        diagnosis, setting = seeded.diagnosis(order), seeded.setting
+        assert diagnosis is not None
+        plotted = [run for run in runs if run.seed == runs[0].seed]
+        plots = list(diagnosis.plot(setting.untouched(), plotted, out, order * (len(orders) > 1)))
+        results.plots += [plot.relative_to(out).as_posix() for plot in plots]
+        outbox.attach([run.key for run in runs], plots)
+    with writing_ours(out, [PLOT]):
+        files: list[Path] = [plot_retention(results, out / PLOT)]
+    remove_ours(out, [SAMPLES])
     if any(run.samples for run in results.runs):
-        files.append(write_page(out / SAMPLES, results=results))
+        with writing_ours(out, [SAMPLES]):
+            files.append(write_page(out / SAMPLES, results=results))
     delivered = courier.drain()
     for run in results.runs:  # until then, a link may be to an earlier command's run
         run.mlflow_run_id = courier.store.run_id(run.key) if delivered else ""
-    outbox.attach([run.key for run in results.runs], [results.save(), *files])
+    outbox.attach([run.key for run in results.runs], [results.save(), *files], examples=shared)
     return results

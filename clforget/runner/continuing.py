@@ -16,7 +16,7 @@ from clforget.tasks.task import Task
 from clforget.tracking.bundles import MANIFEST
 from clforget.tracking.checkpoints import Checkpoint
 from clforget.tracking.outlines import from_outline
-from clforget.tracking.results import Results
+from clforget.tracking.results import Results, RunResult
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,10 @@ class Start:
     seed: int
     order: str | None = None
     tuned_from: str | None = None
+
+    @classmethod
+    def at_end_of(cls, run: RunResult, out: Path) -> "Start":
+        return cls(Checkpoint(out, run.checkpoints[-1]), run.strategy, run.seed, run.order_name, run.tuned_from)
 
     def is_called(self, strategy: str) -> bool:
         return parse_calls(strategy) in map(parse_calls, filter(None, [self.strategy, self.tuned_from]))
@@ -45,10 +49,8 @@ def find_starts(path: Path, strategies: Sequence[str], seeds: Sequence[int], aft
         checkpoint = Checkpoint(path.resolve().parents[1], path.resolve().name)
         starts = [Start(checkpoint, checkpoint.about()["strategy"], checkpoint.about()["seed"])]
     else:
-        starts = [
-            Start(Checkpoint(path, run.checkpoints[-1]), run.strategy, run.seed, run.order_name, run.tuned_from)
-            for run in Results.load(path).runs
-        ]
+        results = Results.load(path)
+        starts = [Start.at_end_of(run, results.folder) for run in results.runs]
     for strategy in strategies:
         if not any(start.is_called(strategy) for start in starts):
             error = unknown("strategy", strategy, dict.fromkeys(start.strategy for start in starts))
@@ -78,15 +80,6 @@ def continued(sequence: TaskSequence, start: Start, known: Registry, *, numbered
     return replace(sequence, tasks=tasks)
 
 
-def doubts(sequence: TaskSequence, start: Start) -> list[str]:
-    """About the checkpoint's tasks in a `continued` sequence."""
-    return [
-        f"{task.name} has no test rows here, so it is not scored, and the averages leave it out"
-        for task in sequence.tasks[: len(start.outlines)]
-        if not task.test
-    ]
-
-
 def _as_learnt(task: Task, learnt: Task) -> Task:
     """The scenario's `task`, for its test rows, with the head and the labels that the checkpoint has for it."""
     if task.kind != learnt.kind:
@@ -96,7 +89,8 @@ def _as_learnt(task: Task, learnt: Task) -> Task:
         return task
     if task.train:
         log.warning("%s has other training rows than it was learnt from. To learn them, give it a new name", task.name)
-    for split in ("test", "validation"):  # held out of other rows than then, they may have been trained on
+    task.training_inputs = ()
+    for split in ("test", "validation", "leaked"):  # held out of other rows than then, they may have been trained on
         if any(example.id.startswith("train:") for example in getattr(task, split)):
             setattr(task, split, [])
             del task.fingerprints[split]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from clforget.scenario.experiences import TaskSequence
 from clforget.tasks.task import Example, Task
 from clforget.tracking.checkpoints import Checkpoint, scoring_key
 from clforget.tracking.files import safe_name
+from clforget.tracking.ownership import writing_ours
 from clforget.tracking.results import RunResult
 from clforget.training.learner import Learner
 
@@ -37,6 +39,7 @@ class Diagnosis:
         self.wanted = wanted
         self._inspector = inspector
         self._sequence = sequence
+        self._tested = [task for task in sequence.scored if task.test]
 
     def measure(
         self,
@@ -53,7 +56,7 @@ class Diagnosis:
             values |= totals(layers)
         for task, series in predictions.items() if "agreement" in self.wanted else ():
             values[f"agreement/{task.name}"] = agreement(task, series[0], series[-1])
-        for task in self._sequence.scored:
+        for task in self._tested:
             if {"geometry", "tsne"} & set(self.wanted) and not checkpoint.has_features(_key(task)):
                 checkpoint.save_features(_key(task), inference.representations(learner(), task, shown(task)))
             if "geometry" in self.wanted:
@@ -63,8 +66,10 @@ class Diagnosis:
     def plot(self, untouched: Checkpoint, runs: Sequence[RunResult], out: Path, prefix: str) -> Iterator[Path]:
         """`runs` are one order's, one for each strategy."""
 
-        def path(*parts: str) -> Path:
-            return out / FOLDER / f"{'-'.join(map(safe_name, filter(None, [prefix, *parts])))}.png"
+        def drawn(plot: Callable[[Path], Path], *parts: str) -> Path:
+            name = f"{FOLDER}/{'-'.join(map(safe_name, filter(None, [prefix, *parts])))}.png"
+            with writing_ours(out, [name]):
+                return plot(out / name)
 
         by_quantity: dict[str, dict[str, Any]] = defaultdict(dict)
         for run in runs:
@@ -72,12 +77,13 @@ class Diagnosis:
                 by_quantity[quantity][run.strategy] = by_layer
         after = f"after {' → '.join(runs[0].order)}"
         if by_quantity:
-            yield plot_layers(by_quantity, f"Layers {after}", path("layers"), list(self._inspector.layers))
+            layers = list(self._inspector.layers)
+            yield drawn(partial(plot_layers, by_quantity, f"Layers {after}", layer_order=layers), "layers")
         for name, plot in (("geometry", plot_geometry), ("tsne", plot_tsne)):
-            for task in self._sequence.scored if name in self.wanted else ():
+            for task in self._tested if name in self.wanted else ():
                 ends = {run.strategy: Checkpoint(out, run.checkpoints[-1]).features(_key(task)) for run in runs}
                 title = f"{task.name}, {after}"
-                yield plot(untouched.features(_key(task)), ends, _labels(task), title, path(name, task.name))
+                yield drawn(partial(plot, untouched.features(_key(task)), ends, _labels(task), title), name, task.name)
 
     def _layers(self, checkpoint: Checkpoint, learner: Callable[[], Learner]) -> LayerValues:
         subjects = self._sequence.probes or self._sequence.tasks

@@ -12,6 +12,8 @@ import torch
 from clforget import team
 from clforget.errors import Diverged, Unwritable, UserError, cause_of
 from clforget.tracking.files import safe_name, write_text
+from clforget.tracking.folder import check_still_there
+from clforget.tracking.ownership import is_ours, remove_ours, writing_ours
 
 T = TypeVar("T")
 
@@ -33,19 +35,25 @@ class Failure:
 
 
 def attempt(work: Callable[[], T], name: str, out: Path) -> T | Failure:
-    file = out / FOLDER / f"{safe_name(name)}.txt"
+    file = f"{FOLDER}/{safe_name(name)}.txt"
     try:
-        result = work()
+        try:
+            result = work()
+        finally:
+            check_still_there(out)
     except Unwritable:
         raise
     except (Exception, SystemExit) as error:
         diverged, understood = isinstance(error, Diverged), isinstance(error, UserError)
         if team.size() > 1 and not diverged:  # the other processes may know nothing of it, and would wait
             raise
-        kept = None if understood else write_text(file, traceback.format_exc())
+        kept = None
+        if not understood and (is_ours(out, file) or not (out / file).exists()):
+            with writing_ours(out, [file]):
+                kept = write_text(out / file, traceback.format_exc())
         failure = Failure(name, cause_of(error), diverged, understood and not diverged, kept)
     else:
-        file.unlink(missing_ok=True)
+        team.agreed(lambda: remove_ours(out, [file]))
         return result
     gc.collect()  # the failed run's model, which the next needs the room of
     torch.cuda.empty_cache()

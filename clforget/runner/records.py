@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from clforget.evidence.summaries import Series, evidence_of
@@ -13,26 +15,51 @@ from clforget.retention.scoring import Predictions
 from clforget.runner.diagnosis import spread
 from clforget.scenario.experiences import TaskSequence
 from clforget.tasks.task import Task
-from clforget.tracking.files import read_if_whole, safe_name, write_checked
+from clforget.tracking.files import safe_name, write_checked
 from clforget.tracking.results import FORMAT, RunResult, write_predictions
 
 SAMPLES = 8
 
 
-def keep_records(result: RunResult, sequence: TaskSequence, series: Series, out: Path) -> None:
+def keep_records(
+    result: RunResult, sequence: TaskSequence, series: Series, leaked: Series, out: Path, *, texts: bool
+) -> None:
+    """`leaked` has the answers to the test rows that do not count. Without `texts`, no example's text is written."""
     name = f"{safe_name(result.strategy)}-{result.seed}-{result.key[:8]}"
-    result.samples = {task.name: _samples(task, series[task]) for task in series if "text" in task.forms and task.test}
+    written = [task for task in series if texts and "text" in task.forms and task.test]
+    result.samples = {task.name: _samples(task, series[task]) for task in written}
     result.predictions, result.evidence = f"predictions/{name}.jsonl", f"evidence/{name}.json"
-    write_predictions(out / result.predictions, _prediction_rows(series))
-    if result.trained_tasks or read_if_whole(out / result.evidence, FORMAT) is None:
-        write_checked(out / result.evidence, FORMAT, evidence_of(result, sequence, series))
+    rows = chain(_prediction_rows(series, "test", texts=texts), _prediction_rows(leaked, "leaked", texts=texts))
+    write_predictions(out / result.predictions, rows)
+    evidence = evidence_of(result, sequence, series)
+    for changes in () if texts else evidence["changes"]:
+        changes["examples"] = []
+    write_checked(out / result.evidence, FORMAT, evidence)
+
+
+def has_texts(task: Task) -> bool:
+    """Whether its targets and predictions are texts of the examples', and not labels or numbers."""
+    return task.kind.prompted
+
+
+def describe_data(model: Pretrained, task: Task) -> dict[str, Any]:
+    """See `Results.data`."""
+    splits = {"train": task.train if type(task.train) is list else [], "test": task.test}  # its rows may be gone
+    return {
+        "test": len(task.test),
+        "leaked": len(task.leaked),
+        "cut": {split: fmean(map(model.was_cut, rows)) for split, rows in splits.items() if rows},
+        "head": task.head,
+        "labels": list(task.labels),
+    }
 
 
 def asking_of(model: Pretrained, task: Task) -> dict[str, Any] | None:
     """How a task is put into words, and how its answers are decoded."""
-    if task.prompt is None or not task.test or not isinstance(model, GenerativeModel):
+    examples = task.test or task.leaked
+    if task.prompt is None or not examples or not isinstance(model, GenerativeModel):
         return None
-    decoding = asdict(decoding_for(model, task, task.test)) if task.kind.per_token else None
+    decoding = asdict(decoding_for(model, task, examples)) if task.kind.per_token else None
     # Unless the task is `limited`, max_new_tokens only goes by its references, and is no setting of the model's.
     return {"prompt": task.prompt.as_json(), "decoding": decoding, "limited": task.decoding.max_new_tokens is not None}
 
@@ -50,11 +77,12 @@ def _samples(task: Task, answers: Sequence[Predictions | None]) -> list[dict[str
     ]
 
 
-def _prediction_rows(series: Series) -> Iterator[dict[str, Any]]:
+def _prediction_rows(series: Series, split: str, *, texts: bool) -> Iterator[dict[str, Any]]:
     for task, answers in series.items():
+        withheld = ("target", "prediction") if has_texts(task) and not texts else ()
         for position, predictions in enumerate(answers):
-            for index, example in enumerate(task.test if predictions else ()):
+            for index, example in enumerate(getattr(task, split) if predictions else ()):
                 row = {"name": task.name, "after": position, "id": example.id, "target": example.target}
                 for form, values in (predictions or {}).items():
                     row |= values[index] if form == "likelihood" else {"prediction": values[index]}
-                yield row
+                yield row | dict.fromkeys(withheld) | ({"leaked": True} if split == "leaked" else {})

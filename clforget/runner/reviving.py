@@ -1,11 +1,12 @@
 """A model from its checkpoints alone, without the rows that it was trained on."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from clforget.errors import UserError
 from clforget.hashing import digest
+from clforget.migrations import BUILT_IN, DEFAULTS
 from clforget.models.pretrained import Pretrained
 from clforget.registry import Registry
 from clforget.seeding import CPU
@@ -16,6 +17,8 @@ from clforget.tracking.outlines import from_outline
 from clforget.training.learner import Learner
 
 log = logging.getLogger(__name__)
+
+NEW_HEAD = "-new head"
 
 
 def revive(model: Pretrained, strategies: Sequence[Strategy], checkpoint: Checkpoint, known: Registry) -> Learner:
@@ -28,9 +31,10 @@ def revive(model: Pretrained, strategies: Sequence[Strategy], checkpoint: Checkp
 def starting_model(model: Pretrained, checkpoint: Checkpoint, known: Registry) -> Pretrained:
     """What the checkpoint's first task started from: `model` as it was loaded, or after its pretraining."""
     about = checkpoint.about()
+    model = with_new_head(model) if about["model_fingerprint"].endswith(NEW_HEAD) else model
     check_same_model(model, about)
     if about["pretraining"] is None:
-        return model
+        return under_defaults(model, about["defaults"])
     return after_pretraining(model, Checkpoint(checkpoint.out, about["pretraining"]), known)
 
 
@@ -40,8 +44,34 @@ def check_same_model(model: Pretrained, about: Mapping[str, Any]) -> None:
             f"the checkpoint holds changes to {about['model']}, and {model.name} has other weights. "
             "Name the same model, in the same revision and dtype."
         )
+    if (was_new := about["model_fingerprint"].endswith(NEW_HEAD)) != model.fingerprint.endswith(NEW_HEAD):
+        raise UserError(f"the checkpoint was trained with model.head: {'new' if was_new else 'keep'}. Give the same.")
     if model.fingerprint != about["model_fingerprint"]:
         log.warning("%s has the same weights as then, but its config.json or transformers has changed", model.name)
+
+
+def check_origins(about: Mapping[str, Any], known: Registry, names: Iterable[str]) -> None:
+    """A plugin can have a built-in strategy's name, and neither may stand in for the other."""
+    for name in names:
+        then, now = about["origins"].get(name), known.strategies.origins.get(name)
+        if then and now and then != now and BUILT_IN in (then, now):
+            remedy = "Leave that plugin out" if then == BUILT_IN else "Install that plugin, or name it with --plugin"
+            raise UserError(f"the run's {name} was {_whose(then)}, and here it is {_whose(now)}. {remedy}.")
+
+
+def _whose(origin: str) -> str:
+    return origin if origin == BUILT_IN else f"from {origin}"
+
+
+def under_defaults(model: Pretrained, version: int) -> Pretrained:
+    if model.own_head:
+        model.own_head.as_in_format_1 = DEFAULTS[version].own_head_apart
+    return model
+
+
+def with_new_head(model: Pretrained) -> Pretrained:
+    """For `model.head: new`."""
+    return model.trained_further(model.backbone, None, model.fingerprint + NEW_HEAD) if model.own_head else model
 
 
 def headless(model: Pretrained) -> Pretrained:
@@ -50,4 +80,5 @@ def headless(model: Pretrained) -> Pretrained:
 
 def after_pretraining(model: Pretrained, end: Checkpoint, known: Registry) -> Pretrained:
     network = revive(headless(model), [], end, known).network
-    return network.pretrained.trained_further(network.backbone, network.head(SHARED_HEAD), end.key)
+    model = network.pretrained.trained_further(network.backbone, network.head(SHARED_HEAD), end.key)
+    return under_defaults(model, end.about()["defaults"])

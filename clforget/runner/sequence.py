@@ -12,20 +12,25 @@ from typing import Any
 import torch
 
 from clforget import __version__, team
-from clforget.errors import within
+from clforget.errors import UserError, within
 from clforget.evidence.summaries import summarise_run
 from clforget.hashing import digest
+from clforget.migrations import LATEST_DEFAULTS
 from clforget.models.network import precision
 from clforget.models.pretrained import Pretrained
 from clforget.recipe import Recipe
 from clforget.reporting.progress import Reporter
 from clforget.retention.scoring import Predictions, predict, score, validation_score
 from clforget.runner.diagnosis import Diagnosis
+from clforget.runner.exportable import export_obstacle
 from clforget.runner.memory import MemoryMeter
-from clforget.runner.records import asking_of, keep_records
+from clforget.runner.records import asking_of, has_texts, keep_records
+from clforget.runner.refusals import KEEPS_EXAMPLES
+from clforget.runner.suitability import protected
 from clforget.scenario.experiences import TaskSequence
 from clforget.tasks.task import Task
 from clforget.tracking.checkpoints import (
+    SCORING,
     Checkpoint,
     Interim,
     boundary_keys,
@@ -34,10 +39,12 @@ from clforget.tracking.checkpoints import (
     scoring_key,
     training_key,
 )
+from clforget.tracking.folder import keep_training_inputs
 from clforget.tracking.outbox import Outbox, RunLog
 from clforget.tracking.outlines import outline
 from clforget.tracking.results import RunResult
 from clforget.training.learner import Learner, TaskRecord
+from clforget.training.remembered import has_examples
 
 LIBRARIES = ("torch", "transformers", "peft", "avalanche-lib", "datasets", "mlflow")
 COSTS = ("trainable_parameters", "state_bytes", "peak_bytes", "examples_seen", "train_seconds", "eval_seconds")
@@ -60,6 +67,22 @@ class Setting:
     pretraining: str | None = None
     #: The overrides that say which validation rows were held out for tuning.
     held_out: Mapping[str, int] = field(default_factory=dict)
+    #: The version of the defaults in force, and the name of the copy of the base model's small files.
+    defaults: int = LATEST_DEFAULTS
+    base_files: str | None = None
+    #: Where each strategy came from.
+    origins: Mapping[str, str] = field(default_factory=dict)
+    #: Where examples' texts may be written.
+    examples: str = "folder"
+
+    @property
+    def platform(self) -> str:
+        """What all keys depend on besides the model. Some defaults are in no setting, so their version counts."""
+        return f"{self.device.type} {precision(self.model, self.device)}" + f" {self.defaults}" * (self.defaults > 1)
+
+    def untouched(self) -> Checkpoint:
+        """The base model's, which all runs share."""
+        return Checkpoint(self.out, boundary_keys(self.model.fingerprint, self.platform, "", 0, [])[0])
 
 
 class SequenceRun:
@@ -80,6 +103,7 @@ class SequenceRun:
         self._references = [task for task in sequence.references if task.name in recipe.references()]
         self._learner: Learner | None = None
         self._predictions: dict[Task, list[Predictions | None]] = {task: [] for task in sequence.scored}
+        self._leaked: dict[Task, list[Predictions | None]] = {task: [] for task in sequence.scored if task.leaked}
         self.result = RunResult(
             strategy=recipe.text,
             tuned_from=recipe.tuned_from,
@@ -89,16 +113,19 @@ class SequenceRun:
             options={**recipe.options(), **_train_options(self._tasks)},
             device=setting.device.type,
             precision=precision(setting.model, setting.device),
+            protected=protected(recipe, sequence),
+            origins={part.name: setting.origins.get(part.name, "Python") for part, _ in recipe.parts},
         )
-        platform = f"{self.result.device} {self.result.precision}"
         method = digest(recipe.fingerprint(), list(map(training_key, self._references)))
-        self._keys = boundary_keys(setting.model.fingerprint, platform, method, seed, self._tasks, inherited)
+        self._keys = boundary_keys(setting.model.fingerprint, setting.platform, method, seed, self._tasks, inherited)
         self.result.checkpoints = self._keys[1:]
         self._inherited = len(inherited)
         #: Where its own checkpoints go. The untouched model's, which all runs share, is always in `out`.
         self.folder = setting.out
         scored = [(task.fingerprints, task.name, metric_keys(task), task.decoding) for task in sequence.scored]
-        self.result.key = digest(self._keys[-1], recipe.text, order_name, scored)
+        # Texts are decoded and scored otherwise than in format 1, and MLflow cannot take a score back.
+        rescored = [SCORING] * any("text" in task.forms for task in sequence.scored)
+        self.result.key = digest(self._keys[-1], recipe.text, order_name, scored, *rescored)
 
     def execute(self, name: str) -> RunResult:
         """`name` is what the run is called in MLflow and in progress lines."""
@@ -112,19 +139,23 @@ class SequenceRun:
                 title = f"{name}, {position}/{len(self._tasks)} {task.name}"
                 record = self._train(position, title, known_done=position <= done)
                 log.losses(record.losses, updates)
-                log.validation(task.name, record.validation)
+                log.validation(task.name, list(map(task.metrics[0].oriented, record.validation)))  # as measured
                 updates += len(record.losses)
                 self._score_all(position, log)
                 latest = {name: series[-1] for name, series in result.scores.items()}
                 self._setting.reporter.scored(title, latest, found_done=task.name not in result.trained_tasks)
             self._summarise()
+            log.series("seen_accuracy", result.seen_accuracy)
             log.layers(result.layers)
             log.summary({**result.metrics, **{cost: getattr(result, cost) for cost in COSTS}})
         return result
 
     def with_records(self) -> RunResult:
         """After `execute`: write the predictions and the evidence."""
-        team.agreed(lambda: keep_records(self.result, self._sequence, self._predictions, self._setting.out))
+        out, texts = self._setting.out, self._setting.examples != "none"
+        team.agreed(
+            lambda: keep_records(self.result, self._sequence, self._predictions, self._leaked, out, texts=texts)
+        )
         return self.result
 
     def _is_done(self, position: int) -> bool:
@@ -144,11 +175,16 @@ class SequenceRun:
                     record = learner.learn(task, progress, partial(validation_score, learner), interim)
                 record.peak_bytes = held + meter.growth
                 about = self._about(learner, reshaped=record.reshaped)
+                if self._setting.examples == "none" and any(has_examples(s.state) for s in learner.hooks.strategies):
+                    raise UserError(KEEPS_EXAMPLES)
+                team.agreed(partial(keep_training_inputs, self._setting.out, task))
                 checkpoint.save(record, learner.changed_weights(), learner.strategy_states(), about)
                 result.trained_tasks.append(task.name)
         result.trainable_parameters = max(result.trainable_parameters, record.trainable_parameters)
         result.peak_bytes = max(result.peak_bytes, record.peak_bytes)
         result.state_bytes = record.state_bytes
+        for part, rates in record.learning_rates.items():
+            result.learning_rates[part] = sorted({*result.learning_rates.get(part, ()), *rates})
         result.examples_seen += record.examples_seen
         result.train_seconds += record.seconds
         return record
@@ -172,9 +208,15 @@ class SequenceRun:
             "strategy": self._recipe.text,
             "options": self._recipe.options(),
             "shaping": shaping,
+            "origins": self.result.origins,
+            "keeps_examples": learner.keeps_examples(),
+            "export_obstacle": export_obstacle(learner),
+            "defaults": self._setting.defaults,
+            "base_files": self._setting.base_files,
             "seed": self.result.seed,
             "task": outline(task),
             "asking": asking_of(self._setting.model, task),
+            "transform": task.transform,
             "held_out": bool(self._setting.held_out),
             "position": position,
             "previous": self._keys[position - 1],
@@ -189,6 +231,8 @@ class SequenceRun:
             for metric, value in scores.items():
                 self.result.scores_by_metric.setdefault(task.name, {}).setdefault(metric, []).append(value)
             self._predictions[task].append(predictions)
+            if task.leaked:
+                self._leaked[task].append(self._predict(position, task, "leaked"))
         if self._setting.diagnosis:
             self._diagnose(self._setting.diagnosis, position, log)
         log.flush()
@@ -204,14 +248,15 @@ class SequenceRun:
             self.result.diagnostics.setdefault(name, [None] * len(self._keys))[position] = value
 
     def _predict(self, position: int, task: Task, split: str) -> Predictions | None:
-        checkpoint, key = self.checkpoint(position), scoring_key(task, split)
+        checkpoint, key = self.checkpoint(position), digest(SCORING, scoring_key(task, split))
         with checkpoint.locked():
             if (scored := checkpoint.scored(key)) is None:
                 learner = self._learner_after(position, with_strategies=position > 0)
                 started = time.perf_counter()
                 predictions = predict(learner, task, getattr(task, split), probe=task in self._probes)
                 scored = {"name": task.name, "predictions": predictions, "seconds": time.perf_counter() - started}
-                checkpoint.save_scored(key, scored)
+                if self._setting.examples != "none" or not has_texts(task):
+                    checkpoint.save_scored(key, scored)
         self.result.eval_seconds += scored["seconds"]
         return scored["predictions"]
 
@@ -222,6 +267,10 @@ class SequenceRun:
             predictions = self._predict(len(self._tasks), task, "validation")
             result.validation_scores[task.name] = score(task, task.validation, predictions)[task.metrics[0].name]
         summarise_run(result, self._sequence, self._predictions)
+        links = [self.checkpoint(position).about() for position in range(1, len(self._keys))]
+        result.keeps_examples, result.export_obstacle = links[-1]["keeps_examples"], links[-1]["export_obstacle"]
+        shaping = [result.origins.get(name, "") for link in links for name in link["shaping"]]
+        result.export_plugins = sorted({origin for origin in shaping if origin.endswith(".py")})
 
     def _learner_after(self, position: int, *, with_strategies: bool = True) -> Learner:
         if self._learner is None:
@@ -243,6 +292,7 @@ class SequenceRun:
         return {
             **result.options,
             "strategy": result.strategy,
+            "origin": {name: Path(origin).name for name, origin in result.origins.items()},
             "seed": result.seed,
             "order": " → ".join(result.order),
             "model": model.name,

@@ -1,14 +1,15 @@
 """A scenario that is open, with its data and its model, and the plans for a command's runs on it."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 from typing import Any, Protocol, TypeVar
 
 from clforget import team
 from clforget.errors import RunsFailed, UserError, within
+from clforget.migrations import BUILT_IN, DEFAULTS
+from clforget.models.pretrained import Pretrained
 from clforget.recipe import Recipe
 from clforget.registry import Registry
 from clforget.retention.damage import LayerInspector
@@ -16,16 +17,13 @@ from clforget.runner import continuing, reviving
 from clforget.runner.continuing import Start
 from clforget.runner.diagnosis import Diagnosis
 from clforget.runner.failures import Failure, attempt
+from clforget.runner.refusals import KEEPS_EXAMPLES, check_own_rates, check_own_settings, check_validation_rows
 from clforget.runner.sequence import SequenceRun, Setting
 from clforget.runner.suitability import check_plan
 from clforget.scenario.experiences import BenchmarkReader, TaskSequence
 from clforget.seeding import CPU
-from clforget.tasks.task import Task
 from clforget.tracking.checkpoints import Checkpoint
-from clforget.tracking.results import FILE, Results
 from clforget.training.learner import Learner
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -57,6 +55,10 @@ class Study:
     diagnostics: Sequence[str]
     #: Where the model came from, unless it is an `nn.Module`.
     source: dict[str, Any] | None
+    #: Makes the model that a seed starts from, where seeds differ in that.
+    model_for: Callable[[int], Pretrained] | None = None
+    #: The heads' settings that nobody gave, and that follow the backbone's, as a plain module's do.
+    following: Collection[str] = ()
     workers: Performer | None = None
     _diagnoses: dict[str, Diagnosis] = field(default_factory=dict)
 
@@ -67,25 +69,35 @@ class Study:
         return ((number, self.attempt(work, plan)) for number, plan in enumerate(plans))
 
     def attempt(self, work: Callable[["Study", Plan], T], plan: Plan) -> T | Failure:
-        return attempt(partial(work, self, plan), plan.name, self.setting.out)
+        return attempt(lambda: work(self.for_seed(plan.seed), self.resolved(plan)), plan.name, self.setting.out)
+
+    def for_seed(self, seed: int) -> "Study":
+        if self.model_for is None:
+            return self
+        model = self.model_for(seed)
+        setting = replace(self.setting, model=model, loaded_fingerprint=model.fingerprint)
+        return replace(self, setting=setting, model_for=None, _diagnoses={})
+
+    def resolved(self, plan: Plan) -> Plan:
+        """With the options that its task gives, and under those the defaults that the folder began with."""
+        former = DEFAULTS[self.setting.defaults].options
+        ours = {name: own for name, own in former.items() if self.known.strategies.origins.get(name) == BUILT_IN}
+        return replace(plan, recipe=plan.recipe.with_defaults(self.reader(plan.order).options).with_defaults(ours))
 
     def plan(self, recipes: Sequence[Recipe], seeds: Sequence[int]) -> list[Plan]:
         """Every strategy with every seed in every order. The model is pretrained now, if the scenario asks."""
-        plans = [
-            Plan(order, recipe.with_defaults(reader.options), seed)
-            for (order, reader), recipe, seed in product(self.orders.items(), recipes, seeds)
-        ]
+        plans = [self.resolved(Plan(*parts)) for parts in product(self.orders, recipes, seeds)]
         self._try_out([plan for plan in plans if plan.seed == seeds[0]])
         if self.setting.pretraining is None and (tasks := self.reader(plans[0].order).pretraining()):
-            _check_validation_rows(tasks)
+            if self.model_for:
+                raise UserError("pretraining is done once for all seeds. Give it a module, and no function.")
+            check_validation_rows(tasks)
             ((_, key),) = self.each(pretrain, [Plan(plans[0].order, Recipe(PRETRAINING, [], {}), 0, name=PRETRAINING)])
             if isinstance(key, Failure):
                 raise RunsFailed(str(key), by_mistake=key.by_mistake)
             self.start_after(key)
-        for plan in plans:
-            if plan.seed == seeds[0]:
-                check_plan(self.setting.model, plan.recipe, self.sequence(plan))
-        return _named(plans)
+        self._check_plans(plans)
+        return named(plans)
 
     def start_after(self, pretraining: str | None) -> None:
         """From now on, the model as it came is that of the checkpoint with this key."""
@@ -98,20 +110,22 @@ class Study:
     def plan_from(self, starts: Sequence[tuple[Start, Recipe]]) -> list[Plan]:
         """Each goes on in the scenario's order of the same name, or else in its first."""
         first, out = starts[0][0].checkpoint, self.setting.out
-        if first.out.samefile(out) and (out / FILE).exists():
-            going_on = {(start.strategy, start.seed) for start, _ in starts}
-            if any((run.strategy, run.seed) not in going_on for run in Results.load(out).runs):
-                raise UserError(f"{out / FILE} would lose the runs that do not go on. Choose another --out.")
-        reviving.check_same_model(self.setting.model, first.about())
+        for start, recipe in starts:
+            reviving.check_origins(start.checkpoint.about(), self.known, recipe.options())
+        for seed, about in {start.seed: start.checkpoint.about() for start, _ in starts}.items():
+            reviving.check_same_model(self.for_seed(seed).setting.model, about)
         ends, pretraining = [start.checkpoint for start, _ in starts], first.about()["pretraining"]
         ends += [Checkpoint(first.out, pretraining)] if pretraining else []
         team.agreed(lambda: [checkpoint.copied_to(out) for end in ends for checkpoint in end.chain()])
         self.start_after(pretraining)
         plans = [Plan(start.order or next(iter(self.orders)), recipe, start.seed, start) for start, recipe in starts]
-        self._try_out(plans)
-        for doubt in dict.fromkeys(d for p in plans if p.start for d in continuing.doubts(self.sequence(p), p.start)):
-            log.warning("%s", doubt)
-        return _named(plans)
+        self._try_out(plans := list(map(self.resolved, plans)))
+        self._check_plans(plans)
+        return named(plans)
+
+    @property
+    def references(self) -> list[str]:
+        return [reference.name for reference in next(iter(self.orders.values())).read({}).references]
 
     def reader(self, order: str) -> BenchmarkReader:
         return self.orders.get(order, next(iter(self.orders.values())))
@@ -119,6 +133,8 @@ class Study:
     def sequence(self, plan: Plan) -> TaskSequence:
         reader = self.reader(plan.order)
         sequence = reader.read(plan.recipe.train)
+        for task, key in product(sequence.tasks, set(self.following) - plan.recipe.train.keys()):
+            task.settings = replace(task.settings, **{key: getattr(task.settings, key.removeprefix("head_"))})
         if plan.start is None:
             return sequence
         return continuing.continued(sequence, plan.start, self.known, numbered_heads=reader.is_ours)
@@ -132,6 +148,11 @@ class Study:
     def _inspector(self) -> LayerInspector:
         return LayerInspector(self.setting.model)
 
+    def _check_plans(self, plans: Sequence[Plan]) -> None:
+        """Runs that format 1 began go on, whatever would be refused today."""
+        for plan in {(plan.recipe.text, plan.order): plan for plan in plans if self.setting.defaults > 1}.values():
+            check_plan(self.setting.model, plan.recipe, self.sequence(plan))
+
     def _try_out(self, plans: Sequence[Plan]) -> None:
         """So that a misspelt target, or a task that a strategy cannot learn, is reported before anything trains."""
         for text in dict.fromkeys(plan.recipe.text for plan in plans):
@@ -139,13 +160,21 @@ class Study:
             sequences = [self.sequence(plan) for plan in own]
             pairs = zip(own, sequences, strict=True)
             tasks = [task for plan, s in pairs for task in s.tasks[len(plan.start.outlines) if plan.start else 0 :]]
-            _check_validation_rows(tasks)
-            strategies = own[0].recipe.instantiate()
+            check_validation_rows(tasks)
+            recipe, is_new = own[0].recipe, own[0].start is None and self.setting.defaults > 1
+            strategies = recipe.instantiate()
+            with within(f"strategy {text!r}"):
+                if self.setting.examples == "none" and any(strategy.keeps_examples for strategy in strategies):
+                    raise UserError(KEEPS_EXAMPLES)
+                if is_new:
+                    check_own_settings(recipe, tasks)
             if not any(strategy.selects_weights or hasattr(strategy, "check_task") for strategy in strategies):
                 continue
             try:
                 with within(f"strategy {text!r}"):
                     learner = Learner(self.setting.model, strategies, 0, CPU, sequences[0].references)
+                    if is_new:
+                        check_own_rates(recipe, learner, tasks[0], covers_head=bool(self.following))
                     for task in tasks:
                         with within(task.name):
                             learner.check(task)
@@ -162,18 +191,9 @@ def pretrain(study: Study, plan: Plan) -> str:
     return run.execute(plan.name).checkpoints[-1]
 
 
-def _named(plans: Sequence[Plan]) -> list[Plan]:
+def named(plans: Sequence[Plan]) -> list[Plan]:
     ordered, seeded = len({plan.order for plan in plans}) > 1, any(plan.seed for plan in plans)
     return [
         replace(plan, name=", ".join([plan.recipe.text, *[plan.order] * ordered, *[f"seed {plan.seed}"] * seeded]))
         for plan in plans
     ]
-
-
-def _check_validation_rows(tasks: Sequence[Task]) -> None:
-    for task in tasks:
-        if task.settings.patience and not task.validation:
-            raise UserError(
-                f"{task.name}: patience stops on validation rows, and it has none. "
-                "Name them in data.validation, or hold some training rows out with limit.validation."
-            )

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from clforget.errors import Damaged, UserError
 from clforget.tracking.files import read_checked, replacing, write_checked
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "checkpoint.json"
 WEIGHTS, STATE = "weights.safetensors", "state.safetensors"
 

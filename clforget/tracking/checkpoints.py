@@ -16,11 +16,13 @@ import numpy as np
 import torch
 
 from clforget import team
-from clforget.code_hashing import source_of
+from clforget.code_hashing import call_of, source_of
 from clforget.errors import unknown
 from clforget.hashing import digest
 from clforget.hookspecs import PROJECT
+from clforget.migrations import FORMAT_1_METRICS, facts_of_format_1
 from clforget.tasks.kind import TaskKind
+from clforget.tasks.metrics import METRICS, Metric
 from clforget.tasks.task import Task
 from clforget.tracking.bundles import FORMAT, MANIFEST, Bundle
 from clforget.tracking.files import locked, read_if_whole, replacing, write_checked
@@ -28,8 +30,10 @@ from clforget.training.learner import Learner, TaskRecord
 
 log = logging.getLogger(__name__)
 
-#: Part of every key. Raise it when a change to the framework alters what training or scoring computes.
+#: Part of every key. Raise it when a change to the framework alters what training computes.
 COMPUTATION = 3
+#: Part of the names of stored predictions. Raise it when scoring alone changes, and checkpoints are scored anew.
+SCORING = 2
 INSIDE = "inside-"
 
 
@@ -61,7 +65,11 @@ def scoring_key(task: Task, split: str) -> str:
 
 def metric_keys(task: Task) -> list[tuple[str, str, bool]]:
     """An edited metric gives other scores."""
-    return [(metric.name, source_of(metric.compute), metric.lower_is_better) for metric in task.metrics]
+    return [(metric.name, _code_of(metric), metric.lower_is_better) for metric in task.metrics]
+
+
+def _code_of(metric: Metric) -> str:
+    return FORMAT_1_METRICS if metric is METRICS.get(metric.name) else digest(call_of(metric.compute), metric.scale)
 
 
 def _kind(task: Task) -> Any:
@@ -78,6 +86,10 @@ class Checkpoint(Bundle):
     def __init__(self, out: Path, key: str) -> None:
         super().__init__(out / "checkpoints" / key)
         self.out, self.key = out, key
+
+    def about(self) -> dict[str, Any]:
+        about = super().about()
+        return {"defaults": 1, "base_files": None, **facts_of_format_1(about.get("options", {})), **about}
 
     def locked(self) -> AbstractContextManager[None]:
         """Runs that go side by side may share it. One does the work, and the other then finds it done."""

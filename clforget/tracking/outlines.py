@@ -41,6 +41,7 @@ def outline(task: Task) -> dict[str, Any]:
         "has_task_id": task.has_task_id,
         "settings": asdict(task.settings),
         "mean_target_tokens": task.mean_target_tokens,
+        "white_levels": task.white_levels,
         "rows": task.fingerprints["train"],
     }
 
@@ -58,5 +59,6 @@ def from_outline(kept: Mapping[str, Any], kinds: Mapping[str, TaskKind], metrics
         has_task_id=kept["has_task_id"],
         train=_Gone(kept["name"]),
         fingerprints={"train": kept["rows"]},
+        white_levels=kept.get("white_levels", {}),
         mean_target_tokens=kept["mean_target_tokens"],
     )

@@ -11,7 +11,7 @@ from clforget.tracking.files import read_if_whole, write_checked
 
 FORMAT = 1
 #: Has a small file for each of ours, with its checksum. So commands that run side by side do not lose each other's.
-LEDGER = ".written"
+LEDGER = "ledger"
 
 
 def check_ours(folder: Path, names: Sequence[str]) -> None:
@@ -27,9 +27,11 @@ def check_ours(folder: Path, names: Sequence[str]) -> None:
 def is_ours(folder: Path, name: str) -> bool:
     if not (file := folder / name).is_file():
         return False
-    if (entry := read_if_whole(_entry(folder, name), FORMAT)) is None:
-        return is_from_format_1(file)
-    return entry["crc32"] in (None, zlib.crc32(file.read_bytes()))
+    entry = read_if_whole(_entry(folder, name), FORMAT)
+    if entry and entry["crc32"] in (None, zlib.crc32(file.read_bytes())):
+        return True
+    # Results that are damaged are written again, as long as they can be told from somebody else's.
+    return (entry is None or name == "results.json") and is_from_format_1(file)
 
 
 @contextmanager
@@ -46,6 +48,14 @@ def writing_ours(folder: Path, names: Sequence[str]) -> Iterator[None]:
                 write_checked(_entry(folder, name), FORMAT, {"crc32": zlib.crc32(file.read_bytes())})
             else:
                 _entry(folder, name).unlink(missing_ok=True)
+
+
+def remove_ours(folder: Path, names: Sequence[str]) -> None:
+    """Any that are somebody else's stay."""
+    ours = [name for name in names if is_ours(folder, name)]
+    with writing_ours(folder, ours):
+        for name in ours:
+            (folder / name).unlink()
 
 
 def _entry(folder: Path, name: str) -> Path:

@@ -8,10 +8,13 @@ from typing import Any
 
 from clforget.calls import parse_calls
 from clforget.errors import Damaged, UserError, unknown, within
+from clforget.migrations import facts_of_format_1
 from clforget.tracking.files import read_checked, read_json, replacing, write_json
+from clforget.tracking.ownership import writing_ours
 
-FORMAT = 1
+FORMAT = 2
 FILE = "results.json"
+PLOT = "retention.png"
 
 
 @dataclass
@@ -58,6 +61,8 @@ class RunResult:
     origins: dict[str, str] = field(default_factory=dict)
     #: The plugin files that `export` must be given.
     export_plugins: list[str] = field(default_factory=list)
+    #: A hash of the model and the tasks that it was run on, whatever the strategy and the seed.
+    scenario_key: str = ""
 
 
 @dataclass
@@ -93,6 +98,10 @@ class Results:
     examples: str = "folder"
     #: Whether the seed also drew the model's starting weights.
     seeded_model: bool = False
+    #: Hashes of the scenario's file and of its tasks' data. Two commands that share none ran different scenarios.
+    identity: list[str] = field(default_factory=list)
+    #: The file in `folder` that lists these runs. Runs that later ones superseded are in `results-N.json`.
+    file: str = FILE
 
     @property
     def independent(self) -> bool:
@@ -101,13 +110,16 @@ class Results:
 
     @classmethod
     def load(cls, folder: str | Path) -> "Results":
-        if not (Path(folder) / FILE).exists():
+        """`folder` may also be one of its files, such as `results-1.json`."""
+        file = Path(folder) if Path(folder).is_file() else Path(folder) / FILE
+        if not file.exists():
             raise UserError(f"{folder} has no {FILE}. Give the folder that clforget run wrote to, such as runs/NAME.")
-        content = read_json(Path(folder) / FILE, FORMAT)
+        content = read_json(file, FORMAT)
         try:
-            return cls(**{**content, "runs": [RunResult(**run) for run in content["runs"]]}, folder=Path(folder))
+            runs = [RunResult(**{**facts_of_format_1(run["options"]), **run}) for run in content["runs"]]
+            return cls(**{**content, "runs": runs}, folder=file.parent, file=file.name)
         except (TypeError, KeyError) as error:
-            raise Damaged(f"{Path(folder) / FILE} is damaged ({error}). The same command writes it again.") from None
+            raise Damaged(f"{file} is damaged ({error}). The same command writes it again.") from None
 
     def select(self, strategy: str) -> list[RunResult]:
         """The runs of a strategy, however its text is spaced and quoted, or by the text that it was tuned from."""
@@ -116,13 +128,14 @@ class Results:
             alike = [text for text in texts if parse_calls(text) == parse_calls(strategy)]
         tuned = [run for run in self.runs if run.tuned_from and parse_calls(run.tuned_from) == parse_calls(strategy)]
         if not (alike := alike or [run.strategy for run in tuned]):
-            raise UserError(f"{self.folder / FILE}: {unknown('strategy', strategy, texts)}")
+            raise UserError(f"{self.folder / self.file}: {unknown('strategy', strategy, texts)}")
         return [run for run in self.runs if run.strategy == (strategy if strategy in alike else alike[0])]
 
     def save(self) -> Path:
-        content = {key: value for key, value in asdict(self).items() if key != "folder"}
-        write_json(self.folder / FILE, FORMAT, content, indent=1, durable=True)
-        return self.folder / FILE
+        content = {key: value for key, value in asdict(self).items() if key not in ("folder", "file")}
+        with writing_ours(self.folder, [self.file]):
+            write_json(self.folder / self.file, FORMAT, content, indent=1, durable=True)
+        return self.folder / self.file
 
 
 def read_evidence(results: Results, run: RunResult) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A model and its strategies, taken from task to task."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,6 +25,9 @@ from clforget.training.pauses import Keeper, Pauses
 from clforget.training.run import Run
 from clforget.training.stopping import EarlyStopping
 
+#: Enough to tell the size of a task's rows, without decoding every image.
+ROWS_MEASURED = 200
+
 
 @dataclass
 class TaskRecord:
@@ -39,6 +43,7 @@ class TaskRecord:
     #: With early stopping, the validation score after each epoch.
     validation: list[float] = field(default_factory=list)
     peak_bytes: int = 0
+    learning_rates: dict[str, list[float]] = field(default_factory=dict)
 
 
 class Learner:
@@ -125,8 +130,9 @@ class Learner:
             examples_seen=loop.examples_seen,
             seconds=time.perf_counter() - (pauses.started if pauses else started),
             trainable_parameters=sum(weight.numel() for weight in trainable),
-            state_bytes=_bytes(self.strategy_states()),
+            state_bytes=_bytes(self.strategy_states()) + self._reread_bytes(),
             reshaped=reshaped,
+            learning_rates=self.learning_rates(task) if loop.planned else {},
             validation=stopping.scores if stopping else [],
         )
 
@@ -140,6 +146,21 @@ class Learner:
                 weights = self.hooks.merged("eval_weights", run=self.run, task=task)
             with self.network.substituted(weights):
                 yield self.network
+
+    def learning_rates(self, task: Task) -> dict[str, list[float]]:
+        """Of what trains now: the "backbone" at `train.lr`, an "adapter" at a rate of its own, and the "head"."""
+        own = self.run._rates
+        trained = [weight for weight in self.network.backbone.parameters() if weight.requires_grad]
+        head = self.network.head(task.head)
+        rates = {
+            "backbone": {task.settings.lr for weight in trained if weight not in own},
+            "adapter": {own[weight].lr for weight in trained if weight in own},
+            "head": {task.settings.head_lr for weight in (head.parameters() if head else ()) if weight.requires_grad},
+        }
+        return {part: sorted(found) for part, found in rates.items() if found}
+
+    def keeps_examples(self) -> bool:
+        return any(part.rereads_tasks or remembered.has_examples(part.state) for part in self.hooks.strategies)
 
     def held_bytes(self) -> int:
         """The weights, and the strategies' state."""
@@ -176,15 +197,26 @@ class Learner:
     def task_called(self, name: str) -> Task:
         return next((task for task in self.run.tasks if task.name == name), None) or self.run.reference(name)
 
+    def _reread_bytes(self) -> int:
+        """The training rows that must be kept for a strategy that goes back to them, as a buffer would hold them."""
+        if not any(strategy.rereads_tasks for strategy in self.hooks.strategies):
+            return 0
+        total = 0.0
+        with Stream("measuring").active():
+            for task in self.run.tasks:
+                sample = task.train[:: math.ceil(len(task.train) / ROWS_MEASURED)]
+                total += _bytes(remembered.stored(sample, self.network.pretrained)) * len(task.train) / len(sample)
+        return round(total)
+
     def _early_stopping(
         self, task: Task, examples: Sequence[Example], validate: Callable[[Task], float]
     ) -> EarlyStopping | None:
-        """A strategy that trains on earlier tasks again is judged on those too."""
+        """A strategy that trains on earlier tasks again is judged on those too, if their scores can be averaged."""
         if task.settings.patience is None:
             return None
         trained = {example.task for example in examples}
         earlier = [other for other in self.run.tasks[:-1] if other in trained and other.settings.patience]
-        judged = [task, *(other for other in earlier if other.validation)]
+        judged = [task, *(other for other in earlier if other.validation and _scale(other) == _scale(task))]
         return EarlyStopping(self.network, task.settings.patience, lambda: fmean(map(validate, judged)))
 
     def _agree_on_weights(self) -> None:
@@ -196,6 +228,10 @@ class Learner:
         self.network.keep_fp32_where_it_trains()
         self.network.to(self.run.device).eval()
         self.run._remember_new_weights(originals)
+
+
+def _scale(task: Task) -> str:
+    return task.metrics[0].scale
 
 
 def _bytes(state: Any) -> int:

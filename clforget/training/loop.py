@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 #: Reading a loss makes the host wait for the device, so losses are read only this often.
 UPDATES_BETWEEN_READS = 32
+#: A loss a token that no working model has: guessing among a million tokens costs 14.
+RUINED_LOSS = 25.0
 
 #: Called after each update with the number done, the number planned, and the latest task loss that was read.
 Progress = Callable[[int, int, float | None], None]
@@ -80,6 +82,7 @@ class Loop:
         network.own_stream = None
         if not torch.stack([weight.detach().sum() for weight in self.optimizer.weights]).isfinite().all():
             raise Diverged("training diverged: the weights are not finite. Lower the learning rate.")
+        self._check_last_update()
 
     def batch(self, examples: Sequence[Example]) -> Batch | None:
         """A micro-batch's work on the host."""
@@ -119,6 +122,16 @@ class Loop:
             self._stopping.restore(saved["stopping"])
         for weight, trains in zip(self._network.parameters(), saved["training"], strict=True):
             weight.requires_grad_(trains)
+
+    def _check_last_update(self) -> None:
+        """No later loss shows what it did, and a ruined model that generates would only be given a low score."""
+        examples = [example for example in self._examples[-self._settings.batch_size :] if example.task.kind.per_token]
+        first = next((terms["task"] for terms in self.losses if terms), None)
+        if examples and first is not None:
+            with torch.no_grad(), Stream("checking", device=self._run.device).active():
+                loss = float(self._network(self._network.collate(examples)).loss)
+            if not loss <= max(RUINED_LOSS, 2 * first):
+                raise Diverged(f"training diverged: the loss ended at {loss:.3g}. Lower the learning rate.")
 
     def _streams(self) -> list[Stream]:
         return [self._dropout, *self._hooks.streams(in_step=False), *self._hooks.streams(in_step=True)]

@@ -35,6 +35,12 @@ def revived(state: Any, model: Pretrained, task_called: Callable[[str], Task]) -
     return state
 
 
+def has_examples(state: Any) -> bool:
+    if isinstance(state, dict | list):
+        return any(map(has_examples, state.values() if isinstance(state, dict) else state))
+    return isinstance(state, Example)
+
+
 def fix_inputs(state: Any, model: Pretrained) -> None:
     """Read each example once and for all. Otherwise a random augmentation would set a resumed run apart."""
     for key, value in state.items() if isinstance(state, dict) else enumerate(state):

@@ -33,7 +33,7 @@ def test_a_scenario_of_the_new_task_alone_from_a_chosen_checkpoint(scenario, cli
     Path("next.yaml").write_text(repr(only(scenario, 1)))
     for number, start in enumerate([["whole", "--after", "first"], [f"whole/checkpoints/{whole.checkpoints[0]}"]]):
         done = cli("run", "next.yaml", "--from", *start, "--out", number)
-        assert "first has no test rows here" in done.err
+        assert done.status == 0
         (run,) = clforget.Results.load(str(number)).runs
         assert run.trained_tasks == ["second"]
         assert run.scores == {"first": [None] * 3, "second": whole.scores["second"]}
