@@ -57,14 +57,12 @@ def test_a_function_makes_the_model_under_each_seed():
         return nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 6))
 
     arguments = {"strategies": "naive", "train": {"epochs": 1, "lr": 1e-2}}
-    before = torch.get_rng_state()
-    results = clforget.run(tiny.blobs(), model=make, seeds=[0, 1], **arguments)
+    benchmark, before = tiny.blobs(), torch.get_rng_state()
+    results = clforget.run(benchmark, model=make, seeds=[0, 1], **arguments)
     assert results.seeded_model and torch.equal(torch.get_rng_state(), before)
     for seed, weights in enumerate(final_weights(results)):
         torch.manual_seed(seed)
-        alone = clforget.run(
-            tiny.blobs(), model=(torch.manual_seed(seed), make())[1], seeds=[seed], out="one", **arguments
-        )
+        alone = clforget.run(benchmark, model=make(), seeds=[seed], out="one", **arguments)
         torch.testing.assert_close(final_weights(alone)[0], weights)
         assert not alone.seeded_model
 
