@@ -96,7 +96,7 @@ def commonest_spellings(names: Iterable[str | None]) -> dict[str, str]:
 
 def natural_order(names: Iterable[str], declared: Sequence[str] = ()) -> list[str]:
     """The data set's own order where it declares one. Otherwise numbers by value, then words, with a2 before a10."""
-    ranks = {name: rank for rank, name in enumerate(declared)}
+    ranks = {name: rank for rank, name in enumerate(dict.fromkeys(declared))}
 
     def key(name: str) -> tuple[int, float, list[str | int], str]:
         value = float(name) if re.fullmatch(r"[-+]?\d+(\.\d+)?", name) else math.inf

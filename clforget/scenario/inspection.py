@@ -8,13 +8,9 @@ from typing import Any
 from clforget.scenario.lengths import cut_shares
 from clforget.scenario.prepared import Prepared, TaskData
 from clforget.scenario.shared_head import shared_classes
-from clforget.tasks.labels import fold, match_labels
-from clforget.tasks.ngrams import words
+from clforget.tasks.labels import match_labels
 
 log = logging.getLogger(__name__)
-
-#: With more distinct targets than this, they are taken for free text.
-MOST_LABELS = 20
 
 
 def describe(prepared: Prepared) -> dict[str, Any]:
@@ -47,19 +43,17 @@ def warnings(prepared: Prepared) -> Iterator[str]:
     for task in [*prepared.pretraining, *prepared.tasks, *prepared.probes]:
         if "train" in task.splits:
             yield from (f"{task.name}: {doubt}" for doubt in _doubts(task, shared_head=shared))
-    for task in [*prepared.tasks, *prepared.probes]:
-        score = task.metrics[0].name
-        if task.metrics[0].form == "text" and score.startswith(("rouge", "meteor", "cider")) and _alike_as_words(task):
-            yield f"{task.name}: {score} ignores the signs that tell its targets apart. Use exact_match"
 
 
 def _describe(task: TaskData) -> dict[str, Any]:
     rows = next(filter(None, task.labelled.values()))
     counts, first = Counter(rows.targets), rows.rows[0]
+    sizes = {split: len(task.splits.get(split, ())) for split in ("train", "validation", "test", "leaked")}
     return {
         "name": task.name,
         "kind": task.config.kind,
-        **{split: len(task.splits.get(split, ())) for split in ("train", "validation", "test", "leaked")},
+        **sizes,
+        "test": sizes["test"] + sizes["leaked"],
         "labels": {label: counts[label] if "train" in task.splits else 0 for label in task.labels},
         "metrics": [metric.name for metric in task.metrics],
         **({"example": {"prompt": str(first.prompt), "target": first.target}} if first.prompt else {}),
@@ -68,12 +62,6 @@ def _describe(task: TaskData) -> dict[str, Any]:
 
 def _percent(share: float) -> str:
     return f"{100 * share:.3g}%"
-
-
-def _alike_as_words(task: TaskData) -> bool:
-    """Whether the targets are labels such as -1 and 1, or + and -."""
-    targets = {fold(references[0]) for references in task.splits["test"].targets}
-    return len(targets) <= MOST_LABELS and len({tuple(words(target)) for target in targets} - {()}) < len(targets)
 
 
 def _doubts(task: TaskData, *, shared_head: bool) -> Iterator[str]:

@@ -139,7 +139,7 @@ def check_scored_labels(scenario: Scenario, trained: list[Entry], probes: list[E
     for entries, is_known in ((trained, head_knows), (probes, lambda label: False)):
         for config, splits in entries:
             for rows in splits.values():
-                if "train" in splits and rows.source != "train":
+                if config.needs_training_rows and rows.source != "train":
                     with within(config.name):
                         _check_trained(rows, labels_of(splits["train"]), is_known)
 

@@ -43,7 +43,9 @@ def without_leaks(prepared: Prepared, trained_on: Collection[str], *, tuning: bo
                 f"{task.name}: every validation row is also a training or a test row. "
                 "Give other rows in data.validation, or remove it and set limit.validation."
             )
-        return clean
+        if task.config.needs_training_rows:
+            return clean
+        return replace(clean, splits={split: rows for split, rows in clean.splits.items() if split != "train"})
 
     def scored(task: TaskData) -> TaskData:
         everywhere = scenario.probe_others or task.name not in by_name

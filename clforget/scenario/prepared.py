@@ -150,7 +150,7 @@ def _read(
         if "train" not in tables and (config.needs_training_rows or "test" not in tables):
             raise UserError("the data set has no split called train. Name its splits under data.")
         tables = renamed({split: with_fields(table, wanted) for split, table in tables.items()}, config)
-        if not config.needs_training_rows and "test" in tables:
+        if not config.reads_training_rows and "test" in tables:
             tables.pop("train", None)
         if not config.needs_test_rows:
             tables = {"train": tables["train"]}
@@ -167,7 +167,7 @@ def _read(
         if "test" not in read and config.needs_test_rows:
             held_out = max(1, round(len(read["train"]) * config.data.holdout))
             read["train"], read["test"] = read["train"].divide(len(read["train"]) - held_out, by_row=by_row)
-        splits: Splits = {split: rows for split, rows in read.items() if split != "train" or config.needs_training_rows}
+        splits: Splits = {split: rows for split, rows in read.items() if split != "train" or config.reads_training_rows}
         for column, values in config.where.items():
             splits = select(splits, column, values)
         if labelled:

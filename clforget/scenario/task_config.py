@@ -153,6 +153,11 @@ class TaskConfig(Section):
         return not (self._scored_only or self._lost_training_rows)
 
     @property
+    def reads_training_rows(self) -> bool:
+        """A task that is only scored was trained elsewhere, so its training rows still leak, if it has any."""
+        return self.needs_training_rows or self._scored_only
+
+    @property
     def lost_training_rows(self) -> bool:
         return self._lost_training_rows
 
@@ -180,7 +185,8 @@ class TaskConfig(Section):
             raise UserError(f"prompt takes the place of input, and leaves out {min(unused)}. Add it, or remove input.")
         if not kind.prompted and len(self.input_columns) > (2 if kind.modality == "text" and self.has_target else 1):
             raise UserError("input takes one column, or two for a pair of texts to classify.")
-        if self.has_target and fold(self.target) in {*map(fold, self.input_columns)} - {*map(fold, self.choices or ())}:
+        shown = {*map(fold, self.input_columns)} - {*map(fold, self.choices or ())}
+        if self.has_target and any(f"{column}.".startswith(f"{fold(self.target)}.") for column in shown):
             key = "prompt" if self.prompt and kind.prompted else "input"
             raise UserError(f"{key} holds the target, {self.target}, so the model would read the answer. Take it out.")
         if self.labels and ("number" in kind.forms or not self.has_target):

@@ -10,6 +10,7 @@ from PIL import Image
 import clforget
 from clforget import UserError
 from clforget.scenario.benchmark import build_benchmarks
+from clforget.scenario.config import AuditScenario
 from clforget.scenario.experiences import BenchmarkReader
 from clforget.scenario.file import load_scenario
 from clforget.scenario.prepared import prepare
@@ -71,6 +72,12 @@ def test_a_checkpoints_training_rows_leak_when_their_file_is_gone():
     (earlier,) = prepared(entry("old", train=[0, 1], test=[9])).tasks
     later = prepared(entry("new", train=[2, 3], test=[1, 4]), options={"trained_on": earlier.training_inputs})
     assert texts(later) == {"new": "w4"}
+
+
+def test_an_audit_leaves_out_the_training_rows_that_its_scenario_names():
+    tasks = [entry("old", test=[0, 2, 3]), entry("new", train=[0, 1], test=[1, 4])]
+    data = prepare(load_scenario({"model": "m", "tasks": tasks}, schema=AuditScenario), None)
+    assert (texts(data), texts(data, "train")) == ({"old": "w2 w3", "new": "w4"}, {})
 
 
 def test_validation_rows_are_neither_training_nor_test_rows():
@@ -157,7 +164,7 @@ def test_a_run_scores_the_clean_rows_and_has_no_score_without_any(scenario):
     second = entry("second", train=range(20), test=range(8))
     (alone,) = clforget.run(scenario | {"tasks": [entry("first", train=[30, 31], test=[32, 33, 35]), second]}).runs
     scenario["tasks"] = [entry("first", train=[30, 31], test=[*range(20), 32, 33, 35]), second]
-    assert [(task["test"], task["leaked"]) for task in clforget.check(scenario)["tasks"]] == [(3, 20), (0, 8)]
+    assert [(task["test"], task["leaked"]) for task in clforget.check(scenario)["tasks"]] == [(23, 20), (8, 8)]
     (run,) = clforget.run(scenario, out="leaking").runs
     assert run.scores == {"first": alone.scores["first"], "second": [None] * 3}
     assert run.scores["first"][-1] is not None
