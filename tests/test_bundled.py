@@ -28,10 +28,11 @@ def test_every_bundled_scenario_reads_the_real_data_and_no_test_row_is_trained_o
     report = clforget.check(name, data_root=MIRROR)
     assert all(task["train"] and task["test"] for task in report["tasks"])
     # Two of WikiText's articles have a heading in common.
-    common = ["wikitext: 1 test rows are also rows of general, so scores will flatter"]
-    assert [warning for warning in report["warnings"] if "max_length" not in warning] == (
-        common if name == "protect" else []
-    )
+    common = {"wikitext": 1} if name == "protect" else {}
+    assert {entry["name"]: entry["leaked"] for entry in report["tasks"] + report["probes"] if entry["leaked"]} == common
+    assert len([warning for warning in report["warnings"] if "max_length" not in warning]) == len(common), report[
+        "warnings"
+    ]
 
 
 def test_the_line_follows_gradient_descent_by_hand():

@@ -201,7 +201,7 @@ def _sampled(piece: Piece, config: TaskConfig, *, by_row: bool) -> TaskData:
             raise UserError(f"limit.validation takes all {len(splits['train'])} training rows. Lower it.")
         splits["train"], splits["validation"] = splits["train"].divide(spare, by_row=by_row)
     for split, rows in splits.items():
-        if not rows:
+        if not rows and (split != "train" or config.needs_training_rows):
             raise UserError(f"{piece.name} has no {split} rows.")
         if config.limit.shots and split == "train":
             splits[split] = rows = rows.shots(config.limit.shots)
