@@ -1,14 +1,17 @@
 """Scores computed again without each group of test examples. How far they move says how much the sample matters."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from clforget.evidence.groups import GROUPS, RowKeys, row_keys
+from clforget.evidence.intervals import Estimate, estimate, of_difference, score_bounds
 from clforget.retention.scoring import Predictions
 from clforget.retention.summary import summarise
 from clforget.tasks.task import Task
 
-GROUPS = 50
 #: Scoring more examples than this 50 times over is slow, so each group is scored alone. For a mean, that is the same.
 MOST_RESCORED = {"label": 20_000, "number": 20_000, "likelihood": 20_000, "text": 400}
 
@@ -16,7 +19,7 @@ MOST_RESCORED = {"label": 20_000, "number": 20_000, "likelihood": 20_000, "text"
 Replicates = list[float]
 
 
-def replicated(task: Task, predictions: Predictions) -> np.ndarray:
+def replicated(task: Task, predictions: Predictions, keys: RowKeys | None = None) -> np.ndarray:
     """The task's score, as `Replicates`."""
     metric, count = task.metrics[0], len(task.test)
     targets, answers = [example.target for example in task.test], predictions[metric.form]
@@ -29,12 +32,20 @@ def replicated(task: Task, predictions: Predictions) -> np.ndarray:
         except (ArithmeticError, ValueError):  # undefined on these rows, as with none or with a single class
             return whole
 
-    # By the count alone, so that all runs, and all tasks on the same rows, leave out the same examples together.
-    groups = np.random.default_rng(count).permutation(max(count, GROUPS))[:count] % GROUPS
+    groups = (row_keys(task) if keys is None else keys) % GROUPS
+    sizes = np.bincount(groups, minlength=GROUPS)
     if count <= MOST_RESCORED[metric.form]:
-        return np.array([whole, *(on(groups != group) if count > 1 else whole for group in range(GROUPS))])
-    alone = np.array([on(groups == group) for group in range(GROUPS)])
-    return np.array([whole, *(whole + (alone.mean() - alone) / (GROUPS - 1))])
+        return np.array([whole, *(on(groups != g) if 0 < size < count else whole for g, size in enumerate(sizes))])
+    alone = np.array([on(groups == group) if size else whole for group, size in enumerate(sizes)])
+    return np.array([whole, *(whole + (np.average(alone, weights=sizes) - alone) * sizes / (count - sizes))])
+
+
+def change_of(task: Task, before: Predictions, after: Predictions) -> Estimate | None:
+    """The change in the task's score between two given models, so that no seed is in question."""
+    metric, keys = task.metrics[0], row_keys(task)
+    values = replicated(task, after, keys) - replicated(task, before, keys)
+    change = estimate(values[None], len(keys), of_difference(score_bounds(metric.name, metric.scale)))
+    return replace(change, seeds=0) if math.isfinite(change.margin) else None
 
 
 def replicated_metrics(
@@ -42,19 +53,21 @@ def replicated_metrics(
     probes: Sequence[Task],
     predictions: Mapping[Task, Sequence[Predictions | None]],
     scores: Mapping[str, Sequence[float | None]],
+    keys: Mapping[Task, RowKeys],
 ) -> dict[str, Replicates]:
-    """Each retention metric that exists, and each final score as `score/<name>`."""
+    """Each retention metric that exists, each final score as `score/<name>`, and a probe's `change/<name>`."""
     series: dict[Task, list[list[float | None]]] = {}
     found = {}
     for task in [*tasks, *probes]:
         needed = _positions_read(task, tasks, scores[task.name])
+        own = {p: replicated(task, predicted, keys[task]) for p in needed if (predicted := predictions[task][p])}
         series[task] = [[None] * (GROUPS + 1)] * (len(tasks) + 1)
-        for position, answers in enumerate(predictions[task]):
-            if answers and position in needed:
-                values = replicated(task, answers).tolist()
-                series[task][position] = list(map(task.metrics[0].oriented, values))
-                if position == len(tasks):
-                    found[f"score/{task.name}"] = values
+        for position, values in own.items():
+            series[task][position] = list(map(task.metrics[0].oriented, values.tolist()))
+        if len(tasks) in own:
+            found[f"score/{task.name}"] = own[len(tasks)].tolist()
+            if task in probes and 0 in own:
+                found[f"change/{task.name}"] = (own[len(tasks)] - own[0]).tolist()
     summaries = [
         summarise(*([[values[column] for values in series[task]] for task in group] for group in (tasks, probes)))
         for column in range(GROUPS + 1)

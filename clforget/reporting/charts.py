@@ -15,6 +15,8 @@ from matplotlib.figure import Figure
 
 from clforget.tracking.results import RunResult
 
+SEEN = "all classes seen so far"
+NO_SCORE = "not scored"
 MOST_NAMED_TICKS = 10
 LONGEST_TICK = 14
 #: With more strategies than this, the seeds' ranges would hide the lines.
@@ -27,23 +29,34 @@ def colour(number: int) -> str:
     return to_hex(colormaps["tab20"](2 * place + turn))
 
 
-def retention_curve(name: str, strategies: Mapping[int, Sequence[RunResult]], factor: float, label: str) -> Markup:
+def series_of(runs: Sequence[RunResult], name: str | None) -> np.ndarray:
+    """A row for each run, with the task's or probe's scores, or without a name the accuracy on the classes seen."""
+    rows = [run.seen_accuracy if name is None else run.scores.get(name) for run in runs]
+    return np.array([row or [None] * (len(run.order) + 1) for row, run in zip(rows, runs, strict=True)], dtype=float)
+
+
+def retention_curve(
+    name: str | None, strategies: Mapping[int, Sequence[RunResult]], factor: float, label: str
+) -> Markup:
     """`strategies` has the runs of one order, by their strategy's number."""
     order = next(iter(strategies.values()))[0].order
     steps = np.arange(len(order) + 1)
 
     def draw(axes: Axes) -> None:
         for number, runs in reversed(list(strategies.items())):
-            scores = np.array([run.scores[name] for run in runs], dtype=float) * factor
+            scores = series_of(runs, name) * factor
             style: Any = {"color": colour(number), "gid": f"series-{number}"}
             axes.plot(steps, scores.mean(0), marker="o", ms=3.5, ls="-" if number <= 20 else "--", **style)
             if len(runs) > 1 and len(strategies) <= MOST_SHADED:
                 axes.fill_between(steps, scores.min(0), scores.max(0), alpha=0.15, linewidth=0, **style)
-        if name in order:
+        if all(np.isnan(series_of(runs, name)).all() for runs in strategies.values()):
+            axes.text(0.5, 0.5, NO_SCORE, transform=axes.transAxes, ha="center")
+            axes.set_yticks([])
+        if name is not None and name in order:
             axes.axvspan(order.index(name) + 0.75, order.index(name) + 1.25, color="0.93", zorder=0)
         if len(order) <= MOST_NAMED_TICKS:
             ticks = [task if len(task) <= LONGEST_TICK else task[: LONGEST_TICK - 1] + "…" for task in order]
-            axes.set_xticks(steps, ["as it came", *ticks], rotation=25, ha="right")
+            axes.set_xticks(steps, ["base model", *ticks], rotation=25, ha="right")
         axes.set(xlim=(-0.3, len(order) + 0.3), ylabel=label)
 
     return _svg(3.6, 2.7, draw)

@@ -1,69 +1,83 @@
 """Which strategy to take, and how sure that is."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
 
-from clforget.evidence.comparison import Comparison, Standing, compare
-from clforget.evidence.intervals import NOT_DISTINGUISHABLE
-from clforget.reporting.units import Units
+from clforget.evidence.comparison import Comparison, Standing, compare, probes_of, tasks_of
+from clforget.evidence.intervals import NOT_DISTINGUISHABLE, Estimate
+from clforget.evidence.one_head import OVERALL
+from clforget.reporting.captions import shortfalls
+from clforget.reporting.units import Units, listed
+from clforget.retention.summary import mean_of_all
 from clforget.tracking.results import Results
 
-MOST_NAMED = 4
 #: A cheaper strategy is pointed out if it takes at most this share of the time.
 MUCH_CHEAPER = 0.75
+#: A probe is lost if less than this share of the base model's score is left.
+LEAST_KEPT = 0.75
 
 
 @dataclass(frozen=True)
 class Decision:
-    strategy: str
+    #: None if the evidence names no winner.
+    strategy: str | None
     confidence: str
-    reasons: list[str]
+    reasons: list[str] = field(default_factory=list)
+    #: The winner and the others that could have been, the best first.
+    candidates: list[Standing] = field(default_factory=list)
 
 
 def ranked(comparison: Comparison) -> list[Standing]:
-    """The best final average first."""
-    return sorted(comparison.standings.values(), key=lambda standing: -_mean(standing, "average"))
+    """The best first, and those that failed somewhere last."""
+    metric = OVERALL if _golden(comparison) else "average"
+
+    def place(standing: Standing) -> tuple[bool, float]:
+        found = standing.estimates.get(metric)
+        return standing.strategy in comparison.failures, -found.mean if found else float("inf")
+
+    return sorted(comparison.standings.values(), key=place)
 
 
 def decide(results: Results, comparison: Comparison) -> Decision:
     """By validation rows where there are any, so that the test rows remain a fair check of the choice."""
-    standings, units = ranked(comparison), Units.of(results)
-    validated = all(standing.validation_average is not None for standing in standings)
-    best = max(standings, key=lambda standing: standing.validation_average or 0) if validated else standings[0]
-    reasons = [f"Its final average on the test rows is {units.interval(best.estimates.get('average'))}."]
-    if len(results.runs) < results.planned_runs:
-        done = f"Only {len(results.runs)} of {results.planned_runs} runs finished"
-        reasons.insert(0, f"{done}, so strategies, seeds or orders are missing. The same command goes on with them.")
-    if len(standings) == 1:
-        return Decision(best.strategy, "It is the only strategy that ran.", reasons)
-    if validated:
-        reasons.append("It was chosen by its average on validation rows, so the test rows check the choice.")
+    if any(shortfalls(results, comparison)):
+        return Decision(None, "The evidence is partial.")
+    if not (finished := [own for own in ranked(comparison) if own.strategy not in comparison.failures]):
+        return Decision(None, "Every strategy failed in some of its runs.")
+    lost = {own.strategy: names for own in finished if (names := _lost(comparison, own, _golden(comparison)))}
+    passed_over = [f"{name} lost classes that the head came with, in {listed(own)}." for name, own in lost.items()]
+    if not (candidates := [own for own in finished if own.strategy not in lost]):
+        return Decision(None, "No strategy kept the classes that the head came with.", passed_over)
+    criteria = _criteria(results, comparison, candidates)
+    merits = {own.strategy: [_validated(comparison, own, metric) for metric in criteria] for own in candidates}
+    if not (validated := all(None not in own for own in merits.values())):
+        merits = {s.strategy: [_sign(comparison, m) * s.estimates[m].mean for m in criteria] for s in candidates}
+    tops = [max(column) for column in zip(*merits.values(), strict=True)]
+    candidates.sort(
+        key=lambda own: merits[own.strategy] if len(criteria) == 1 else merits[own.strategy] == tops, reverse=True
+    )
+    if merits[(best := candidates[0]).strategy] != tops:
+        leaders = [
+            f"{listed([name for name, own in merits.items() if own[place] == top])} leads on {_named(metric)}."
+            for place, (metric, top) in enumerate(zip(criteria, tops, strict=True))
+        ]
+        return Decision(None, "The scores cannot be averaged, and no strategy leads on all.", leaders + passed_over)
+    reasons = [*_results_of(results, best, criteria), *passed_over]
+    if len(candidates) == 1:
+        alone = len(comparison.standings | comparison.failures) == 1
+        confidence = "It is the only strategy that ran." if alone else "It is the only strategy left to choose from."
     else:
-        reasons.append("Not every task has validation rows, so it was chosen on the test rows, which flatters it.")
-    if gap := best.differences.get("average"):
-        reasons.append(f"Against {comparison.baseline}: {units.interval(gap, signed=True)}, {gap.verdict}.")
-    rivals = compare(results, baseline=best.strategy).standings
-    gaps = {s.strategy: gap for s in standings if (gap := rivals[s.strategy].differences.get("average"))}
-    level = [name for name, gap in gaps.items() if gap.verdict == NOT_DISTINGUISHABLE]
-    ahead = [name for name, gap in gaps.items() if gap.low > 0]
-    seeds = min((gap.seeds for gap in gaps.values()), default=1)
-    if ahead:
-        confidence = f"Doubtful: on the test rows it is behind {_listed(ahead)}."
-    elif level:
-        confidence = f"Not sure: it is {NOT_DISTINGUISHABLE} from {_listed(level)}."
-    else:
-        confidence = f"{'Likely' if seeds == 1 else 'Clear'}: it is ahead of all others by more than the interval."
-    if seeds < 3:
-        few = "One seed cannot" if seeds == 1 else "Two seeds hardly"
-        reasons.append(f"{few} show how much training varies. Run again with --seeds 0,1,2.")
-    quickest = min((rivals[name] for name in level), key=lambda standing: standing.train_seconds, default=best)
-    if quickest.train_seconds < MUCH_CHEAPER * best.train_seconds:
-        share = quickest.train_seconds / best.train_seconds
-        reasons.append(f"{quickest.strategy} is {NOT_DISTINGUISHABLE} from it, in {share:.0%} of the time.")
-    if change := best.estimates.get("robustness"):
-        gentler = [n for n, rival in rivals.items() if (gap := rival.differences.get("robustness")) and gap.low > 0]
-        others = f" They are kept better by {_listed(gentler)}." if gentler else ""
-        reasons.append(f"The probes' scores change by {units.interval(change, signed=True)}.{others}")
-    return Decision(best.strategy, confidence, reasons)
+        confidence, more = _against_rivals(results, comparison, candidates, criteria)
+        reasons += [
+            "It was chosen on validation rows, so the test rows check the choice."
+            if validated
+            else "Not every score has validation rows, so it was chosen on the test rows, which flatters it.",
+            *more,
+        ]
+    if harmed := _lost(comparison, best, probes_of(best.runs)):
+        confidence += f" But it lost much of the base model's score on {listed(harmed)}."
+    return Decision(best.strategy, confidence, reasons, candidates)
 
 
 def pareto_front(points: dict[int, tuple[float, float]]) -> list[int]:
@@ -76,11 +90,99 @@ def pareto_front(points: dict[int, tuple[float, float]]) -> list[int]:
     return sorted(front, key=points.__getitem__)
 
 
-def _mean(standing: Standing, metric: str) -> float:
-    return standing.estimates[metric].mean if metric in standing.estimates else float("-inf")
+def _criteria(results: Results, comparison: Comparison, candidates: Sequence[Standing]) -> list[str]:
+    """The winner has the best mean on each of these."""
+    tasks = tasks_of(results.runs)
+    if _golden(comparison) and all(OVERALL in own.estimates for own in candidates):
+        return [OVERALL, *(f"score/{name}" for name in tasks if name not in comparison.one_head)]
+    return ["average"] if all("average" in own.estimates for own in candidates) else [f"score/{n}" for n in tasks]
 
 
-def _listed(names: list[str]) -> str:
-    if len(names) > MOST_NAMED:
-        names = [*names[: MOST_NAMED - 1], f"{len(names) - MOST_NAMED + 1} others"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+def _validated(comparison: Comparison, standing: Standing, metric: str) -> float | None:
+    """The metric on validation rows, with higher meaning better."""
+    if metric == "average":
+        return standing.validation_average
+    name = metric.partition("/")[2]
+    mean = mean_of_all(run.validation_scores.get(name) for run in standing.runs if name in run.order)
+    return mean and _sign(comparison, metric) * mean
+
+
+def _against_rivals(
+    results: Results, comparison: Comparison, candidates: Sequence[Standing], criteria: Sequence[str]
+) -> tuple[str, list[str]]:
+    best, reasons = candidates[0], []
+    against = compare(results, baseline=best.strategy).standings
+    rivals = [against[own.strategy] for own in candidates[1:]]
+
+    def leads(rival: Standing, metrics: Sequence[str]) -> set[int]:
+        return {_sign(comparison, m) * _side(rival.differences[m]) for m in metrics if m in rival.differences}
+
+    ahead = [rival.strategy for rival in rivals if 1 in leads(rival, [*criteria, OVERALL])]
+    level = [rival for rival in rivals if leads(rival, criteria) == {0}]
+    seeds = len({run.seed for run in best.runs})
+    if ahead:
+        confidence = f"Doubtful: on the test rows it is behind {listed(ahead)}."
+    elif level:
+        confidence = f"Not sure: it is {NOT_DISTINGUISHABLE} from {listed([rival.strategy for rival in level])}."
+    else:
+        others = "all others" if len(candidates) == len(against | comparison.failures) else "the other candidates"
+        confidence = f"{'Likely' if seeds == 1 else 'Clear'}: it is ahead of {others} by more than the interval."
+    if len(criteria) == 1 and (gap := best.differences.get(criteria[0])):
+        written = Units.of(results, criteria[0]).interval(gap, signed=True)
+        reasons.append(f"Against {comparison.baseline}: {written}, {gap.verdict}.")
+    if seeds < 3:
+        few = "One seed cannot" if seeds == 1 else "Two seeds hardly"
+        reasons.append(f"{few} show how much training varies. Run again with --seeds 0,1,2.")
+    quickest = min(level, key=lambda standing: standing.train_seconds, default=best)
+    if quickest.train_seconds < MUCH_CHEAPER * best.train_seconds:
+        share = quickest.train_seconds / best.train_seconds
+        reasons.append(f"{quickest.strategy} is {NOT_DISTINGUISHABLE} from it, in {share:.0%} of the time.")
+    of_probes = ["robustness"] if "robustness" in best.estimates else [f"score/{n}" for n in probes_of(best.runs)]
+    if gentler := [rival.strategy for rival in rivals if 1 in leads(rival, of_probes)]:
+        reasons.append(f"The probes are kept better by {listed(gentler)}.")
+    return confidence, reasons
+
+
+def _results_of(results: Results, best: Standing, criteria: Sequence[str]) -> Iterator[str]:
+    def written(metric: str) -> str:
+        return Units.of(results, metric).interval(best.estimates[metric], signed=metric.startswith("change/"))
+
+    shown = [metric for metric in dict.fromkeys([*criteria, OVERALL, "forgetting"]) if metric in best.estimates]
+    yield f"On the test rows it ends with {listed([f'{written(metric)} for {_named(metric)}' for metric in shown])}."
+    changes = [
+        f"{name}'s {results.score_metrics[name]} by {written(f'change/{name}')}"
+        for name in probes_of(best.runs)
+        if f"change/{name}" in best.estimates
+    ]
+    if changes:
+        yield f"Against the base model, it changes {listed(changes)}."
+
+
+def _lost(comparison: Comparison, standing: Standing, probes: Sequence[str]) -> list[str]:
+    lost = []
+    for name in probes:
+        ends = [(run.scores[name][0], run.scores[name][-1]) for run in standing.runs if name in probes_of([run])]
+        if known := [(base, final) for base, final in ends if base is not None and final is not None]:
+            base, final = map(fmean, zip(*known, strict=True))
+            less, more = (base, final) if comparison.scales[name].lower_is_better else (final, base)
+            lost += [name] * (more > 0 and less < LEAST_KEPT * more)
+    return lost
+
+
+def _golden(comparison: Comparison) -> list[str]:
+    """The probes that hold the classes that the one head came with."""
+    tasks = tasks_of([run for standing in comparison.standings.values() for run in standing.runs])
+    return [name for name in comparison.one_head if name not in tasks]
+
+
+def _sign(comparison: Comparison, metric: str) -> int:
+    name = metric.partition("/")[2]
+    return -1 if name and comparison.scales[name].lower_is_better else 1
+
+
+def _side(gap: Estimate) -> int:
+    return (gap.low > 0) - (gap.high < 0)
+
+
+def _named(metric: str) -> str:
+    return metric.partition("/")[2] or {"average": "the average", OVERALL: "the overall accuracy"}.get(metric, metric)

@@ -10,6 +10,8 @@ from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from clforget.reporting.captions import failed_share
+from clforget.reporting.charts import NO_SCORE, SEEN, series_of
 from clforget.reporting.tables import by_order_and_strategy
 from clforget.tasks.metrics import UNIT_SCALE
 from clforget.tracking.files import replacing
@@ -25,7 +27,7 @@ def plot_retention(results: Results, path: Path) -> Path:
     panels = [
         (order, name, strategies)
         for order, strategies in by_order_and_strategy(results).items()
-        for name in next(iter(strategies.values()))[0].scores
+        for name in _names(next(iter(strategies.values()))[0])
     ]
     rows = math.ceil(len(panels) / MOST_COLUMNS)
     columns = math.ceil(len(panels) / rows)
@@ -36,10 +38,12 @@ def plot_retention(results: Results, path: Path) -> Path:
         warnings.catch_warnings(action="ignore", category=UserWarning),
     ):
         names = list(dict.fromkeys(run.strategy for run in results.runs))
+        failed = {failure["strategy"] for failure in results.failed}
+        labels = [name + f" ({failed_share(results, name)} runs failed)" * (name in failed) for name in names]
         width = max(3.6 * columns, 6)
-        across = max(1, int(width * 11 / (max(map(len, names)) + 8)))
+        across = max(1, int(width * 11 / (max(map(len, labels)) + 8)))
         # Margins in inches. A constrained layout would draw everything three times to find them.
-        ticks = 0.3 + 0.035 * max(len(task) for task in [*results.tasks, "as it came"]) * (len(results.tasks) <= 10)
+        ticks = 0.3 + 0.035 * max(len(task) for task in [*results.tasks, "base model"]) * (len(results.tasks) <= 10)
         below = ticks + 0.15 + 0.22 * math.ceil(len(names) / across)
         height = 0.7 + rows * PANEL + (rows - 1) * (ticks + 0.35) + below
         figure = Figure(figsize=(width, height))
@@ -47,11 +51,12 @@ def plot_retention(results: Results, path: Path) -> Path:
         figure.subplots_adjust(**edges, wspace=0.3, hspace=(ticks + 0.35) / PANEL)
         for index, (order, name, strategies) in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, index)
-            role = " (probe)" if name not in next(iter(strategies.values()))[0].order else ""
-            axes.set_title(f"{order}: {name}{role}" if several_orders else name + role, fontsize=11, y=1)
+            is_probe = name not in next(iter(strategies.values()))[0].order
+            heading = SEEN if name is None else name + " (probe)" * is_probe
+            axes.set_title(f"{order}: {heading}" if several_orders else heading, fontsize=11, y=1)
             _draw(axes, name, strategies, names, results)
         lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
-        figure.legend([lines[name] for name in names], names, loc="lower center", ncols=across, frameon=False)
+        figure.legend([lines[name] for name in names], labels, loc="lower center", ncols=across, frameon=False)
         title = f"{results.scenario}: scores after each task (shaded where the task is trained)"
         figure.suptitle(title, y=1 - 0.1 / height, fontsize=min(12, 125 * width / len(title)))
         with replacing(path) as temporary:
@@ -59,24 +64,33 @@ def plot_retention(results: Results, path: Path) -> Path:
     return path
 
 
+def _names(run: RunResult) -> list[str | None]:
+    """None stands for the accuracy on the classes seen so far."""
+    return [*[None] * bool(run.seen_accuracy), *run.scores]
+
+
 def _draw(
-    axes: Axes, name: str, strategies: Mapping[str, Sequence[RunResult]], names: list[str], results: Results
+    axes: Axes, name: str | None, strategies: Mapping[str, Sequence[RunResult]], names: list[str], results: Results
 ) -> None:
-    percent = results.scales[results.score_metrics[name]] == UNIT_SCALE
+    metric = "accuracy" if name is None else results.score_metrics[name]
+    percent = name is None or results.scales[metric] == UNIT_SCALE
     order = next(iter(strategies.values()))[0].order
     steps = np.arange(len(order) + 1)
     for strategy, seeds in strategies.items():
         index = names.index(strategy)
-        scores = np.array([run.scores[name] for run in seeds], dtype=float) * (100 if percent else 1)
+        scores = series_of(seeds, name) * (100 if percent else 1)
         colour = colormaps["tab10"](index % 10)
         axes.plot(steps, scores.mean(0), marker=MARKERS[index % len(MARKERS)], ms=4, color=colour, label=strategy)
         if len(seeds) > 1:
             axes.fill_between(steps, scores.min(0), scores.max(0), color=colour, alpha=0.15, linewidth=0)
-    if name in order:
+    if all(np.isnan(series_of(seeds, name)).all() for seeds in strategies.values()):
+        axes.text(0.5, 0.5, NO_SCORE, transform=axes.transAxes, ha="center")
+        axes.set_yticks([])
+    if name is not None and name in order:
         axes.axvspan(order.index(name) + 0.75, order.index(name) + 1.25, color="0.92", zorder=0)
     if len(order) <= MOST_NAMED_TICKS:
-        axes.set_xticks(steps, ["as it came", *order], rotation=30, ha="right", fontsize=8)
+        axes.set_xticks(steps, ["base model", *order], rotation=30, ha="right", fontsize=8)
     axes.set_xlim(-0.3, len(order) + 0.3)
-    axes.set_ylabel(results.score_metrics[name] + (" (%)" if percent else ""))
+    axes.set_ylabel(metric + (" (%)" if percent else ""))
     axes.grid(axis="y", alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

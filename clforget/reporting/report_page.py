@@ -1,7 +1,6 @@
 """`report.html`: from the decision down to single examples."""
 
 import base64
-import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -10,15 +9,22 @@ from typing import Any
 import numpy as np
 
 from clforget.evidence.comparison import Comparison, Standing, compare
+from clforget.evidence.stored import read_evidence
 from clforget.reporting import charts
+from clforget.reporting.captions import caption, caveats, classes_by_tasks, failed_share
 from clforget.reporting.decision import decide, pareto_front, ranked
 from clforget.reporting.html import write_page
-from clforget.reporting.table_files import metrics_of, write_csv, write_latex
-from clforget.reporting.units import HEADINGS, Units, caption
+from clforget.reporting.shipping import shipping_of
+from clforget.reporting.table_files import write_csv, write_latex
+from clforget.reporting.units import HEADINGS, Units, metrics_of
+from clforget.tasks.task import SHARED_HEAD
 from clforget.tracking.courier import Courier
 from clforget.tracking.files import claimed
-from clforget.tracking.results import Results, RunResult, read_evidence
+from clforget.tracking.ownership import writing_ours
+from clforget.tracking.results import Results, RunResult
 from clforget.tracking.store import Store
+
+PAGE, LATEX, CSV = FILES = ("report.html", "table.tex", "table.csv")
 
 
 def report(results: Results | str | Path, *, baseline: str | None = None) -> Path:
@@ -31,33 +37,43 @@ def report(results: Results | str | Path, *, baseline: str | None = None) -> Pat
     if not isinstance(results, Results):
         results = Results.load(results)
     comparison = compare(results, baseline=baseline)
-    standings, decision = ranked(comparison), decide(results, comparison)
-    last_task = comparison.standings[decision.strategy].runs[0].order[-1]
-    export = ["clforget", "export", str(results.folder), "-s", decision.strategy, "--task", last_task, "--to", "model"]
-    page = write_page(
-        results.folder / "report.html",
-        results=results,
-        comparison=comparison,
-        standings=standings,
-        decision=decision,
-        export=shlex.join(export) if results.source and not results.independent else None,
-        metrics={name: HEADINGS[name] for name in metrics_of(standings)},
-        units_of=lambda metric="average": Units.of(results, metric),
-        caption=caption(results),
-        colour=charts.colour,
-        orders=list(_orders(results, comparison, standings)),
-        trade_off=_trade_off(standings, Units.of(results)),
-        diagnostics=_diagnostics(standings),
-        plots={plot: _encoded(results.folder / plot) for plot in results.plots if (results.folder / plot).exists()},
-        changes={standing.strategy: list(_changes(results, standing)) for standing in standings},
-    )
-    latex = write_latex(results.folder / "table.tex", results, comparison, standings)
-    files = [page, latex, write_csv(results.folder / "table.csv", comparison, standings)]
-    with Courier(results.folder) as courier:
+    standings, folder = ranked(comparison), results.folder
+    content = _content(results, comparison, standings)
+    with writing_ours(folder, FILES):
+        page = write_page(folder / PAGE, **content)
+        latex = write_latex(folder / LATEX, results, comparison, standings)
+        files = [page, latex, write_csv(folder / CSV, results, comparison, standings)]
+    with Courier(folder) as courier:
         if not all(run.mlflow_run_id for run in results.runs) and courier.drain():
-            _note_late_runs(results.folder, courier.store)
-        courier.outbox(results.scenario).attach([run.key for run in results.runs], files)
+            _note_late_runs(folder, courier.store)
+        keys = [run.key for run in results.runs]
+        courier.outbox(results.scenario).attach(keys, files, examples=results.examples == "mlflow")
     return page
+
+
+def _content(results: Results, comparison: Comparison, standings: Sequence[Standing]) -> dict[str, Any]:
+    decision = decide(results, comparison)
+    on_head = {name: own["labels"] for name, own in results.data.items() if own["head"] == SHARED_HEAD}
+    return {
+        "results": results,
+        "comparison": comparison,
+        "standings": standings,
+        "decision": decision,
+        "shipping": shipping_of(results, decision),
+        "metrics": {name: HEADINGS[name] for name in metrics_of(standings)},
+        "units_of": lambda metric="average": Units.of(results, metric),
+        "failed_share": lambda strategy: failed_share(results, strategy),
+        "caption": caption(results, comparison),
+        "caveats": caveats(results, comparison),
+        "classes": classes_by_tasks(on_head),
+        "learning_rates": {standing.strategy: _learning_rates(standing) for standing in standings},
+        "colour": charts.colour,
+        "orders": list(_orders(results, comparison, standings)),
+        "trade_off": _trade_off(results, standings),
+        "diagnostics": _diagnostics(standings),
+        "plots": {plot: _encoded(results.folder / plot) for plot in results.plots if (results.folder / plot).exists()},
+        "changes": {standing.strategy: list(_changes(results, standing)) for standing in standings},
+    }
 
 
 def _note_late_runs(folder: Path, store: Store) -> None:
@@ -72,21 +88,26 @@ def _note_late_runs(folder: Path, store: Store) -> None:
 def _orders(results: Results, comparison: Comparison, standings: Sequence[Standing]) -> Iterator[dict[str, Any]]:
     for order in comparison.orders:
         runs = {n: [run for run in s.runs if run.order_name == order] for n, s in enumerate(standings, 1)}
-        # Runs that went on from several checkpoints can share an order's name, and differ in their tasks.
-        runs = {number: own for number, own in runs.items() if own and own[0].order == runs[1][0].order}
+        first = next(own[0] for own in runs.values() if own)
+        # Runs that were resumed from several checkpoints can share an order's name, and differ in their tasks.
+        runs = {number: same for number, own in runs.items() if (same := [r for r in own if r.order == first.order])}
         curves = {}
-        for name in runs[1][0].scores:
+        for name in first.scores:
             units = Units.of(results, f"score/{name}")
             label = results.score_metrics[name] + " (%)" * units.percent
             curves[name] = charts.retention_curve(name, runs, units.factor, label)
-        yield {"name": order, "tasks": runs[1][0].order, "curves": curves, "matrices": _matrices(runs)}
+        seen = charts.retention_curve(None, runs, 100, "accuracy (%)") if first.seen_accuracy else None
+        matrices = _matrices(runs, list(first.scores))
+        yield {"name": order, "tasks": first.order, "seen": seen, "curves": curves, "matrices": matrices}
 
 
-def _matrices(strategies: dict[int, list[RunResult]]) -> dict[int, dict[str, list[tuple[float | None, float]]]]:
+def _matrices(
+    strategies: dict[int, list[RunResult]], names: list[str]
+) -> dict[int, dict[str, list[tuple[float | None, float]]]]:
     """Each cell is the mean score, and its place from 0 to 1 among all that any strategy has in that row."""
     matrices: dict[int, dict[str, Any]] = {number: {} for number in strategies}
-    for name in strategies[1][0].scores:
-        means = np.array([np.array([run.scores[name] for run in runs], float).mean(0) for runs in strategies.values()])
+    for name in names:
+        means = np.array([charts.series_of(runs, name).mean(0) for runs in strategies.values()])
         known = means[~np.isnan(means)]
         shades = (means - known.min(initial=np.inf)) / (np.ptp(known) or 1) if known.size else means
         for number, row, shade in zip(strategies, means.tolist(), shades.tolist(), strict=True):
@@ -94,15 +115,22 @@ def _matrices(strategies: dict[int, list[RunResult]]) -> dict[int, dict[str, lis
     return matrices
 
 
-def _trade_off(standings: Sequence[Standing], units: Units) -> dict[str, Any] | None:
+def _trade_off(results: Results, standings: Sequence[Standing]) -> dict[str, Any] | None:
     """With a single task, what is forgotten is the probes."""
-    means = [{name: estimate.mean * units.factor for name, estimate in s.estimates.items()} for s in standings]
+    means = [{name: own.mean * Units.of(results, name).factor for name, own in s.estimates.items()} for s in standings]
     for metric, sign, lost in (("forgetting", 1, "forgetting"), ("robustness", -1, "loss on the probes")):
         known = {number: own for number, own in enumerate(means, 1) if {"learning", metric} <= own.keys()}
         if points := {number: (own["learning"], sign * own[metric]) for number, own in known.items()}:
             front, labels = pareto_front(points), ("learning (more is better)", f"{lost} (less is better)")
             return {"chart": charts.trade_off(points, front, labels), "front": sorted(front)}
     return None
+
+
+def _learning_rates(standing: Standing) -> dict[str, list[float]]:
+    """By part of the model, over all runs: independent tasks may each have their own."""
+    rates = [run.learning_rates for run in standing.runs]
+    parts = dict.fromkeys(part for own in rates for part in own)
+    return {part: list(dict.fromkeys(rate for own in rates for rate in own.get(part, ()))) for part in parts}
 
 
 def _diagnostics(standings: Sequence[Standing]) -> dict[str, dict[str, float]]:
@@ -122,7 +150,7 @@ def _changes(results: Results, standing: Standing) -> Iterator[dict[str, Any]]:
     """From the first seed, in the first order or in each independent task."""
     first = [run for run in standing.runs if run.seed == standing.runs[0].seed]
     for run in first if results.independent else first[:1]:
-        for changed in read_evidence(results, run)["changes"]:
+        for changed in read_evidence(results, run).changes:
             yield changed | {"name": changed["name"] + f", after {run.order_name}" * results.independent}
 
 

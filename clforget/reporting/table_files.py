@@ -2,17 +2,22 @@
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from clforget.errors import printable
 from clforget.evidence.comparison import Comparison, Standing
 from clforget.evidence.intervals import NOT_DISTINGUISHABLE
-from clforget.reporting.units import HEADINGS, MISSING, Units, caption
+from clforget.reporting.captions import caption, caveats, failed_runs, failed_share
+from clforget.reporting.units import HEADINGS, MISSING, Units, metrics_of
 from clforget.tracking.files import write_text
 from clforget.tracking.results import Results
 
 COSTS = ("train_seconds", "peak_bytes", "state_bytes", "trainable_parameters")
+#: Where a spreadsheet would see a formula begin, whichever separator it splits the line at.
+_FORMULA = re.compile(r'(?:^|[,;:|])[ "]*(?=[=+@-])| "*(?=[=+@-]\S)')
 _LATEX = str.maketrans(
     {
         **{sign: f"\\{sign}" for sign in "&%$#_{}"},
@@ -22,45 +27,41 @@ _LATEX = str.maketrans(
 )
 
 
-def metrics_of(standings: Sequence[Standing]) -> list[str]:
-    return [name for name in HEADINGS if any(name in standing.estimates for standing in standings)]
-
-
-def write_csv(path: Path, comparison: Comparison, standings: Sequence[Standing]) -> Path:
-    """Unrounded. No cell can be a formula: each text starts with a strategy's name or with a word of ours."""
-    rows = []
-    for standing in standings:
-        row: dict[str, Any] = {"strategy": standing.strategy.strip(), "baseline": comparison.baseline.strip()}
-        row |= {"seeds": len({run.seed for run in standing.runs}), "validation_average": standing.validation_average}
-        for name, estimate in sorted(standing.estimates.items(), key=lambda item: item[0].startswith("score/")):
-            row |= {name: estimate.mean, f"{name} low": estimate.low, f"{name} high": estimate.high}
-            gap = standing.differences.get(name)
-            parts = [gap.mean, gap.low, gap.high, gap.verdict] if gap else [None] * 4
-            columns = ("difference", "difference low", "difference high", "verdict")
-            row |= {f"{name} {column}": part for column, part in zip(columns, parts, strict=True)}
-        rows.append(row | {cost: getattr(standing, cost) for cost in COSTS})
-    writer = csv.DictWriter(text := io.StringIO(), list(dict.fromkeys(column for row in rows for column in row)))
-    writer.writeheader()
-    writer.writerows(rows)
+def write_csv(path: Path, results: Results, comparison: Comparison, standings: Sequence[Standing]) -> Path:
+    """Unrounded. A strategy that never finished has a row too."""
+    rows, notes = [], " ".join(caveats(results, comparison))
+    for strategy in _strategies(comparison, standings):
+        row: dict[str, Any] = {"strategy": strategy.strip(), "baseline": comparison.baseline.strip(), "seeds": 0}
+        row |= {"validation_average": None, "average": None, "average low": None, "average high": None}
+        if standing := comparison.standings.get(strategy):
+            row |= _numbers(standing)
+        rows.append(row | {"failed_runs": failed_runs(results, strategy), "notes": notes})
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, *([row.get(column) for column in columns] for row in rows)]
+    csv.writer(text := io.StringIO()).writerows(map(_inert, line) for line in lines)
     return write_text(path, text.getvalue())
 
 
 def write_latex(path: Path, results: Results, comparison: Comparison, standings: Sequence[Standing]) -> Path:
-    units, metrics = Units.of(results), metrics_of(standings)
+    metrics = metrics_of(standings)
 
     def number(text: str) -> str:
-        return "--" if text == MISSING else "$" + text.replace("±", r" \pm ") + "$"
+        return "--" if text == MISSING else "$" + text.replace("±", r" \pm ").replace("∞", r"\infty") + "$"
 
     headings = [*(HEADINGS[name].capitalize() for name in metrics), r"$\Delta$ average", "Seconds"]
     rows = []
-    for standing in standings:
-        gap = standing.differences.get("average")
-        mark = r"$^\dagger$" if gap and gap.verdict == NOT_DISTINGUISHABLE else ""
-        cells = [number(units.interval(standing.estimates.get(name))) for name in metrics]
-        cells += [number(units.interval(gap, signed=True)) + mark, f"{standing.train_seconds:.0f}"]
-        rows.append(" & ".join([rf"\texttt{{{standing.strategy.translate(_LATEX)}}}", *cells]) + r" \\")
-    about = f"{results.scenario}: {caption(results)}.".translate(_LATEX)
-    about += rf" $\Delta$ is paired with \texttt{{{comparison.baseline.translate(_LATEX)}}};"
+    for strategy in _strategies(comparison, standings):
+        cells = ["--"] * len(headings)
+        if standing := comparison.standings.get(strategy):
+            gap = standing.differences.get("average")
+            mark = r"$^\dagger$" if gap and gap.verdict == NOT_DISTINGUISHABLE else ""
+            cells = [number(Units.of(results, name).interval(standing.estimates.get(name))) for name in metrics]
+            cells += [number(Units.of(results).interval(gap, signed=True)) + mark, f"{standing.train_seconds:.0f}"]
+        cells += [failed_share(results, strategy)] * bool(results.failed)
+        rows.append(" & ".join([rf"\texttt{{{_latex(strategy)}}}", *cells]) + r" \\")
+    headings += ["Failed runs"] * bool(results.failed)
+    about = _latex(" ".join([f"{results.scenario}.", caption(results, comparison), *caveats(results, comparison)]))
+    about += rf" $\Delta$ is paired with \texttt{{{_latex(comparison.baseline)}}};"
     lines = [
         r"% Needs \usepackage{booktabs}.",
         r"\begin{table}",
@@ -76,3 +77,28 @@ def write_latex(path: Path, results: Results, comparison: Comparison, standings:
         r"\end{table}",
     ]
     return write_text(path, "\n".join(lines) + "\n")
+
+
+def _strategies(comparison: Comparison, standings: Sequence[Standing]) -> list[str]:
+    return list(dict.fromkeys([*(standing.strategy for standing in standings), *comparison.failures]))
+
+
+def _numbers(standing: Standing) -> dict[str, Any]:
+    row: dict[str, Any] = {"seeds": len({run.seed for run in standing.runs})}
+    row["validation_average"] = standing.validation_average
+    for name, estimate in sorted(standing.estimates.items(), key=lambda item: "/" in item[0]):
+        row |= {name: estimate.mean, f"{name} low": estimate.low, f"{name} high": estimate.high}
+        gap = standing.differences.get(name)
+        parts = [gap.mean, gap.low, gap.high, gap.verdict] if gap else [None] * 4
+        columns = ("difference", "difference low", "difference high", "verdict")
+        row |= {f"{name} {column}": part for column, part in zip(columns, parts, strict=True)}
+    return row | {cost: getattr(standing, cost) for cost in COSTS}
+
+
+def _inert(cell: Any) -> Any:
+    """An apostrophe makes a spreadsheet read what follows as text."""
+    return _FORMULA.sub(r"\g<0>'", printable(" ".join(cell.split()))) if isinstance(cell, str) else cell
+
+
+def _latex(text: str) -> str:
+    return printable(" ".join(text.split())).translate(_LATEX)

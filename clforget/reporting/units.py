@@ -1,19 +1,27 @@
 """How scores and their intervals are written."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from clforget.evidence.comparison import Standing, probes_of, tasks_of
 from clforget.evidence.intervals import Estimate
-from clforget.tasks.metrics import INVERSE_SCALE, SHARE_SCALES, UNIT_SCALE
+from clforget.evidence.one_head import INCREMENTAL, OVERALL
+from clforget.retention.summary import OF_PROBES
+from clforget.tasks.metrics import INVERSE_SCALE, UNIT_SCALE
 from clforget.tracking.results import Results
 
 MISSING = "–"
 HEADINGS = {
     "average": "average",
+    OVERALL: "overall",
+    INCREMENTAL: "incremental",
     "learning": "learning",
     "forgetting": "forgetting",
     "forward_transfer": "forward",
     "robustness": "robustness",
 }
+MOST_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -22,17 +30,22 @@ class Units:
 
     @classmethod
     def of(cls, results: Results, metric: str = "average") -> "Units":
-        """`metric` is a retention metric, or `score/<name>`."""
-        if metric.startswith("score/"):
-            return cls(results.scales[results.score_metrics[metric.removeprefix("score/")]] == UNIT_SCALE)
-        return cls(all(results.scales[name] in SHARE_SCALES for name in results.score_metrics.values()))
+        """`metric` is a retention metric, `score/<name>` or `change/<name>`."""
+        if metric in (OVERALL, INCREMENTAL):
+            return cls(True)
+        if name := metric.partition("/")[2]:
+            return cls(results.scales[results.score_metrics[name]] == UNIT_SCALE)
+        names = (probes_of if metric in OF_PROBES else tasks_of)(results.runs)
+        return cls(all(results.scales[results.score_metrics[name]] in (UNIT_SCALE, INVERSE_SCALE) for name in names))
 
     @property
     def factor(self) -> int:
         return 100 if self.percent else 1
 
     def number(self, value: float | None, *, signed: bool = False) -> str:
-        return MISSING if value is None else f"{value * self.factor:{'+' * signed}z.{1 if self.percent else 3}f}"
+        if value is None or math.isinf(value):
+            return MISSING if value is None else "∞"
+        return f"{value * self.factor:{'+' * signed}z.{1 if self.percent else 3}f}"
 
     def interval(self, estimate: Estimate | None, *, signed: bool = False) -> str:
         if estimate is None:
@@ -40,13 +53,12 @@ class Units:
         return f"{self.number(estimate.mean, signed=signed)}±{self.number(estimate.margin)}"
 
 
-def caption(results: Results) -> str:
-    seeds = len({run.seed for run in results.runs})
-    notes = ["scores in %" if Units.of(results).percent else "errors are negated, so a higher average is better"]
-    if any(results.scales[name] == INVERSE_SCALE for name in results.score_metrics.values()):
-        notes.append("perplexity enters as its inverse")
-    covered = f"{seeds} seeds and the test examples" if seeds > 1 else "the test examples alone, with one seed"
-    notes.append(f"± is a 95% interval over {covered}")
-    if len({sum(run.strategy == other.strategy for other in results.runs) for run in results.runs}) > 1:
-        notes.append("some strategies have fewer runs")
-    return "; ".join(notes)
+def metrics_of(standings: Sequence[Standing]) -> list[str]:
+    """The columns of a table. The average always has one, so that it shows when there is none."""
+    return [name for name in HEADINGS if name == "average" or any(name in own.estimates for own in standings)]
+
+
+def listed(names: Sequence[str]) -> str:
+    if len(names) > MOST_NAMED:
+        names = [*names[: MOST_NAMED - 1], f"{len(names) - MOST_NAMED + 1} others"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -14,8 +14,6 @@ from clforget.tasks.kind import Form
 
 UNIT_SCALE = "1 is perfect"
 INVERSE_SCALE = "its inverse is at most 1"
-#: Scores on these can be averaged together, and their means shown in per cent.
-SHARE_SCALES = (UNIT_SCALE, INVERSE_SCALE)
 #: exp of more than this is no float.
 LARGEST_EXPONENT = 700
 
@@ -124,7 +122,9 @@ _BUILT_IN = [
     _of_text("meteor", "METEOR, with exact and stem matches", text_scores.meteor),
     *(_of_text(f"rouge_{v.lower()}", f"ROUGE-{v} F-measure", text_scores.rouge, v) for v in ("1", "2", "L")),
     _of_text("cider", "CIDEr-D, from 0 to 10", text_scores.cider, scale="CIDEr"),
-    # Its inverse is the geometric mean of the right tokens' probabilities, which is on accuracy's scale.
+    # Its inverse runs from 0 to 1, and yet is not on accuracy's scale: from 30 to 300, it falls by three points.
     Metric("perplexity", _perplexity, "over target tokens; lower is better", form="likelihood", scale=INVERSE_SCALE),
 ]
 METRICS = {metric.name: metric for metric in _BUILT_IN}
+#: Those that run from 0 to 1. Others on their scale, a plugin's among them, may be negative.
+SHARES = {metric.name for metric in _BUILT_IN if metric.scale == UNIT_SCALE} - {"mcc", "pearson", "spearman"}

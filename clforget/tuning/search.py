@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import fmean
+from statistics import fmean, geometric_mean
 from typing import Any
 
 import optuna
@@ -16,7 +16,11 @@ from clforget.recipe import Recipe
 from clforget.runner.failures import Failure
 from clforget.runner.sequence import SequenceRun
 from clforget.runner.study import Plan, Study
+from clforget.scenario.experiences import TaskSequence
+from clforget.tasks.scales import Scale, one_scale, scale_free
+from clforget.tasks.task import Task
 from clforget.tracking.files import locked, read_if_whole, write_checked
+from clforget.tracking.results import RunResult
 from clforget.tuning.space import Space, Span
 
 FORMAT = 1
@@ -62,9 +66,13 @@ class Search:
         self._study, self._seeds, self._asked, self._probes = study, seeds, asked, probes
         self._references: list[str] = []
         self._causes: list[str] = []
+        self._mixed = False
 
     def tune(self, recipes: Sequence[Recipe], trials: int) -> list[Tuned]:
         plans = self._study.plan(recipes, self._seeds)
+        sequences = [self._study.sequence(plan) for plan in {plan.order: plan for plan in plans}.values()]
+        scored = [task for own in sequences for task in [*own.tasks, *own.probes * self._probes] if task.validation]
+        self._mixed = not one_scale(Scale.of(task, task.validation) for task in scored)
         with _optuna_silenced():
             lines = [self._line([plan for plan in plans if plan.recipe.text == r.text], trials) for r in recipes]
             while asked := [(line, trial, text) for line in lines for trial, text in line.ask()]:
@@ -90,7 +98,9 @@ class Search:
             ]
             owners += [number] * len(line.plans)
         parts: list[list[Any]] = [[] for _ in asked]
-        for position, outcome in study.each(partial(score_on_validation, probes=self._probes), plans):
+        for position, outcome in study.each(
+            partial(score_on_validation, probes=self._probes, mixed=self._mixed), plans
+        ):
             if isinstance(outcome, Failure):
                 if outcome.by_mistake:
                     raise UserError(str(outcome))
@@ -99,8 +109,11 @@ class Search:
             (line, trial, text), own = asked[owners[position]], parts[owners[position]]
             own.append(None if isinstance(outcome, Failure) else outcome)
             if len(own) == len(line.plans):
-                study.setting.reporter.tried(f"trial {trial.number + 1}/{line.trials}, {text}", _mean(own))
-        return list(map(_mean, parts))
+                study.setting.reporter.tried(f"trial {trial.number + 1}/{line.trials}, {text}", self._mean(own))
+        return list(map(self._mean, parts))
+
+    def _mean(self, scores: Sequence[Any]) -> float | None:
+        return None if None in scores else (geometric_mean if self._mixed else fmean)(scores)
 
     def _tuned(self, line: _Line) -> Tuned:
         if not (finished := [(text, score) for text, score in line.tried if score is not None]):
@@ -111,26 +124,40 @@ class Search:
         return Tuned(line.recipe.text, *best, line.tried, dict(self._study.setting.held_out))
 
 
-def score_on_validation(study: Study, plan: Plan, *, probes: bool) -> float | None:
-    """None if it diverges. A trial's checkpoints last only until it has its score."""
+def score_on_validation(study: Study, plan: Plan, *, probes: bool, mixed: bool) -> float | None:
+    """None if it diverges. A trial's checkpoints last only until it has its score.
+
+    `mixed` says that the scores are on different scales.
+    """
     setting, folder = study.setting, study.setting.out / FOLDER
     outbox = replace(setting.outbox, experiment=f"{study.name} (tuning)")
     setting = replace(setting, outbox=outbox, reporter=setting.reporter.brief())
-    run = SequenceRun(setting, study.sequence(plan).on_validation(probes=probes), plan.order, plan.recipe, plan.seed)
-    run.folder, record = folder / "work" / run.result.key, folder / "trials" / f"{run.result.key}.json"
+    sequence = study.sequence(plan).on_validation(probes=probes)
+    run = SequenceRun(setting, sequence, plan.order, plan.recipe, plan.seed)
+    name = run.result.key + "-geometric" * mixed
+    run.folder, record = folder / "work" / run.result.key, folder / "trials" / f"{name}.json"
     with locked(run.folder):  # two trials may be the same
         if (kept := team.agreed(lambda: read_if_whole(record, FORMAT))) is None:
             kept = {"strategy": plan.recipe.text, "score": None}
             with suppress(Diverged):
-                metrics = run.execute(plan.name).metrics
-                kept["score"] = (metrics["average"] or 0.0) + (metrics["robustness"] or 0.0)
+                kept["score"] = _score(run.execute(plan.name), sequence, mixed=mixed)
             team.agreed(lambda: write_checked(record, FORMAT, kept, durable=True))
         team.agreed(lambda: shutil.rmtree(run.folder / "checkpoints", ignore_errors=True))
     return kept["score"]
 
 
-def _mean(scores: Sequence[Any]) -> float | None:
-    return None if None in scores else fmean(scores)
+def _score(result: RunResult, sequence: TaskSequence, *, mixed: bool) -> float:
+    """The final average plus the probes' change. Across scales: the geometric mean, times the probes' ratio."""
+
+    def summary(tasks: Sequence[Task], position: int) -> float:
+        return scale_free((task.metrics[0], result.scores[task.name][position] or 0.0) for task in tasks)
+
+    probes = [probe for probe in sequence.probes if result.scores[probe.name][0] is not None]
+    if unscored := [task.name for task in [*sequence.tasks, *probes] if result.scores[task.name][-1] is None]:
+        raise UserError(f"{unscored[0]} has no final score on its validation rows, so trials cannot be compared.")
+    if not mixed:
+        return (result.metrics["average"] or 0.0) + (result.metrics["robustness"] or 0.0)
+    return summary(sequence.tasks, -1) * (summary(probes, -1) / summary(probes, 0) if probes else 1)
 
 
 @contextmanager

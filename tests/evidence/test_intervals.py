@@ -1,27 +1,33 @@
+from itertools import product
+
 import numpy as np
 import pytest
 from scipy import stats
 
+from clforget.evidence.groups import GROUPS, row_keys, rows_of_mean
 from clforget.evidence.intervals import NOT_DISTINGUISHABLE, Estimate, estimate
-from clforget.evidence.jackknife import GROUPS, MOST_RESCORED, replicated
+from clforget.evidence.jackknife import MOST_RESCORED, change_of, replicated
 from clforget.tasks import KINDS
 from clforget.tasks.metrics import METRICS
 from clforget.tasks.task import Task
 
 STUDIES = 1000
+SHARE, CHANGE = (0, 1), (-1, 1)
 
 
-def task_with(targets, metric="accuracy"):
-    task = Task("any", KINDS["text-classification"], "0", ("a", "b"), metrics=(METRICS[metric],))
-    task.test = task.examples(targets, targets, list(map(str, range(len(targets)))))
+def task_with(targets, metric="accuracy", inputs=None, name="any"):
+    """Without `inputs`, it is like a task of an Avalanche benchmark."""
+    task = Task(name, KINDS["text-classification"], "0", ("a", "b"), metrics=(METRICS[metric],))
+    ids = [f"test:{row}" for row in range(len(targets))]
+    task.test, task.test_inputs = task.examples(targets, targets, ids), dict(zip(ids, inputs or (), strict=False))
     return task
 
 
 def accuracies(hits):
     """As `replicated` lays them out, for [seeds, examples] at once."""
-    groups = hits.reshape(len(hits), GROUPS, -1).sum(-1)
-    without = (hits.sum(1, keepdims=True) - groups) / (hits.shape[1] * (1 - 1 / GROUPS))
-    return np.column_stack([hits.mean(1), without])
+    groups = np.random.default_rng(hits.shape[1]).integers(GROUPS, size=hits.shape[1])
+    right = np.array([own.sum() - np.bincount(groups, own, GROUPS) for own in hits])
+    return np.column_stack([hits.mean(1), right / (len(groups) - np.bincount(groups, None, GROUPS))])
 
 
 def simulated(random, ease, seeds, by_seed, by_answer, skill=0.0):
@@ -40,7 +46,7 @@ CONDITIONS = pytest.mark.parametrize(
 def test_intervals_cover_the_true_accuracy_as_often_as_they_claim(seeds, examples, by_seed, by_answer):
     random, truth = np.random.default_rng(0), stats.norm.cdf(0.8 / np.sqrt(1 + by_seed**2 + by_answer**2))
     found = [
-        estimate(simulated(random, random.normal(0.8, 1, examples), seeds, by_seed, by_answer), examples)
+        estimate(simulated(random, random.normal(0.8, 1, examples), seeds, by_seed, by_answer), examples, SHARE)
         for _ in range(STUDIES)
     ]
     assert np.mean([own.low <= truth <= own.high for own in found]) >= 0.935  # 0.95, less two standard errors
@@ -55,7 +61,7 @@ def test_equal_strategies_are_rarely_called_different(seeds, examples, by_seed, 
     for _ in range(STUDIES):
         ease = random.normal(0.8, 1, examples)
         one, other = (simulated(random, ease, seeds, by_seed, by_answer) for _ in range(2))
-        different += estimate(one - other, examples).verdict != NOT_DISTINGUISHABLE
+        different += estimate(one - other, examples, CHANGE).verdict != NOT_DISTINGUISHABLE
     assert different / STUDIES <= 0.065
 
 
@@ -64,7 +70,7 @@ def test_pairing_finds_a_difference_that_the_separate_intervals_hide():
     for _ in range(200):
         ease = random.normal(0.8, 1, 500)
         better, worse = (simulated(random, ease, 5, 0.02, 0.3, skill) for skill in (0.15, 0))
-        found += estimate(better - worse, 500).verdict == "higher"
+        found += estimate(better - worse, 500, CHANGE).verdict == "higher"
         apart += estimate(better, 500).low > estimate(worse, 500).high
     assert found > 160 and apart < 20
 
@@ -76,10 +82,61 @@ def test_seeds_alone_give_students_interval():
 
 
 def test_examples_alone_give_the_usual_interval_of_a_mean():
-    hits = np.arange(GROUPS) % 5 > 0
-    values = replicated(task_with(["a"] * GROUPS), {"label": ["a" if hit else "b" for hit in hits]})
-    found = estimate(values[None], GROUPS)
-    assert (found.low, found.high) == pytest.approx(stats.ttest_1samp(hits, 0).confidence_interval())
+    hits, margins = np.arange(200) % 5 > 1, []
+    for file in range(30):
+        task = task_with(["a"] * 200, inputs=[f"{file} {row}" for row in range(200)])
+        values = replicated(task, {"label": ["a" if hit else "b" for hit in hits]})
+        margins.append(estimate(values[None], 200, SHARE).margin)
+    assert np.mean(margins) == pytest.approx(stats.ttest_1samp(hits, 0).confidence_interval().high - 0.6, rel=0.06)
+
+
+def test_four_right_answers_have_the_exact_binomial_interval():
+    found = estimate(replicated(task_with(["a"] * 4), {"label": ["a"] * 4})[None], 4, SHARE)
+    assert (found.low, found.high) == pytest.approx(stats.binomtest(4, 4).proportion_ci())
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 10, 40])
+def test_few_rows_or_few_errors_are_covered_whatever_the_true_accuracy(count):
+    task, truths = task_with(["a"] * count), np.linspace(0.002, 0.998, 250)
+    covered = np.zeros(len(truths))
+    for right, draw in product(range(count + 1), range(5)):
+        answers = np.random.default_rng([right, draw]).permutation(["a"] * right + ["b"] * (count - right)).tolist()
+        found = estimate(replicated(task, {"label": answers})[None], count, SHARE)
+        covered += stats.binom.pmf(right, count, truths) * (found.low <= truths) * (truths <= found.high) / 5
+    assert covered.min() > 0.92 and covered.mean() > 0.95
+
+
+def test_a_change_on_a_few_rows_is_not_sure():
+    right, wrong = ({"label": [answer] * 4} for answer in "ab")
+    assert change_of(task_with(["a"] * 4), right, wrong).verdict == NOT_DISTINGUISHABLE  # a sign test gives 0.125
+    assert change_of(task_with(["a"] * 4), right, right).low < -0.5
+    assert change_of(task_with([1.0], "mae"), {"number": [1.0]}, {"number": [3.0]}) is None
+
+
+def margin_of_mean(*tasks_and_answers):
+    values = np.mean([replicated(task, {"label": [answer] * 200}) for task, answer in tasks_and_answers], 0)
+    return estimate(values[None], rows_of_mean([row_keys(task) for task, _ in tasks_and_answers]), SHARE).margin
+
+
+def test_the_order_of_rows_does_not_matter_and_unrelated_sets_are_not_paired():
+    def file(name, rows):
+        return task_with(["ab"[row // 100] for row in rows], inputs=[f"{name} {row // 2}" for row in rows])
+
+    ordered, shuffled = range(200), np.random.default_rng(0).permutation(200)
+    margin = margin_of_mean((file("x", ordered), "a"), (file("y", ordered), "b"))
+    assert margin == margin_of_mean((file("x", shuffled), "a"), (file("y", shuffled[::-1]), "b"))
+    assert margin == pytest.approx(1.96 * (0.25 / 400) ** 0.5, rel=0.25)
+    same = (file("x", ordered), "a"), (file("x", shuffled), "a")
+    assert margin_of_mean(*same) == margin_of_mean(same[0])
+
+
+def test_a_benchmarks_tasks_are_paired_if_their_targets_show_the_same_rows():
+    shuffled = np.random.default_rng(0).choice(["a", "b"], 200).tolist()
+    permuted = [(task_with(shuffled, name=name), "a") for name in "xy"]
+    assert margin_of_mean(*permuted) == margin_of_mean(permuted[0])
+    for regular in (sorted("ab" * 100), list("ab" * 100)):
+        unrelated = [(task_with(regular, name=name), name) for name in "ab"]
+        assert margin_of_mean(*unrelated) == pytest.approx(1.96 * (0.25 / 400) ** 0.5, rel=0.25)
 
 
 def test_scoring_groups_alone_equals_leaving_them_out_for_a_mean(monkeypatch):

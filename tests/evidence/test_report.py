@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 from dataclasses import replace
 from statistics import fmean
@@ -11,6 +12,7 @@ from playwright.sync_api import sync_playwright
 
 import clforget
 from clforget.evidence.comparison import compare
+from clforget.reporting.captions import caveats
 from clforget.reporting.decision import decide, pareto_front
 
 TASK = "<img src=x onerror=alert(1)> & 50%_$x$"
@@ -51,7 +53,7 @@ def results(tmp_path_factory, bert_folder, store):
 @pytest.fixture(scope="module")
 def browser():
     if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium: apt-get install chromium")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium: apt-get install chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
 
@@ -78,7 +80,8 @@ def test_means_and_differences_are_those_of_the_runs(results):
 def test_an_order_that_only_some_strategies_finished_is_left_out(results):
     stopped = replace(results, runs=results.runs[:-1])
     assert compare(stopped).orders == ["forth"]
-    assert "Only 7 of 8 runs finished" in decide(stopped, compare(stopped)).reasons[0]
+    assert decide(stopped, compare(stopped)).strategy is None
+    assert "Only 7 of 8 runs finished" in caveats(stopped, compare(stopped))[0]
 
 
 def test_a_strategy_is_not_distinguishable_from_itself(results):
@@ -142,13 +145,13 @@ def test_in_a_browser(results, browser, count, tmp_path):
         page, events = opened(browser, file, width)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.locator("#table > div tbody tr").count() == count
-        assert page.locator("#curves svg").count() == 6 and page.locator("#trade-off .front").count() == 1
+        assert page.locator("#curves svg").count() == 8 and page.locator("#trade-off .front").count() == 1
         assert (
             page.locator("#diagnostics img").evaluate_all("all => all.map(image => image.naturalWidth > 0)")
             == [True] * 2
         )
         assert page.locator("h1").inner_text() == "<b>desk</b>"
-        assert page.locator("#curves figcaption").first.inner_text() == TASK
+        assert page.locator("#curves figcaption").all_inner_texts()[:2] == ["All classes seen so far", TASK]
         assert TEXT in page.locator("#examples").inner_text()
         assert page.locator("script, b, i, img[src=x]").count() == 0 and events == []
     page.locator("#curves .key-2").hover()

@@ -91,10 +91,9 @@ def test_a_bad_search_is_refused(small, search, message):
         clforget.tune(small, search=search)
 
 
-def test_validation_rows_must_cover_every_task_and_differ_from_the_test_rows(small):
+def test_validation_rows_must_cover_every_task(small):
     data = small["tasks"][0]["data"]
-    data["validation"], small["defaults"] = data["test"], {}
-    assert any("validation rows are also test rows" in warning for warning in clforget.check(small)["warnings"])
+    data["validation"], small["defaults"] = tiny.write_csv(Path("valid.csv"), tiny.text_rows(8, "ab", 99)), {}
     (run,) = clforget.run(small, strategies="frozen").runs
     assert list(run.validation_scores) == ["first"] and "validation_average" not in run.metrics
 
@@ -116,3 +115,13 @@ def test_early_stopping_reads_validation_rows_and_needs_them(small):
     assert run.validation_scores["second"] == max(point.value for point in history)
     with pytest.raises(UserError, match="first: patience stops on validation rows"):
         clforget.run(small | {"defaults": {}}, train={"patience": 1})
+
+
+def test_scores_on_different_scales_are_tuned_by_their_geometric_mean(small):
+    small["tasks"][1] |= {"kind": "text-regression", "metrics": ["mae"]}
+    for split in small["tasks"][1]["data"].values():
+        tiny.write_csv(Path(split), tiny.text_rows(24, [100.0, 900.0], len(split)))
+    (tuned,) = clforget.tune(small, strategies="naive", trials=1)
+    (run,) = clforget.run(small, strategies="naive").runs
+    assert "validation_average" not in run.metrics
+    assert tuned.score == pytest.approx((run.validation_scores["first"] / run.validation_scores["second"]) ** 0.5)

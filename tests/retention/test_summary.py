@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clforget.retention.summary import summarise
+from clforget.retention.summary import OF_PROBES, summarise
 
 TASKS = [
     [0.10, 0.80, 0.90, 0.50],  # best after the second task, not after its own
@@ -31,6 +31,12 @@ def test_each_metric_against_a_case_worked_by_hand(metric, by_hand):
 def test_a_metric_with_nothing_to_average_is_none():
     present = {name: value for name, value in summarise([[None, 0.5]], []).items() if value is not None}
     assert present == {"average": 0.5, "learning": 0.5}
+
+
+def test_no_mean_passes_over_a_task_or_probe_without_a_final_score():
+    gone = [None] * 4
+    assert {name for name, value in summarise([gone, *TASKS[1:]], PROBES).items() if value is not None} == {*OF_PROBES}
+    assert {name for name, value in summarise(TASKS, [*PROBES, gone]).items() if value is None} == {*OF_PROBES}
 
 
 @settings(derandomize=True, deadline=None)

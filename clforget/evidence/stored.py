@@ -1,0 +1,55 @@
+"""A run's file under `evidence/`."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from clforget.tasks.metrics import INVERSE_SCALE
+from clforget.tasks.scales import Scale
+from clforget.tracking.files import read_checked
+from clforget.tracking.results import Results, RunResult
+
+FORMAT = 2
+
+
+@dataclass
+class Evidence:
+    #: By metric: its value on all test examples, and then without each group of them.
+    replicates: dict[str, list[float]]
+    #: By metric: how many test rows it rests on.
+    examples: dict[str, float]
+    #: By task and probe.
+    scales: dict[str, Scale]
+    #: The tasks and golden probes that count towards the overall accuracy.
+    one_head: list[str]
+    #: For each task and probe, the examples that got worse.
+    changes: list[dict[str, Any]]
+
+
+def read_evidence(results: Results, run: RunResult) -> Evidence:
+    content = read_checked(results.folder / run.evidence, FORMAT)
+    if "scales" not in content:
+        return _from_format_1(content, results, run)
+    return Evidence(**content | {"scales": {name: Scale(**scale) for name, scale in content["scales"].items()}})
+
+
+def _from_format_1(content: dict[str, Any], results: Results, run: RunResult) -> Evidence:
+    """It has only the size of the smallest test set, so the rows are counted in the predictions, if those are there."""
+    sizes = Counter[str]()
+    if (file := results.folder / run.predictions).is_file():
+        with file.open(encoding="utf-8") as lines:
+            sizes.update(row["name"] for row in map(json.loads, lines) if row["after"] == len(run.order))
+
+    def rows_behind(metric: str) -> int:
+        group = [name for name in run.scores if (name in run.order) != metric.endswith("robustness")]
+        names = [metric.removeprefix("score/")] if metric.startswith("score/") else group
+        return min((sizes[name] for name in names if sizes[name]), default=content["examples"])
+
+    # An error's scale has the error's own name.
+    scales = {
+        name: Scale(results.scales[metric], results.scales[metric] in (metric, INVERSE_SCALE))
+        for name, metric in results.score_metrics.items()
+    }
+    replicates = content["replicates"]
+    return Evidence(replicates, {metric: rows_behind(metric) for metric in replicates}, scales, [], content["changes"])
