@@ -135,8 +135,8 @@ def test_a_benchmarks_tasks_are_paired_if_their_targets_show_the_same_rows():
     permuted = [(task_with(shuffled, name=name), "a") for name in "xy"]
     assert margin_of_mean(*permuted) == margin_of_mean(permuted[0])
     for regular in (sorted("ab" * 100), list("ab" * 100)):
-        unrelated = [(task_with(regular, name=name), name) for name in "ab"]
-        assert margin_of_mean(*unrelated) == pytest.approx(1.96 * (0.25 / 400) ** 0.5, rel=0.25)
+        margins = [margin_of_mean(*((task_with(regular, name=f"{a}{n}"), a) for a in "ab")) for n in range(10)]
+        assert np.mean(margins) == pytest.approx(1.96 * (0.25 / 400) ** 0.5, rel=0.1)
 
 
 def test_scoring_groups_alone_equals_leaving_them_out_for_a_mean(monkeypatch):
