@@ -3,13 +3,15 @@
 import logging
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
 from clforget import team
 from clforget.errors import UserError
+from clforget.tracking.environment import mlflow_settings
 from clforget.tracking.files import locked, read_if_whole
-from clforget.tracking.outbox import FORMAT, Outbox
+from clforget.tracking.outbox import FORMAT, Outbox, messages_in
 from clforget.tracking.store import Store, is_refusal, kind_of
 
 log = logging.getLogger(__name__)
@@ -20,6 +22,7 @@ WAIT_AFTER_A_POST = 1.0
 WAIT_FOR_FIRST_ANSWER = 5.0
 #: At the end, how long a store may refuse connections, and how long it may take over one message.
 WAIT_IF_DOWN, WAIT_IF_SILENT = 3.0, 20.0
+ADVICE = {"begin": ". Set MLFLOW_EXPERIMENT_NAME to an experiment that you may write to, which on Databricks is a path"}
 
 
 class Courier:
@@ -35,18 +38,25 @@ class Courier:
         self._fault: Exception | None = None
         self._messages_done = 0
         self._put_off: set[Path] = set()
+        #: The keys of the runs whose beginning was put off. The rest of their messages waits with it.
+        self._not_begun: set[str] = set()
+        self._complaints: set[tuple[str, str]] = set()
 
     def __enter__(self) -> Self:
-        team.agreed(self._start)
+        with ExitStack() as stack:
+            stack.enter_context(mlflow_settings())
+            stack.callback(self._close)
+            team.agreed(self._start)
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if team.leads() and not self.drain():
-            log.warning(
-                "MLflow has not had everything. The rest waits in %s, and goes with the next run or report there",
-                self.store.outbox,
-            )
-        self._close()
+        with self._stack:
+            if team.leads() and (not self.drain() or self._put_off):
+                log.warning(
+                    "MLflow has not had everything. The rest waits in %s, and goes with the next run or report there",
+                    self.store.outbox,
+                )
 
     def outbox(self, experiment: str) -> Outbox:
         return Outbox(self.store.outbox, experiment, self._wait_briefly)
@@ -74,7 +84,6 @@ class Courier:
             limit = None if self.store.is_local else WAIT_FOR_FIRST_ANSWER
             self._changed.wait_for(lambda: self._answered or self._fault, limit)
         if (fault := self._fault) and (self.store.is_local or is_refusal(fault)):
-            self._close()
             raise UserError(
                 f"MLflow cannot use MLFLOW_TRACKING_URI ({kind_of(fault)}). It must be a server that accepts your "
                 "credentials, or a database that can be written, such as sqlite:///mlflow.db. "
@@ -85,6 +94,8 @@ class Courier:
     def _close(self) -> None:
         self._closed = True
         self._nudged.set()
+        if self._thread.is_alive() and not self._fault:  # so that the caller's settings are back when we return
+            self._thread.join(SECONDS_BETWEEN_ROUNDS)
 
     def _wait_briefly(self) -> None:
         self._nudged.set()
@@ -93,8 +104,9 @@ class Courier:
                 self._keeping_up = self._changed.wait_for(lambda: not self._waiting(), WAIT_AFTER_A_POST)
 
     def _waiting(self) -> list[Path]:
-        return sorted(set(self.store.outbox.glob("[0-9]*.json")) - self._put_off)
+        return [file for file in messages_in(self.store.outbox) if file not in self._put_off]
 
+    @mlflow_settings()  # a call to a silent server outlasts the command
     def _go_rounds(self) -> None:
         warned_at = None
         while not self._closed:
@@ -128,24 +140,31 @@ class Courier:
         self._tell(_keeping_up=True)
 
     def _is_done_with(self, message: dict[str, Any]) -> bool:
-        """What can never be delivered is dropped, and files that cannot be now are left for a later command.
+        """What the store does not take is kept for a later command, so that it does not hold up all that follows."""
+        action, arguments = message["action"], message["arguments"]
+        keys = set(arguments.get("keys") or [arguments.get("key", "")])
+        if action == "begin":
+            self._not_begun -= keys
+        taken = not keys <= self._not_begun and self._deliver(action, message["experiment"], arguments)
+        if action == "begin" and not taken:
+            self._not_begun |= keys
+        return taken and not keys & self._not_begun
 
-        Either would hold up all that follows.
-        """
-        store, action = self.store, message["action"]
+    def _deliver(self, action: str, experiment: str, arguments: dict[str, Any]) -> bool:
+        store = self.store
         actions: dict[str, Any] = {a.__name__: a for a in (store.begin, store.log, store.end, store.lost, store.attach)}
         for last_try in (False, True):
             try:
-                actions[action](message["experiment"], **message["arguments"])
-                break
+                actions[action](experiment, **arguments)
+                return True
             except Exception as error:
                 store.ping()
                 if last_try and not (is_refusal(error) or action == "attach"):
                     raise
-                if last_try:
-                    log.warning("MLflow did not take part of a run (%s: %s)", action, kind_of(error))
-                    return is_refusal(error)
-        return True
+                if last_try and (complaint := (action, kind_of(error))) not in self._complaints:
+                    self._complaints.add(complaint)
+                    log.warning("MLflow did not take part of a run (%s: %s)%s", *complaint, ADVICE.get(action, ""))
+        return False
 
     def _tell(self, **state: Any) -> None:
         with self._changed:

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from clforget import team
-from clforget.errors import Unwritable, cause_of
+from clforget.errors import Unwritable
 from clforget.tracking.files import safe_name, write_checked
+from clforget.tracking.redaction import redacted_error
 
-FORMAT = 1
+#: In format 1, a failure's cause was not redacted, and no message said whether examples may be sent.
+FORMAT = 2
 #: MLflow allows keys of 250 characters, and ours have a prefix.
 LONGEST_NAME = 200
 
@@ -31,7 +33,9 @@ class Outbox:
         """`action` is a method of `Store`."""
         if team.leads():
             message = {"action": action, "experiment": self.experiment, "arguments": arguments}
-            write_checked(self.folder / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json", FORMAT, message)
+            # A clock may tick slowly or be set back, so the messages that are waiting have the last word.
+            number = max([time.time_ns(), *(_number(file) + 1 for file in messages_in(self.folder)[-1:])])
+            write_checked(self.folder / f"{number}-{uuid.uuid4().hex[:8]}.json", FORMAT, message)
             self.posted()
 
     @contextmanager
@@ -45,7 +49,7 @@ class Outbox:
             status = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
             with suppress(Unwritable):
                 log.flush()
-                self.post("end", key=key, status=status, cause=cause_of(error))
+                self.post("end", key=key, status=status, cause=redacted_error(error), redacted=True)
             raise
         log.flush()
         self.post("end", key=key, status="FINISHED")
@@ -54,7 +58,8 @@ class Outbox:
         """`files` are in the results folder. Examples' texts go along only with `examples`."""
         if keys and files:
             out = self.folder.parents[1]
-            self.post("attach", keys=keys, files=[file.resolve().relative_to(out).as_posix() for file in files])
+            names = [file.resolve().relative_to(out).as_posix() for file in files]
+            self.post("attach", keys=keys, files=names, examples=examples)
 
 
 class RunLog:
@@ -97,6 +102,15 @@ class RunLog:
 
     def _log(self, points: Sequence[tuple[str, float | None, int]]) -> None:
         self._points += [(key, value, step) for key, value, step in points if value is not None]
+
+
+def messages_in(folder: Path) -> list[Path]:
+    """In the order in which they were posted."""
+    return sorted(folder.glob("[0-9]*-*.json"), key=lambda file: (_number(file), file.name))
+
+
+def _number(message: Path) -> int:
+    return int(message.name.partition("-")[0])
 
 
 def _key(name: str) -> str:

@@ -3,33 +3,31 @@
 import logging
 import os
 import re
+import tempfile
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import product
 from pathlib import Path
 
-from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run
 from mlflow.exceptions import MlflowException
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 from clforget.errors import UserError
 from clforget.hashing import digest
-from clforget.tracking.files import UNFINISHED, read_if_whole, write_checked
-from clforget.tracking.outbox import FORMAT, Point
+from clforget.tracking.database import SQLITE, Database
+from clforget.tracking.files import read_if_whole, write_checked
+from clforget.tracking.outbox import Point
+from clforget.tracking.redaction import redacted_cause, redacted_file
 
-DEFAULT_URI, SQLITE = "sqlite:///mlflow.db", "sqlite:///"
-IDENTITY_TAG, CAUSE_TAG = "clforget.run", "clforget.cause"
+LINK_FORMAT = 1
+DEFAULT_URI = "sqlite:///mlflow.db"
+IDENTITY_TAG, CAUSE_TAG, SCENARIO_TAG = "clforget.run", "clforget.cause", "clforget.scenario"
 LONGEST_CAUSE, LONGEST_EXPERIMENT = 5000, 240
-SETTINGS = {
-    # By default, a server that is down holds up each call for four minutes.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
-    # Its links to a run would show the credentials in the URI.
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-}
+#: Any account may ask for an experiment that does not exist. Databricks takes only paths as names.
+NO_EXPERIMENT = "/clforget-no-such-experiment"
 
 
 class Store:
@@ -40,14 +38,12 @@ class Store:
 
     def __init__(self, out: Path) -> None:
         self._out = out.resolve()
-        for name, value in SETTINGS.items():
-            os.environ.setdefault(name, value)
         logging.getLogger("mlflow.store").setLevel(logging.CRITICAL)
         self._uri = (os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI).strip()
+        self._chosen_experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME")
         self.is_local = self._uri.startswith(SQLITE)
-        if self.is_local:  # MLflow keeps one store a URI, so a relative one would outlive a change of directory
-            self._uri = SQLITE + str(Path(self._uri.removeprefix(SQLITE)).resolve())
-        self._name = digest(re.sub(r"//.*@|[?].*", "", self._uri))[:8]
+        self._database = database = Database(self._uri) if self.is_local else None
+        self._name = digest(re.sub(r"//.*@|[?].*", "", SQLITE + str(database.file) if database else self._uri))[:8]
         #: What was meant for one store does not go to another.
         self.outbox = self._out / "mlflow" / f"outbox-{self._name}"
         self._experiments: dict[str, str] = {}
@@ -57,15 +53,21 @@ class Store:
 
     @cached_property
     def client(self) -> MlflowClient:
-        if self.is_local:
-            _create_database(Path(self._uri.removeprefix(SQLITE).partition("?")[0]))
-        return MlflowClient(self._uri)
+        if self._database is None:
+            return MlflowClient(self._uri)
+        self._database.create()
+        return MlflowClient(self._database.uri)
 
     def ping(self) -> None:
         """Also forgets what it knew of the runs, since a call that failed may still have been carried out."""
         self._logged.clear()
         self._experiments.clear()
-        self.client.get_experiment_by_name("Default")
+        try:
+            self.client.get_experiment_by_name(NO_EXPERIMENT)
+        except MlflowException as error:
+            if not is_refusal(error):
+                raise
+            self.client.search_experiments(max_results=1)  # only if this is refused too is the account at fault
 
     def run_id(self, key: str) -> str:
         """Empty until the run's beginning has been delivered."""
@@ -74,13 +76,15 @@ class Store:
     def begin(self, experiment: str, key: str, name: str, parameters: Mapping[str, str], tasks_done: int) -> None:
         """A run that has scores beyond `tasks_done` is not taken up: those tasks will be trained anew."""
         identity = digest(str(self._out), key)
-        run = self._linked(experiment, key) or self._tagged(experiment, identity)
+        ours = (run for run in self._linked(key) if run.info.experiment_id == self._experiment(experiment))
+        run = next(ours, None) or self._tagged(experiment, identity)
         if run is not None:
             self._logged[run.info.run_id] = points = logged_points(self.client, run.info.run_id)
             if any(metric.startswith("score/") and step > tasks_done for metric, step in points):
                 run = None
         if run is None:
-            run = self.client.create_run(self._experiment(experiment), run_name=name, tags={IDENTITY_TAG: identity})
+            tags = {IDENTITY_TAG: identity, SCENARIO_TAG: experiment[:LONGEST_EXPERIMENT]}
+            run = self.client.create_run(self._experiment(experiment), run_name=name, tags=tags)
             self._logged[run.info.run_id] = set()
         else:
             self.client.update_run(run.info.run_id, status="RUNNING")
@@ -88,7 +92,7 @@ class Store:
                 self.client.delete_tag(run.info.run_id, CAUSE_TAG)
         if new := [Param(*parameter) for parameter in parameters.items() if parameter[0] not in run.data.params]:
             self.client.log_batch(run.info.run_id, params=new)
-        write_checked(self._link(key), FORMAT, {"run_ids": self._run_ids(key) | {self._name: run.info.run_id}})
+        write_checked(self._link(key), LINK_FORMAT, {"run_ids": self._run_ids(key) | {self._name: run.info.run_id}})
         self._open[name] = key
 
     def log(self, experiment: str, key: str, points: Sequence[Point], timestamp: int) -> None:
@@ -96,10 +100,10 @@ class Store:
             self._logged[run_id] = logged_points(self.client, run_id)
         log_new(self.client, run_id, points, timestamp, self._logged[run_id])
 
-    def end(self, experiment: str, key: str, status: str, cause: str | None = None) -> None:
+    def end(self, experiment: str, key: str, status: str, cause: str | None = None, redacted: bool = False) -> None:
         run_id = self.run_id(key)
         if cause:
-            self.client.set_tag(run_id, CAUSE_TAG, cause[:LONGEST_CAUSE])
+            self.client.set_tag(run_id, CAUSE_TAG, cause[:LONGEST_CAUSE] if redacted else redacted_cause(cause))
         self.client.set_terminated(run_id, status)
         self._logged.pop(run_id, None)
         self._open = {name: other for name, other in self._open.items() if other != key}
@@ -107,18 +111,21 @@ class Store:
     def lost(self, experiment: str, name: str, cause: str) -> None:
         """For a run whose process died, and so could not say."""
         if name in self._open:
-            self.end(experiment, self._open[name], "FAILED", cause)
+            self.end(experiment, self._open[name], "FAILED", cause, redacted=True)
 
-    def attach(self, experiment: str, keys: Sequence[str], files: Sequence[str]) -> None:
+    def attach(self, experiment: str, keys: Sequence[str], files: Sequence[str], examples: bool = False) -> None:
         paths = [path for file in files if (path := (self._out / file).resolve()).is_relative_to(self._out)]
-        for run_id, path in product(self._present(experiment, keys, Path(files[0]).stem), filter(Path.exists, paths)):
-            self.client.log_artifact(run_id, str(path))
+        with tempfile.TemporaryDirectory() as folder:
+            sent = [path if examples else redacted_file(path, Path(folder)) for path in paths if path.exists()]
+            for run_id in self._recipients(experiment, keys, Path(files[0]).stem):
+                for path in filter(None, sent):
+                    self.client.log_artifact(run_id, str(path))
 
     def register(self, experiment: str, key: str, model: Path, name: str) -> str:
         """Log the folder of an MLflow model to the run, and return its new version in the registry."""
         place = f"model-{uuid.uuid4().hex[:8]}"  # an earlier version's files must stay as they are
         try:
-            (run_id,) = self._present(experiment, [key], "export")
+            (run_id,) = self._recipients(experiment, [key], "export")
             with suppress(MlflowException):  # it is there already, or the next call says what is wrong
                 self.client.create_registered_model(name)
             self.client.log_artifacts(run_id, str(model), place)
@@ -127,33 +134,39 @@ class Store:
         except (MlflowException, OSError) as error:
             raise UserError(f"MLflow's registry did not take the model {name!r} ({kind_of(error)}).") from None
 
-    def _present(self, experiment: str, keys: Sequence[str], name: str) -> list[str]:
-        """Those of the runs that this store has. If it has none, a new run called `name`."""
-        if found := [run.info.run_id for key in keys if (run := self._linked(experiment, key))]:
-            return found
-        run_id = self.client.create_run(self._experiment(experiment), run_name=name).info.run_id
-        self.client.set_terminated(run_id)
-        return [run_id]
+    def _recipients(self, experiment: str, keys: Sequence[str], name: str) -> list[str]:
+        """Those of the runs that this store has, ready to take files. If it has none, a new run called `name`."""
+        runs = [run for key in keys if (run := next(self._linked(key), None))]
+        if not runs:
+            runs = [self.client.create_run(self._experiment(experiment), run_name=name)]
+            self.client.set_terminated(runs[0].info.run_id)
+        for run in runs:
+            if self._database:
+                self._database.follow_project(self.client.get_experiment(run.info.experiment_id).artifact_location)
+            _artifact_repos_cache.pop(run.info.run_id, None)  # it goes by the id, which a copy of the run has too
+        return [run.info.run_id for run in runs]
 
     def _link(self, key: str) -> Path:
         return self._out / "mlflow" / f"{key}.json"
 
     def _run_ids(self, key: str) -> dict[str, str]:
         """By the store that each is in."""
-        return (read_if_whole(self._link(key), FORMAT) or {}).get("run_ids", {})
+        return (read_if_whole(self._link(key), LINK_FORMAT) or {}).get("run_ids", {})
 
-    def _linked(self, experiment: str, key: str) -> Run | None:
+    def _linked(self, key: str) -> Iterator[Run]:
         """Under any store's name, since this one may have moved."""
         candidates = dict.fromkeys([self.run_id(key), *self._run_ids(key).values()])
-        return next(filter(None, (self._active(experiment, run_id) for run_id in candidates)), None)
+        return filter(None, map(self._active, candidates))
 
     def _experiment(self, name: str) -> str:
         """A deleted experiment keeps its name, so the next free one is taken."""
-        candidate, number = name[:LONGEST_EXPERIMENT], 1
+        wanted = self._chosen_experiment or name[:LONGEST_EXPERIMENT]
+        candidate, number = wanted, 1
         while name not in self._experiments:
             if (found := self.client.get_experiment_by_name(candidate)) is None:
+                location = self._database.new_location() if self._database else None
                 try:
-                    self._experiments[name] = self.client.create_experiment(candidate)
+                    self._experiments[name] = self.client.create_experiment(candidate, location)
                 except MlflowException:  # unless another process has just made it
                     if self.client.get_experiment_by_name(candidate) is None:
                         raise
@@ -161,18 +174,17 @@ class Store:
                 self._experiments[name] = found.experiment_id
             else:
                 number += 1
-                candidate = f"{name[:LONGEST_EXPERIMENT]} ({number})"
+                candidate = f"{wanted} ({number})"
         return self._experiments[name]
 
-    def _active(self, experiment: str, run_id: str) -> Run | None:
+    def _active(self, run_id: str) -> Run | None:
         try:
             run = self.client.get_run(run_id) if run_id else None
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
             return None
-        ours = run and run.info.lifecycle_stage == "active" and run.info.experiment_id == self._experiment(experiment)
-        return run if ours else None
+        return run if run and run.info.lifecycle_stage == "active" else None
 
     def _tagged(self, experiment: str, identity: str) -> Run | None:
         """The latest, for when a kill came between making a run and noting its id."""
@@ -202,18 +214,3 @@ def is_refusal(error: BaseException) -> bool:
     """Whether the URI or its credentials are at fault, so that waiting would not help."""
     status = error.get_http_status_code() if isinstance(error, MlflowException) else 500
     return isinstance(error, ImportError) or (status < 500 and status not in (408, 429))
-
-
-def _create_database(database: Path) -> None:
-    """Two creators would crash, and a killed one would leave half of the tables."""
-    if database.exists() and database.stat().st_size:
-        return
-    database.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{database}.lock"):
-        if not (database.exists() and database.stat().st_size):
-            for leftover in database.parent.iterdir():
-                if leftover.name.startswith(f"{UNFINISHED}{database.name}-"):
-                    leftover.unlink()
-            temporary = database.with_name(f"{UNFINISHED}{database.name}-{uuid.uuid4().hex}")
-            MlflowClient(SQLITE + str(temporary))
-            temporary.replace(database)
