@@ -4,18 +4,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from clforget import team
 from clforget.errors import Diverged
 from clforget.models.head import VALUE
 from clforget.retention import inference, ridge
 from clforget.tasks.kind import Form
-from clforget.tasks.labels import match_labels
 from clforget.tasks.task import Example, Task
 from clforget.training.learner import Learner
 
 #: An answer for each example, in each form that the task's metrics read.
 Predictions = Mapping[Form, list[Any]]
+
+#: A perplexity of 5e21. Guessing among a million tokens costs 14.
+MOST_NATS_A_TOKEN = 50
+#: Before generating, the likelihoods of about this many references show whether the model has blown up.
+REFERENCES_TRIED = 16
+NOT_FINITE = "training diverged: the model's outputs are not finite. Lower the learning rate."
 
 
 def predict(learner: Learner, task: Task, examples: Sequence[Example], *, probe: bool) -> Predictions | None:
@@ -57,11 +64,9 @@ def oriented(task: Task, value: float | None) -> float | None:
 
 def _answers(learner: Learner, task: Task, examples: Sequence[Example], form: Form, *, probe: bool) -> list[Any] | None:
     if form == "text":
-        return inference.texts(learner, task, examples)
+        return _texts(learner, task, examples)
     if form == "likelihood":
-        totals = _finite(inference.log_likelihoods(learner, task, examples)).tolist()
-        counts = map(learner.network.pretrained.target_tokens, examples)
-        return [{"nll": -total, "tokens": count} for total, count in zip(totals, counts, strict=True)]
+        return _likelihoods(learner, task, examples)
     if task.head is None:
         return _fit_and_predict(learner, task, examples)
     if task.kind.prompted:
@@ -71,12 +76,35 @@ def _answers(learner: Learner, task: Task, examples: Sequence[Example], form: Fo
     return None if labels is None else task.kind.predict(_finite(inference.logits(learner, task, examples)), labels)
 
 
+def _texts(learner: Learner, task: Task, examples: Sequence[Example]) -> list[str]:
+    """Decoding makes text of any numbers at all, so the numbers are looked at too."""
+    _likelihoods(learner, task, examples[:: max(1, len(examples) // REFERENCES_TRIED)])
+    finite = torch.ones((), dtype=torch.bool, device=learner.network.device)
+
+    def watch(_module: Any, _inputs: Any, output: Any) -> None:
+        finite.logical_and_(output.logits[:, -1].amax(-1).isfinite().all())  # a model may rule tokens out with -inf
+
+    with learner.network.backbone.register_forward_hook(watch):
+        texts = inference.texts(learner, task, examples)
+    if not all(team.pooled({team.rank(): bool(finite)}).values()):
+        raise Diverged(NOT_FINITE)
+    return texts
+
+
+def _likelihoods(learner: Learner, task: Task, examples: Sequence[Example]) -> list[dict[str, float]]:
+    totals = _finite(inference.log_likelihoods(learner, task, examples)).tolist()
+    counts = list(map(learner.network.pretrained.target_tokens, examples))
+    if -sum(totals) > MOST_NATS_A_TOKEN * sum(counts):
+        raise Diverged("training diverged: the model predicts tokens far worse than guessing. Lower the learning rate.")
+    return [{"nll": -total, "tokens": count} for total, count in zip(totals, counts, strict=True)]
+
+
 def _labels_of_head(learner: Learner, task: Task, *, probe: bool) -> list[str] | None:
     """The head's labels, as the task spells them, if it is ready to answer."""
     head = learner.network.head(task.head)
     if head is None or task.kind.has_labels == (head.labels == [VALUE]):
         return None
-    outputs = match_labels(task.labels, head.labels)
+    outputs = head.outputs(task.labels)
     # A task waits until the head has all its labels. A golden set is scored as soon as the head has any.
     if task.labels and len(outputs) < (1 if probe else len(task.labels)):
         return None
@@ -93,5 +121,5 @@ def _fit_and_predict(learner: Learner, probe: Task, examples: Sequence[Example])
 
 def _finite(outputs: Tensor) -> Tensor:
     if not outputs.isfinite().all():
-        raise Diverged("training diverged: the model's outputs are not finite. Lower the learning rate.")
+        raise Diverged(NOT_FINITE)
     return outputs
