@@ -7,7 +7,6 @@ import time
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +15,14 @@ from peft import PeftModel
 from transformers import TrainerCallback
 
 from clforget.adapting import NOTE, merge
-from clforget.auditing.subject import Examination
+from clforget.auditing.subject import Examination, audited_scenario
 from clforget.errors import UserError
 from clforget.models.fetching import silenced
 from clforget.registry import Plugin
 from clforget.retention.scoring import score
 from clforget.seeding import Stream
 from clforget.tracking.courier import Courier
+from clforget.tracking.environment import mlflow_settings
 from clforget.tracking.outbox import Point, RunLog
 from clforget.tracking.store import log_new, logged_points
 
@@ -47,14 +47,15 @@ class ProbeCallback(TrainerCallback):
         if every is not None and every < 1:
             raise UserError("every is a number of updates, from 1 up.")
         self._every = every
-        self._examination = Examination(scenario, base, overrides, data_root, plugins, probes_only=True)
+        config = audited_scenario(scenario, base, {**(overrides or {}), "tasks": []}, plugins)
+        self._examination = Examination(config, data_root)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._key, self._scored_at = uuid.uuid4().hex, None
         self._until_the_end = ExitStack()
         self._courier: Courier | None = None
         active = mlflow.active_run()  # now, since Trainer's own MLflow callback ends it before ours is called
-        self._active = RunLog(partial(_send, active.info.run_id)) if active else None
+        self._active = _ActiveRun(active.info.run_id) if active else None
         self._probe(args, state, parts)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -77,14 +78,14 @@ class ProbeCallback(TrainerCallback):
         with tempfile.TemporaryDirectory() as folder, Stream("probing", device=args.device).active():
             with silenced():
                 _whole(model).save_pretrained(folder)
-                if hasattr(parts.get("processing_class"), "vocab_size"):
+                if hasattr(parts.get("processing_class"), "save_pretrained"):
                     parts["processing_class"].save_pretrained(folder)
-            subject = self._examination.subject(self._examination.load_tuned(folder), args.device)
+            subject = self._examination.tuned_subject(folder, args.device)
             scores = {prefix + probe.name: score(probe, probe.test, subject.answers(probe)) for probe in subject.probes}
         firsts = {f"score/{name}": next(iter(own.values())) for name, own in scores.items()}
         state.log_history.append({**firsts, "epoch": state.epoch, "step": state.global_step})
         if self._active:
-            self._log(self._active, scores, state.global_step)
+            self._log(RunLog(self._active.send), scores, state.global_step)
             return
         parameters = {"model": self._examination.base.name}
         self._courier = self._courier or self._until_the_end.enter_context(Courier(Path(args.output_dir)))
@@ -98,9 +99,25 @@ class ProbeCallback(TrainerCallback):
         log.flush()
 
 
-def _send(run_id: str, points: list[Point]) -> None:
-    client = mlflow.MlflowClient()
-    log_new(client, run_id, points, time.time_ns() // 10**6, logged_points(client, run_id))
+class _ActiveRun:
+    """The user's MLflow run, where an earlier training may have logged the same scores at the same steps."""
+
+    def __init__(self, run_id: str) -> None:
+        self._run_id = run_id
+        self._shift: int | None = None
+
+    @mlflow_settings()
+    def send(self, points: list[Point]) -> None:
+        """Steps go on from the earlier ones, since MLflow shows the value of the highest step as the latest."""
+        client = mlflow.MlflowClient()
+        logged = logged_points(client, self._run_id)
+        if self._shift is None:
+            keys, first = {key for key, _, _ in points}, points[0][2]
+            last = max((step for key, step in logged if key in keys), default=-1)
+            resumes_there = 0 < first == last
+            self._shift = 0 if resumes_there else max(0, last + 1 - first)
+        shifted = [(key, value, step + self._shift) for key, value, step in points]
+        log_new(client, self._run_id, shifted, time.time_ns() // 10**6, logged)
 
 
 def _whole(model: Any) -> Any:

@@ -1,6 +1,7 @@
 """What an audit found."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -37,15 +38,15 @@ class Finding:
     #: The ids of the examples that got worse, and better.
     worse: list[str] = field(default_factory=list, repr=False)
     better: list[str] = field(default_factory=list, repr=False)
-
-    @property
-    def checked(self) -> bool:
-        return self.limit is not None and self.base is not None
+    #: The share of the test examples whose text lost tokens, in either model.
+    cut: float = 0.0
+    #: How many test rows were left out, because they are training rows too.
+    leaked: int = 0
 
     @property
     def breached(self) -> bool:
-        """Losing the head that answered it breaches any limit."""
-        return self.checked and (self.drop is None or self.drop > (self.limit or 0) + ROUNDING)
+        """Without a drop to hold against it, as when the head that answered it was lost, any limit is breached."""
+        return self.limit is not None and (self.drop is None or self.drop > self.limit + ROUNDING)
 
 
 @dataclass(frozen=True)
@@ -59,16 +60,23 @@ class Audit:
     diagnostics: dict[str, float]
     layers: dict[str, dict[str, float]] = field(repr=False)
     folder: Path
+    #: Weights and outputs that are not finite. These fail an audit, whatever its limits.
+    faults: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
-        return not any(finding.breached for finding in self.findings)
+        return not self.faults and not any(finding.breached for finding in self.findings)
 
     @property
     def outcome(self) -> str:
+        if self.faults:
+            return f"Failed: {'; '.join(self.faults)}"
         if not self.passed:
             return f"Failed: past the limit on {', '.join(f.name for f in self.findings if f.breached)}"
-        return "Passed: within every limit" if any(f.checked for f in self.findings) else "No limit was set"
+        free = [finding.name for finding in self.findings if finding.limit is None]
+        if len(free) == len(self.findings):
+            return "No limit was set"
+        return "Passed: within every limit" + f". No limit applies to {', '.join(free)}" * bool(free)
 
 
 def find(task: Task, role: str, before: Predictions | None, after: Predictions | None, limit: float | None) -> Finding:
@@ -89,6 +97,16 @@ def find(task: Task, role: str, before: Predictions | None, after: Predictions |
         worse=[example.id for example, gain in gains if gain < 0],
         better=[example.id for example, gain in gains if gain > 0],
     )
+
+
+def find_on_classes(
+    task: Task, labels: Collection[str], role: str, before: Predictions, after: Predictions, limit: float
+) -> Finding:
+    """On the rows of the base model's `labels` alone, where what was learnt of new classes cannot hide a drop."""
+    rows = [row for row, example in enumerate(task.test) if example.target in labels]
+    part = replace(task, name=f"{task.name} (the base model's classes)", test=[task.test[row] for row in rows])
+    old, new = ({form: [own[form][row] for row in rows] for form in own} for own in (before, after))
+    return find(part, role, old, new, limit)
 
 
 def _by_class(task: Task, before: Predictions, after: Predictions) -> list[dict[str, Any]]:

@@ -1,38 +1,37 @@
 """`clforget audit`."""
 
-import base64
 import logging
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.table import Table
 
-from clforget.auditing.findings import Audit, Finding, find
+from clforget.auditing.findings import Audit, Finding, find, find_on_classes
+from clforget.auditing.limits import check_range, limits_for
 from clforget.auditing.loading import in_shape_of
-from clforget.auditing.subject import Examination, Subject
-from clforget.errors import UserError
+from clforget.auditing.pages import JSON, PAGE, PLOT, default_folder, remove_earlier, write_files
+from clforget.auditing.pages import findings_table as findings_table
+from clforget.auditing.subject import Examination, Subject, audited_scenario
+from clforget.auditing.weights import first_not_finite
+from clforget.errors import Diverged
 from clforget.evidence.changes import changes
 from clforget.models.fetching import trusting
 from clforget.models.network import Network
 from clforget.registry import Plugin
-from clforget.reporting.diagnostic_plots import plot_layers
-from clforget.reporting.html import write_page
-from clforget.reporting.tables import audit_table
-from clforget.reporting.units import MISSING, Units
 from clforget.retention import inference
 from clforget.retention.damage import LayerInspector, LayerValues
-from clforget.retention.scoring import agreement
+from clforget.retention.scoring import Predictions, agreement
 from clforget.runner.diagnosis import EXAMPLES_FOR_DAMAGE, geometry_of, shown, spread, totals
-from clforget.tracking.files import made, safe_name, write_json
+from clforget.tasks.task import Task
+from clforget.tracking.files import made
+from clforget.tracking.ownership import check_ours
 from clforget.training.device import pick_device
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 EXAMPLES_SHOWN = 30
 
 
@@ -60,66 +59,71 @@ def audit(
         out: the folder for `audit.json` and `audit.html`, by default `runs/<scenario name>-audit`.
             The other arguments are `run`'s.
     """
-    if max_drop is not None and not 0 <= max_drop < math.inf:
-        raise UserError(f"--max-drop is a share such as 0.02, not {max_drop}.")
+    folder = Path(out) if out else default_folder(scenario, overrides)
+    remove_earlier(folder)
+    config = audited_scenario(scenario, base, overrides, plugins)
+    check_range(config, max_drop)
+    check_ours(made(folder), [JSON, PAGE, *[PLOT] * diagnostics])
     chosen_device = pick_device(device)
     with trusting(trust_remote_code):
-        examination = Examination(scenario, base, overrides, data_root, plugins)
-        tuned_model = examination.load_tuned(tuned)
-    name = examination.config.name
-    folder = made(Path(out) if out else Path("runs", f"{safe_name(name)}-audit"))
-    old, new = examination.subject(examination.base, chosen_device), examination.subject(tuned_model, chosen_device)
+        examination = Examination(config, data_root)
+        old, new = examination.base_subject(chosen_device), examination.tuned_subject(str(tuned), chosen_device)
+    faults = [
+        f"the weight {weight} of {subject.model.name} is not finite"
+        for subject, saved_as in ((old, None), (new, str(tuned)))
+        if (weight := first_not_finite(subject.model, old.model, saved_as))
+    ]
+    limits = {} if faults else limits_for(old, new, examination.limits, max_drop)
     findings, changed, values = [], [], {}
     for task, same in zip(old.scored, new.scored, strict=True):
-        before, after, own_limit = old.answers(task), new.answers(same), examination.limits[task.name]
-        role = "probe" if task in old.probes else "task"
-        findings.append(find(task, role, before, after, max_drop if own_limit is None else own_limit))
+        before, after = _answers(old, task, faults), _answers(new, same, faults)
+        findings += _findings(old, new, task, same, before, after, limits.get(task.name))
         if before and after:
-            changed.append(changes(task, before, after, EXAMPLES_SHOWN))
+            changed.append(changes(task, before, after, 0 if config.examples == "none" else EXAMPLES_SHOWN))
         if diagnostics:
             values[f"agreement/{task.name}"] = agreement(task, before, after)
-    _check_limits(findings)
     layers: LayerValues = {}
-    if diagnostics:
-        layers = _layers(old, new, chosen_device)
+    if diagnostics and not faults:
+        layers = {quantity: _finite(by_layer) for quantity, by_layer in _layers(old, new, chosen_device).items()}
         values = totals(layers) | values | _geometry(old, new)
-    measured = {key: value for key, value in values.items() if value is not None}
-    found = Audit(name, examination.base.name, str(tuned), findings, measured, layers, folder)
-    _write(found, changed)
+    found = Audit(config.name, old.model.name, str(tuned), findings, _finite(values), layers, folder, faults)
+    write_files(found, changed)
     return found
 
 
-def findings_table(found: Audit) -> Table:
-    rows = []
-    for finding in found.findings:
-        units = units_of(finding)
-        scores = [units.number(finding.base), units.number(finding.tuned), units.interval(finding.change, signed=True)]
-        counts = [str(len(ids)) if finding.change else MISSING for ids in (finding.worse, finding.better)]
-        metric = finding.metric + " (%)" * units.percent
-        rows.append([finding.name, finding.role, metric, *scores, *counts, limit_of(finding)])
-    return audit_table(f"{found.tuned} against {found.base}", rows)
+def _answers(subject: Subject, task: Task, faults: list[str]) -> Predictions | None:
+    """What goes wrong is added to `faults`."""
+    try:
+        return subject.answers(task)
+    except Diverged:
+        faults.append(f"the outputs of {subject.model.name} on {task.name} are not finite, or have blown up")
+        return None
 
 
-def limit_of(finding: Finding) -> str:
-    if finding.limit is None or not finding.checked:
-        return MISSING
-    return f"{100 * finding.limit:g}% of it" if finding.relative else f"{100 * finding.limit:.1f}"
+def _findings(
+    old: Subject,
+    new: Subject,
+    task: Task,
+    same: Task,
+    before: Predictions | None,
+    after: Predictions | None,
+    limit: float | None,
+) -> list[Finding]:
+    """`task` and `same` are one task, in each model's tokens."""
+    role = "probe" if task in old.probes else "task"
+    if task.test and not (old.can_score(task) or new.can_score(same)):
+        log.warning("%s: neither head has its labels. Map them with the key labels, or make it a probe", task.name)
+    cut = sum(old.model.was_cut(a) or new.model.was_cut(b) for a, b in zip(task.test, same.test, strict=True))
+    whole = find(task, role, before, after, limit)
+    findings = [replace(whole, cut=cut / max(1, len(task.test)), leaked=len(task.leaked))]
+    known, learnt = (subject.heads_tasks.get(task.name, {}).keys() for subject in (old, new))
+    if limit is not None and before and after and learnt - known:
+        findings.append(find_on_classes(task, known, role, before, after, limit))
+    return findings
 
 
-def units_of(finding: Finding) -> Units:
-    return Units(percent=not finding.relative)
-
-
-def _check_limits(findings: list[Finding]) -> None:
-    for finding in findings:
-        if finding.base is None and finding.tuned is None:
-            log.warning("%s: neither model has a head with its labels. As a probe, it would get one", finding.name)
-        if finding.limit is not None and not finding.checked:
-            log.warning("%s: the base model has no score, so the limit is not checked there", finding.name)
-        if finding.checked and not finding.relative and (finding.limit or 0) >= 1:
-            log.warning("%s: a limit of %g lets any drop pass. Two points are 0.02", finding.name, finding.limit)
-    if any(finding.limit is not None for finding in findings) and not any(finding.checked for finding in findings):
-        raise UserError("the base model has no score on anything that has a limit, so nothing could fail. Add a probe.")
+def _finite(values: Mapping[str, float | None]) -> dict[str, float]:
+    return {name: value for name, value in values.items() if value is not None and math.isfinite(value)}
 
 
 def _layers(old: Subject, new: Subject, device: torch.device) -> LayerValues:
@@ -128,28 +132,17 @@ def _layers(old: Subject, new: Subject, device: torch.device) -> LayerValues:
         log.warning("the models differ in shape, so their layers are not compared")
         return {}
     moved = Network(base.trained_further(backbone.to(device), None, ""), device, in_place=True).eval()
-    inputs = {task.name: spread(task.test, EXAMPLES_FOR_DAMAGE) for task in old.probes or old.scored}
+    inputs = {task.name: spread(task.test, EXAMPLES_FOR_DAMAGE) for task in old.probes or old.scored if task.test}
     return LayerInspector(base).measure(moved, inputs)
 
 
 def _geometry(old: Subject, new: Subject) -> dict[str, float | None]:
     values: dict[str, float | None] = {}
     for task, same in zip(old.scored, new.scored, strict=True):
+        if not task.test:
+            continue
         before = inference.representations(old.learner, task, shown(task)).numpy()
         now = inference.representations(new.learner, same, shown(same)).numpy()
         if before.shape == now.shape:
             values |= geometry_of(task, before, now)
     return values
-
-
-def _write(found: Audit, changed: list[dict[str, Any]]) -> None:
-    content = {key: value for key, value in asdict(found).items() if key != "folder"}
-    for row, finding in zip(content["findings"], found.findings, strict=True):
-        row["breached"] = finding.breached
-    write_json(found.folder / "audit.json", FORMAT, {"passed": found.passed, **content}, indent=1)
-    plot = None
-    if found.layers:
-        panels = {quantity: {found.tuned: by_layer} for quantity, by_layer in found.layers.items()}
-        plot = base64.b64encode(plot_layers(panels, "Layers", found.folder / "layers.png", []).read_bytes()).decode()
-    page = found.folder / "audit.html"
-    write_page(page, audit=found, changes=changed, plot=plot, units_of=units_of, limit_of=limit_of)

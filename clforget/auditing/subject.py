@@ -1,26 +1,30 @@
 """A scenario's probes and tasks, put to models that are not trained here."""
 
 import logging
-import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from clforget.auditing.labelling import are_unnamed, how_to_map, outputs_for
 from clforget.auditing.loading import in_shape_of, load_tuned
-from clforget.errors import within
+from clforget.auditing.weights import file_of
+from clforget.errors import UserError, within
+from clforget.models.head import VALUE
 from clforget.models.pretrained import Pretrained
 from clforget.registry import Plugin, Registry
 from clforget.request import prepare_data, with_model
 from clforget.retention.scoring import Predictions, predict
 from clforget.runner.loading import load_model
 from clforget.scenario.benchmark import build_benchmarks
-from clforget.scenario.config import AuditScenario
+from clforget.scenario.config import AuditScenario, Scenario
 from clforget.scenario.experiences import BenchmarkReader
 from clforget.scenario.file import load_scenario
-from clforget.tasks.labels import match_labels
-from clforget.tasks.task import Task
+from clforget.scenario.prepared import Prepared
+from clforget.tasks.task import SHARED_HEAD, Task
+from clforget.tracking.files import absolute_if_folder
 from clforget.training.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -32,73 +36,101 @@ UNUSED: dict[str, Any] = {
     "probe_others": False,
     "pretraining": [],
     "references": [],
+    "heads": "per-task",
+    "model.head": "keep",
 }
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+def audited_scenario(
+    scenario: str | Path | Mapping[str, Any],
+    base: str | Path | None,
+    overrides: Mapping[str, Any] | None,
+    plugins: Iterable[Plugin],
+) -> Scenario:
+    overrides = overrides if base is None else with_model(overrides, base)
+    return load_scenario(scenario, {**(overrides or {}), **UNUSED}, Registry(plugins), AuditScenario)
 
 
 class Examination:
     """The scenario's data and its base model, read once."""
 
-    def __init__(
-        self,
-        scenario: str | Path | Mapping[str, Any],
-        base: str | Path | None,
-        overrides: Mapping[str, Any] | None,
-        data_root: str | Path | None,
-        plugins: Iterable[Plugin],
-        *,
-        probes_only: bool = False,
-    ) -> None:
-        overrides = {**(overrides or {}), **UNUSED, "heads": "per-task"} | ({"tasks": []} if probes_only else {})
-        overrides = overrides if base is None else with_model(overrides, base)
-        self.config = load_scenario(scenario, overrides, Registry(plugins), AuditScenario)
-        prepared = prepare_data(self.config, data_root)
+    def __init__(self, config: Scenario, data_root: str | Path | None) -> None:
+        self.config = config
+        self._prepared = prepared = prepare_data(config, data_root)
         self.limits = {entry.name: entry.config.max_drop for entry in prepared.entries}
         (self._benchmark,) = build_benchmarks(prepared).values()
-        self._needs_own_head = any(entry.config.uses_own_head for entry in prepared.entries)
         self.base, source = load_model(self._benchmark, None, None)
         assert source is not None
         self._source = source
 
-    def load_tuned(self, name: str | Path) -> Pretrained:
-        tuned = load_tuned(str(name), self.base, self._source)
+    def base_subject(self, device: torch.device) -> "Subject":
+        return self._subject(self.base, self._benchmark, device)
+
+    def tuned_subject(self, name: str, device: torch.device) -> "Subject":
+        """It reads through its own tokenizer or image processor, and through the base's if it has none."""
+        tuned = load_tuned(name, self.base, self._source)
         lost_its_head = self.base.head_paths and (tuned.missing or not tuned.head_paths)
-        if lost_its_head and self._needs_own_head and (backbone := in_shape_of(self.base, tuned)):
+        needs_it = any(entry.config.uses_own_head for entry in self._prepared.entries)
+        if lost_its_head and needs_it and (backbone := in_shape_of(self.base, tuned)):
             log.warning("%s has dropped the head that reads tokens or prompts, so it is given the base's", name)
             tuned.backbone, tuned.head_paths, tuned.missing = backbone, self.base.head_paths, self.base.missing
-        return tuned
+        benchmark = self._benchmark
+        if self.config.modality == "image" and file_of(name, *PROCESSOR_FILES):
+            (benchmark,) = build_benchmarks(_for_model(self._prepared, name)).values()
+        return self._subject(tuned, benchmark, device)
 
-    def subject(self, model: Pretrained, device: torch.device) -> "Subject":
-        sequence = BenchmarkReader(self._benchmark, model, {}, shared_head=True).read({})
-        return Subject(Learner(model, [], 0, device), sequence.tasks, sequence.probes)
+    def _subject(self, model: Pretrained, benchmark: Any, device: torch.device) -> "Subject":
+        sequence = BenchmarkReader(benchmark, model, {}, shared_head=True).read({})
+        asked = [task for task in sequence.scored if task.head == SHARED_HEAD]
+        answered = {task.name: outputs for task in asked if (outputs := self._outputs(model, task))}
+        outputs = _labels_of(model)
+        if self.base.own_head and are_unnamed(outputs) and not answered:
+            for task in asked:
+                if len(task.labels) == len(outputs) > 1:
+                    raise UserError(f"{task.name}: {how_to_map(model.name, task.labels, outputs)}")
+        return Subject(Learner(model, [], 0, device), sequence.tasks, sequence.probes, answered)
+
+    def _outputs(self, model: Pretrained, task: Task) -> dict[str, int]:
+        """The output of the model's head for each of the task's labels that it has."""
+        outputs = _labels_of(model)
+        if not task.kind.has_labels or outputs in ([], [VALUE]):
+            return {VALUE: 0} if outputs == [VALUE] and not task.kind.has_labels else {}
+        in_base = {} if model is self.base else self._outputs(self.base, task)
+        base_names = {label: _labels_of(self.base)[output] for label, output in in_base.items()}
+        data = next(entry for entry in self._prepared.entries if entry.name == task.name)
+        return outputs_for(task.labels, outputs, data, {} if are_unnamed(outputs) else base_names)
 
 
 class Subject:
     """One model, with the questions in its own tokens."""
 
-    def __init__(self, learner: Learner, tasks: list[Task], probes: list[Task]) -> None:
+    def __init__(
+        self, learner: Learner, tasks: list[Task], probes: list[Task], heads_tasks: Mapping[str, Mapping[str, int]]
+    ) -> None:
         self.learner, self.probes = learner, probes
+        self.model = learner.network.pretrained
         self.scored = [*tasks, *probes]
+        #: The tasks that its classifier or regressor answers, with the output for each label.
+        self.heads_tasks = heads_tasks
+
+    def can_score(self, task: Task) -> bool:
+        return bool(task.test) and (task.head != SHARED_HEAD or task.name in self.heads_tasks)
 
     def answers(self, task: Task) -> Predictions | None:
-        """None if the model has no head with the task's labels."""
-        model, head = self.learner.network.pretrained, self.learner.network.head(task.head)
-        if head and model.own_head and task.labels:
-            head.labels = _named_for(task, model.own_head.labels, model.name)
-        with within(f"{model.name}: {task.name}"):
+        if not self.can_score(task):
+            return None
+        if task.name in self.heads_tasks and (head := self.learner.network.head(task.head)):
+            names = {output: label for label, output in self.heads_tasks[task.name].items()}
+            head.labels = [names.get(output, name) for output, name in enumerate(_labels_of(self.model))]
+        with within(f"{self.model.name}: {task.name}"):
             return predict(self.learner, task, task.test, probe=True)
 
 
-def _named_for(task: Task, outputs: list[str], model: str) -> list[str]:
-    """Where the head or the data has only numbers for its labels, they are matched by position."""
-    if len(outputs) < 2 or match_labels(task.labels, outputs):
-        return outputs
-    unnamed, as_many = all(re.fullmatch(r"LABEL_\d+", name) for name in outputs), len(outputs) == len(task.labels)
-    if (unnamed or as_many) and all(label.isdecimal() and int(label) < len(outputs) for label in task.labels):
-        named = [next((label for label in task.labels if int(label) == n), name) for n, name in enumerate(outputs)]
-    elif unnamed and as_many:
-        named = list(task.labels)
-    else:
-        return outputs
-    pairs = ", ".join(f"{output} is {label}" for output, label in list(zip(outputs, named, strict=True))[:4])
-    log.warning("%s: the labels of %s are matched by position (%s)", task.name, model, pairs)
-    return named
+def _labels_of(model: Pretrained) -> list[str]:
+    return model.own_head.labels if model.own_head else []
+
+
+def _for_model(prepared: Prepared, name: str) -> Prepared:
+    model = prepared.scenario.model.model_copy(update={"id": absolute_if_folder(name), "revision": None})
+    return replace(prepared, scenario=prepared.scenario.model_copy(update={"model": model}))

@@ -1,5 +1,4 @@
 import json
-import shutil
 from pathlib import Path
 
 import mlflow
@@ -75,12 +74,7 @@ def test_the_gate(scenario, cli):
     assert done.status == 2 and "nothing could fail" in done.err
 
 
-def test_a_model_that_lost_its_head_fails_and_numbered_labels_go_by_position(golden):
-    shutil.copytree(golden["model"], "numbered")
-    config = transformers.AutoConfig.from_pretrained("numbered")
-    config.id2label, config.label2id = {number: f"LABEL_{number}" for number in range(3)}, None
-    config.save_pretrained("numbered")
-    assert clforget.audit(golden, tuned="numbered", max_drop=0, diagnostics=False).findings[0].change.mean == 0
+def test_a_model_that_lost_its_head_fails(golden):
     other = tiny.save_text_model(Path("other"), labels=["x", "y"])
     assert not clforget.audit(golden, tuned=other, max_drop=0.9, diagnostics=False).passed
 
