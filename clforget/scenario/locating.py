@@ -122,14 +122,24 @@ def _splits_in(path: Path, *, images: bool) -> Mapping[str, list[Path]]:
 
 def _image_splits(root: Path) -> Mapping[str, list[Path]]:
     """A class too may be called train, so it takes more than one name to make a folder a split."""
+    root = _unwrapped(root)
     folders = subfolders(root)
     splits = _by_split(folders, root)
     nested = all(subfolders(folder) or any(map(is_metadata, folder.iterdir())) for folder in folders)
     plainly = {SPLIT_WORDS.get(folder.name.lower()) for folder in folders} - {None}
     only_splits = "" not in splits and (len(splits) > 1 or (nested and splits.keys() != {"validation"}))
     if folders and (only_splits or {"train"} < plainly):
-        return {split: parts for split, parts in splits.items() if split}
+        return {split: list(map(_unwrapped, parts)) for split, parts in splits.items() if split}
+    if len(folders) == 1 and not any(map(is_metadata, root.iterdir())):  # as an archive is often unpacked
+        inner = _image_splits(folders[0])
+        return {"": [root]} if "" in inner else inner
     return {"": [root]}
+
+
+def _unwrapped(folder: Path) -> Path:
+    """`train/train/cat`, from an archive that was unpacked into a folder of its name, has no label train."""
+    inner = folder / folder.name
+    return inner if subfolders(folder) == [inner] and subfolders(inner) else folder
 
 
 def _split_called(name: str, others: Iterable[str]) -> str:

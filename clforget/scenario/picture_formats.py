@@ -8,7 +8,7 @@ from pillow_heif import register_heif_opener
 Image.init()
 register_heif_opener()
 #: Not all that Pillow opens: it hands PostScript to an interpreter.
-PICTURE_FORMATS = [
+PICTURE_FORMATS: list[str] = [
     name
     for name in ("JPEG", "PNG", "AVIF", "BMP", "GIF", "HEIF", "JPEG2000", "PPM", "TIFF", "WEBP")
     if name in Image.OPEN

@@ -44,6 +44,12 @@ def test_a_root_with_a_folder_for_each_split():
     assert seen({"train": "pets/train/*/*.png", "test": "pets/test"}) == expected
 
 
+def test_the_folders_that_unpacking_adds_are_no_labels():
+    draw(*(f"zip/pets/{split}/{split}/{label}/1.png" for split in ("train", "test") for label in ("cat", "dog")))
+    expected = {"train": [(0, "cat"), (1, "dog")], "test": [(2, "cat"), (3, "dog")]}
+    assert seen({"train": "zip"}) == seen({"train": "zip/pets/train", "test": "zip/pets/test"}) == expected
+
+
 @pytest.mark.parametrize("labels", [("bus", "train"), ("invalid", "valid"), ("bullet_train", "cat", "test_tube")])
 def test_a_label_may_be_called_as_a_split_is(labels):
     draw(*(f"a/{label}/1.png" for label in labels))
