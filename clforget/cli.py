@@ -225,7 +225,7 @@ def audit(
         device=device,
         trust_remote_code=trust_remote_code,
     )
-    from clforget.auditing.gate import findings_table
+    from clforget.auditing.pages import findings_table
 
     _show([findings_table(found)])
     _say(f"{found.outcome}. audit.html and audit.json, with the classes and examples, are in {found.folder}.")

@@ -46,8 +46,8 @@ def test_a_generative_model_learns_to_write_labels_and_its_samples_show_it(writi
     assert run.scores["sort"][:2] == [None, None]
     assert None not in run.scores["text"] + run.scores["quiz"]
 
-    (before, *_, after), quiz = run.scores["text"], run.scores["quiz"]
-    assert run.metrics["robustness"] == pytest.approx((1 / after - 1 / before + quiz[-1] - quiz[0]) / 2)
+    after = run.scores["text"][-1]
+    assert run.metrics["robustness"] is None  # a perplexity and an accuracy have no mean
     assert f"{after:.3f}" in done.out
     assert [sample["outputs"][1] for sample in run.samples["write"]] == ["yes", "<b>"] * 4
     page = Path("out/samples.html").read_text()

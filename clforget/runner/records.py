@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from clforget.evidence.stored import FORMAT
 from clforget.evidence.summaries import Series, evidence_of
 from clforget.models.generative import GenerativeModel
 from clforget.models.pretrained import Pretrained
@@ -16,7 +17,7 @@ from clforget.runner.diagnosis import spread
 from clforget.scenario.experiences import TaskSequence
 from clforget.tasks.task import Task
 from clforget.tracking.files import safe_name, write_checked
-from clforget.tracking.results import FORMAT, RunResult, write_predictions
+from clforget.tracking.results import RunResult, write_predictions
 
 SAMPLES = 8
 

@@ -9,7 +9,7 @@ from typing import Any
 from clforget.calls import parse_calls
 from clforget.errors import Damaged, UserError, unknown, within
 from clforget.migrations import facts_of_format_1
-from clforget.tracking.files import read_checked, read_json, replacing, write_json
+from clforget.tracking.files import read_json, replacing, write_json
 from clforget.tracking.ownership import writing_ours
 
 FORMAT = 2
@@ -136,10 +136,6 @@ class Results:
         with writing_ours(self.folder, [self.file]):
             write_json(self.folder / self.file, FORMAT, content, indent=1, durable=True)
         return self.folder / self.file
-
-
-def read_evidence(results: Results, run: RunResult) -> dict[str, Any]:
-    return read_checked(results.folder / run.evidence, FORMAT)
 
 
 def write_predictions(path: Path, rows: Iterable[dict[str, Any]]) -> None:

@@ -17,6 +17,7 @@ from clforget.models.network import Network
 from clforget.models.pretrained import Pretrained
 from clforget.seeding import Stream
 from clforget.strategy import Strategy
+from clforget.tasks.scales import Scale, one_scale, scale_free
 from clforget.tasks.task import Example, Task
 from clforget.training import remembered
 from clforget.training.hooks import Hooks
@@ -211,13 +212,19 @@ class Learner:
     def _early_stopping(
         self, task: Task, examples: Sequence[Example], validate: Callable[[Task], float]
     ) -> EarlyStopping | None:
-        """A strategy that trains on earlier tasks again is judged on those too, if their scores can be averaged."""
+        """A strategy that trains on earlier tasks again is judged on those too."""
         if task.settings.patience is None:
             return None
         trained = {example.task for example in examples}
         earlier = [other for other in self.run.tasks[:-1] if other in trained and other.settings.patience]
-        judged = [task, *(other for other in earlier if other.validation and _scale(other) == _scale(task))]
-        return EarlyStopping(self.network, task.settings.patience, lambda: fmean(map(validate, judged)))
+        judged = [task, *(other for other in earlier if other.validation)]
+
+        def score() -> float:
+            if one_scale(Scale.of(own, own.validation) for own in judged):
+                return fmean(map(validate, judged))
+            return scale_free((own.metrics[0], own.metrics[0].oriented(validate(own))) for own in judged)
+
+        return EarlyStopping(self.network, task.settings.patience, score)
 
     def _agree_on_weights(self) -> None:
         """Each process has BatchNorm statistics of its own share, and a GPU's sums are not the same twice."""
@@ -228,10 +235,6 @@ class Learner:
         self.network.keep_fp32_where_it_trains()
         self.network.to(self.run.device).eval()
         self.run._remember_new_weights(originals)
-
-
-def _scale(task: Task) -> str:
-    return task.metrics[0].scale
 
 
 def _bytes(state: Any) -> int:
