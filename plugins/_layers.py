@@ -30,6 +30,10 @@ class Wrapper(nn.Module):
         """Models read this to learn the layer's dtype."""
         return self.layer.weight
 
+    @property
+    def bias(self) -> Tensor | None:
+        return self.layer.bias
+
     def across_features(self, module: nn.Module, x: Tensor) -> Tensor:
         """`module`, whose weights are in fp32, on each token's features or each pixel's channels."""
         axis = 1 if self.convolves else -1

@@ -30,6 +30,9 @@ class LoRA(Strategy):
     def adapt_model(self, run: Run) -> None:
         layers = run.target_layers(self.targets)
         self.paths, self.targeting = list(layers), targeting(layers)
+        # In a mixture of experts, PEFT widens a pattern to all layers and stacked experts of the same last names.
+        others = f"(?!(?:{self.targeting['target_modules']})$).*"
+        self.targeting |= {"target_modules": self.paths, "exclude_modules": others}
         self.add_adapter(run, "default")
 
     def add_adapter(self, run: Run, name: str) -> None:

@@ -8,28 +8,33 @@ from torch import Tensor, nn
 
 from clforget.models import packing
 from clforget.models.causal_text import CausalText
-from clforget.models.families import PACKED_CAUSAL_FAMILIES
+from clforget.models.families import PACKED_CAUSAL_FAMILIES, TEXT_FAMILIES
 from clforget.models.fetching import from_pretrained, loading
 from clforget.models.head import Head
 from clforget.models.stock import fresh_linear, head_of, load_stock
-from clforget.models.tokens import compute_dtype, load_tokenizer, outside_base_model
+from clforget.models.tokens import compute_dtype, load_tokenizer
+from clforget.models.trial import mark_uncalled
 
 #: For a model that names no limit of its own.
 MOST_TOKENS = 2**20
+#: What configurations call that limit.
+LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 class CausalModel(CausalText):
     def __init__(self, stock: Any, tokenizer: Any, missing: Sequence[str], classifier: Any = None) -> None:
-        config = stock.config
+        config = stock.config.get_text_config()
         super().__init__(stock, tokenizer)
-        self.head_paths = outside_base_model(stock)
+        self._trunk_path = _text_tower(stock)
+        self.head_paths = _outside(stock, self._trunk_path)
+        mark_uncalled(stock)
         self.missing = list(missing)
         if classifier is not None:
             self.own_head = head_of(classifier.config, nn.Identity(), classifier.score.float())
-        self._most_tokens = getattr(config, "max_position_embeddings", None) or MOST_TOKENS
+        self._most_tokens = _most_tokens(config)
         # Our own mask would replace that of a sliding window, which a short trial cannot show.
         windowed = getattr(config, "sliding_window", None)
-        self.packs = config.model_type in PACKED_CAUSAL_FAMILIES and not windowed and self._packing_is_exact()
+        self.packs = stock.config.model_type in PACKED_CAUSAL_FAMILIES and not windowed and self._packing_is_exact()
 
     @classmethod
     def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
@@ -56,4 +61,30 @@ class CausalModel(CausalText):
         return backbone(input_ids=inputs["input_ids"], **arguments, use_cache=False, return_dict=True)
 
     def _trunk(self, backbone: Any) -> nn.Module:
-        return backbone.get_decoder()
+        return backbone.get_submodule(self._trunk_path)
+
+
+def _text_tower(stock: Any) -> str:
+    """The path of the innermost model around the token embeddings, whose last hidden state the head reads."""
+    table = stock.get_input_embeddings()
+    around = {path: part for path, part in stock.named_modules() if path and table in part.modules()}
+    models = [path for path, part in around.items() if isinstance(part, transformers.PreTrainedModel)]
+    return models[-1] if models else next(iter(around))
+
+
+def _outside(stock: Any, path: str) -> tuple[str, ...]:
+    """All other parts: the head and, in a multimodal model, the other towers."""
+    steps = path.split(".")
+    return tuple(
+        ".".join([*steps[:depth], name])
+        for depth, step in enumerate(steps)
+        for name, _ in stock.get_submodule(".".join(steps[:depth])).named_children()
+        if name != step
+    )
+
+
+def _most_tokens(config: Any) -> int:
+    limits = (getattr(config, name, None) or 0 for name in LIMITS)
+    family = TEXT_FAMILIES.get(config.model_type)
+    first_position = config.pad_token_id + 1 if family and family.positions_follow_padding else 0
+    return next((limit - first_position for limit in limits if limit > 0), MOST_TOKENS)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 
@@ -91,3 +92,15 @@ SEQ2SEQ_FAMILIES = ("t5", "mt5")
 #: Any causal language model runs, and these are packed.
 PACKED_CAUSAL_FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
 OTHER_FAMILIES = {"text": [*SEQ2SEQ_FAMILIES, "causal language models"], "image": list(DUAL_FAMILIES)}
+
+
+def is_causal(config: Any) -> bool:
+    its_own = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if getattr(config, "is_encoder_decoder", False) or not (
+        its_own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
+        return False
+    # Encoders are listed among the causal models too, and are one only if they were saved as one.
+    saved_as_one = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or [])
+    decodes = saved_as_one and getattr(config, "is_decoder", False)
+    return decodes or type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING

@@ -4,13 +4,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
+from pickle import UnpicklingError
 from types import MappingProxyType
 from typing import Any
 
 import transformers
+from safetensors import SafetensorError
 
 from clforget import hub
 from clforget.errors import UserError, first_line
+from clforget.models.adapter_classes import adapted_config
+from clforget.models.saved import READER_FILES, adapter_at, location_for
 from clforget.seeding import Stream
 
 _trusted = ContextVar("trusted", default=False)
@@ -37,10 +41,19 @@ def recorded(model_id: str, folder: Path | None) -> Iterator[None]:
 
 
 def from_pretrained(auto_class: Any, model_id: str, revision: str | None = None, **options: Any) -> Any:
-    """Left unsaid, transformers would ask on the terminal whether to run a model's code."""
+    """What a PEFT adapter has no file for comes from its base model."""
     copy = _recorded.get().get(model_id)
     if copy and (part := copy / auto_class.__name__).is_dir():
         model_id, revision = str(part), None
+    elif auto_class.__name__ in READER_FILES:
+        model_id, revision = location_for(auto_class.__name__, model_id, revision)
+    elif auto_class is transformers.AutoConfig and (adapter := adapter_at(model_id, revision)):
+        return adapted_config(adapter, _read(auto_class, *adapter.base, **options))
+    return _read(auto_class, model_id, revision, **options)
+
+
+def _read(auto_class: Any, model_id: str, revision: str | None, **options: Any) -> Any:
+    """Left unsaid, transformers would ask on the terminal whether to run a model's code."""
     return auto_class.from_pretrained(model_id, revision=revision, trust_remote_code=_trusted.get(), **options)
 
 
@@ -67,7 +80,7 @@ def loading(model_id: str) -> Iterator[None]:
                 yield
         except UserError:
             raise
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, ImportError, SafetensorError, UnpicklingError) as error:
             if "trust_remote_code" in str(error):
                 raise UserError(
                     f"model {model_id!r} comes with code of its own. If you trust it, give --trust-remote-code."

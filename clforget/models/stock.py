@@ -1,7 +1,6 @@
 """What text and image models from transformers have in common: loading, and the stock head."""
 
 import copy
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -11,11 +10,10 @@ from torch import nn
 from clforget.errors import UserError
 from clforget.hashing import digest
 from clforget.models.families import OTHER_FAMILIES, Family
-from clforget.models.fetching import from_pretrained
 from clforget.models.head import VALUE, Head
 from clforget.models.pretrained import Pretrained
-
-log = logging.getLogger(__name__)
+from clforget.models.saved import Location
+from clforget.models.weights import SAVED_SETTINGS, load_weights
 
 F = TypeVar("F", bound=Family)
 
@@ -30,7 +28,7 @@ def family_of(config: Any, families: Mapping[str, F], modality: str) -> F:
 
 
 class StockModel(Pretrained):
-    """An `AutoModelFor…Classification`, taken apart. `missing` names the weights its checkpoint lacked."""
+    """An `AutoModelFor…Classification`, taken apart. `missing` names what its head lacked."""
 
     def __init__(self, stock: Any, family: Family, missing: Sequence[str]) -> None:
         config = stock.config
@@ -44,15 +42,12 @@ class StockModel(Pretrained):
         output = stock.get_submodule(family.output).float()
         self._features = output.in_features
         self.representation_size = next(m for m in [*layers, output] if isinstance(m, nn.Linear)).in_features
-        if f"{family.output}.weight" not in missing:
+        if not missing:  # a token classifier has the output layer, and not what comes before it
             self.own_head = head_of(config, self._body, output)
 
         self.backbone = stock.base_model.eval()
         if any(str(part).startswith(f"{stock.base_model_prefix}.pooler") for part in family.body):
             stock.base_model.pooler = None
-        random = [name for name in self.backbone.state_dict() if f"{stock.base_model_prefix}.{name}" in missing]
-        if random:
-            log.warning("%s lacks %d weights, such as %s; they start random", self.name, len(random), random[0])
 
     def new_head(self) -> Head:
         body = copy.deepcopy(self._body)
@@ -67,7 +62,8 @@ class StockModel(Pretrained):
 def fingerprint_of(stock: Any) -> str:
     """Of the weights, and after a dash of the settings, to which a new release of transformers may add."""
     incidental = ("_name_or_path", "transformers_version")
-    settings = {key: value for key, value in stock.config.to_dict().items() if key not in incidental}
+    saved = getattr(stock, SAVED_SETTINGS, None) or stock.config.to_dict()
+    settings = {key: value for key, value in saved.items() if key not in incidental}
     return f"{digest(*stock.state_dict().values())}-{digest(settings)}"
 
 
@@ -90,11 +86,5 @@ def _initialise(layer: Any, config: Any) -> nn.Module:
 
 
 def load_stock(auto_class: Any, model_id: str, config: Any, revision: str | None, dtype: str) -> tuple[Any, list[str]]:
-    """The stock model, in `dtype` whatever the checkpoint's own, and the weights that were missing."""
-    # transformers would fetch native code from the hub: by default on a GPU, and wherever a configuration names some.
-    if config._attn_implementation != "eager":
-        config._attn_implementation = None
-    config._experts_implementation = None
-    options = {"config": config, "dtype": getattr(torch, dtype), "use_kernels": False}
-    stock, report = from_pretrained(auto_class, model_id, revision, output_loading_info=True, **options)
-    return stock, list(report["missing_keys"])
+    """The stock model, in `dtype` whatever the checkpoint's own, and the weights of its head that were missing."""
+    return load_weights(auto_class, Location(model_id, revision), config, getattr(torch, dtype))

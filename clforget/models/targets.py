@@ -19,6 +19,10 @@ QUERY_AND_VALUE = {
     *("in_proj", "c_attn", "qkv_proj", "query_key_value"),
 }
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+#: The attribute that marks a layer which its model was seen not to call.
+UNCALLED = "_clforget_uncalled"
+#: A state-space mixer hands these layers' weights to its scan, in training if not always, and does not call them.
+SCANNED = ("conv1d", "x_proj", "dt_proj", "out_proj")
 
 
 def is_transposed(layer: nn.Module) -> bool:
@@ -30,21 +34,38 @@ def is_linear(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Linear) or is_transposed(layer)
 
 
+def is_layer(module: nn.Module) -> bool:
+    """Some mixtures' routers are a subclass of nn.Linear that computes something else."""
+    return (is_linear(module) or isinstance(module, CONVOLUTIONS)) and "Router" not in type(module).__name__
+
+
 def find_targets(
     backbone: nn.Module, targets: str | Sequence[str] | None, head_paths: Sequence[str] = ()
 ) -> dict[str, nn.Module]:
     """Layers by path. See `Run.target_layers`."""
-    layers = adaptable(backbone, head_paths)
+    every = adaptable(backbone, head_paths)
+    layers = {path: layer for path, layer in every.items() if _is_called(backbone, path)}
     attention = {path: layer for path, layer in layers.items() if path.split(".")[-1] in QUERY_AND_VALUE}
     if targets is None:
         found = attention or layers
     elif targets == "all":
         # A transformer's only convolution is its patch embedding, which is no more a target than a word's.
         found = {path: layer for path, layer in layers.items() if not attention or is_linear(layer)}
+        if experts := _stacked_experts(backbone):
+            names = list(dict.fromkeys(path.split(".")[-1] for path in found))
+            raise UserError(
+                f'targets="all" would leave out this mixture\'s experts, such as {experts[0]}: they are stacked '
+                f"weights, on which no adapter goes. Write targets={names} for all other layers."
+            )
     else:
         found = {}
         for name in [targets] if isinstance(targets, str) else targets:
             matches = {path: layer for path, layer in layers.items() if f".{path}".endswith(f".{name}")}
+            if not matches and any(f".{path}".endswith(f".{name}") for path in [*every, *_stacked_experts(backbone)]):
+                raise UserError(
+                    f"the model does not call {name} as a layer, so an adapter there would be idle. "
+                    "Leave it out of targets."
+                )
             if not matches:
                 raise unknown("target layer", name, dict.fromkeys(path.split(".")[-1] for path in layers))
             found |= matches
@@ -75,6 +96,22 @@ def adaptable(backbone: nn.Module, head_paths: Sequence[str]) -> dict[str, nn.Mo
     return {
         path: layer
         for path, layer in layers
-        if (is_linear(layer) or isinstance(layer, CONVOLUTIONS)) and uses[id(layer.weight)] == 1
+        if is_layer(layer) and uses[id(layer.weight)] == 1
         if layer not in uncalled and not f"{path}.".startswith(in_head)
     }
+
+
+def _is_called(backbone: nn.Module, path: str) -> bool:
+    owner, _, name = path.rpartition(".")
+    scanned = name in SCANNED and type(backbone.get_submodule(owner)).__name__.endswith(("Mixer", "MambaLayer"))
+    return not scanned and not hasattr(backbone.get_submodule(path), UNCALLED)
+
+
+def _stacked_experts(backbone: nn.Module) -> list[str]:
+    return [
+        name
+        for path, module in backbone.named_modules()
+        if "Expert" in type(module).__name__
+        for name, weight in module.named_parameters(path, recurse=False)
+        if weight.ndim > 1
+    ]

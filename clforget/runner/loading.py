@@ -9,7 +9,7 @@ from torch import nn
 from clforget.errors import UserError
 from clforget.models.causal import CausalModel
 from clforget.models.dual import DualEncoder
-from clforget.models.families import DUAL_FAMILIES, SEQ2SEQ_FAMILIES
+from clforget.models.families import DUAL_FAMILIES, SEQ2SEQ_FAMILIES, is_causal
 from clforget.models.fetching import from_pretrained, loading
 from clforget.models.image import ImageModel
 from clforget.models.plain import PlainModel
@@ -60,10 +60,3 @@ def load_source(source: dict[str, Any], tokenizer: Any = None) -> Pretrained:
     if config.model_type in SEQ2SEQ_FAMILIES:
         return Seq2SeqModel.load(*place, tokenizer)
     return (CausalModel if is_causal(config) else TextModel).load(*place, tokenizer)
-
-
-def is_causal(config: Any) -> bool:
-    # Encoders are listed among the causal models too, since they can serve as decoders.
-    encodes = getattr(config, "is_encoder_decoder", False) or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    its_own = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    return (its_own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING) and not encodes

@@ -1,0 +1,91 @@
+"""Merging a PEFT adapter into its base model, to the outputs that PEFT gives without merging."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from clforget.errors import UserError, first_line
+from clforget.models.saved import Adapter
+from clforget.models.trial import outputs_on_text
+
+#: Of the outputs' norm.
+TOLERANCE = 1e-3
+
+
+@torch.no_grad()
+def merge_adapter(adapter: Adapter, model: Any) -> Any:
+    """`model` is the base model in fp32, and is used up."""
+    from peft import PeftModel  # slow to import
+
+    name, revision = adapter.location
+    unmergeable = f"{name} is an adapter ({adapter.settings.get('peft_type')}) that cannot be merged into the weights"
+    remedy = "Only an adapter that merges, such as LoRA, DoRA or IA3, can be trained further or audited."
+    resized = _fit_vocabulary(adapter, model)
+    with warnings.catch_warnings(action="ignore"):  # about tied weights, which are seen to below
+        try:
+            tuned = PeftModel.from_pretrained(
+                model, name, revision=revision, torch_device="cpu", strict_adapter_check="error"
+            )
+        except (KeyError, RuntimeError, ValueError) as error:
+            cause = " ".join(str(error).split())
+            raise UserError(f"{name} does not fit {adapter.base.id}. Is that its base?\n  {cause:.400}") from None
+        if not hasattr(tuned.base_model, "merge_and_unload"):
+            raise UserError(f"{unmergeable}. {remedy}")
+        before = outputs_on_text(model.eval())
+        _untie(model)
+        try:
+            merged = tuned.merge_and_unload()
+        except (RuntimeError, ValueError) as error:
+            raise UserError(f"{unmergeable}. {remedy}\n  {first_line(error)}") from None
+    if resized and _is_finite(*adapter.weights.values()) and not _is_finite(*merged.parameters()):
+        raise UserError(
+            f"{name} adds tokens to {adapter.base.id}, and came without their embeddings. "
+            "Save it again with save_pretrained(save_embedding_layers=True)."
+        )
+    if (outputs_on_text(merged) - before).norm() > TOLERANCE * before.norm():
+        raise UserError(f"{unmergeable}: that would change its outputs. {remedy}")
+    head = merged.get_output_embeddings()
+    # In T5 the same setting also scales the outputs.
+    if head and not merged.config.is_encoder_decoder and not head.weight.equal(merged.get_input_embeddings().weight):
+        merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False
+    return merged
+
+
+def _fit_vocabulary(adapter: Adapter, model: Any) -> bool:
+    """Resize the embeddings to those that the adapter was trained with. New rows are NaN until it fills them."""
+    if model.main_input_name != "input_ids" or not (rows := getattr(model.config.get_text_config(), "vocab_size", 0)):
+        return False
+    paths = {layer: path for path, layer in model.named_modules()}
+    tables = [layer for layer in paths if isinstance(layer, nn.Embedding) and layer.num_embeddings == rows]
+    sizes = [
+        weight.shape[1] if name.endswith("lora_embedding_A") else len(weight)
+        for layer in filter(None, [*tables[:1], model.get_output_embeddings()])
+        for name, weight in adapter.weights.items()
+        if name.startswith(f"{paths[layer]}.")
+        if name.endswith((f"{paths[layer]}.weight", "base_layer.weight", "lora_B.weight", "lora_embedding_A"))
+    ]
+    tokens = adapter.settings.get("trainable_token_indices") or adapter.settings.get("token_indices") or []
+    tokens = [token for own in tokens.values() for token in own] if isinstance(tokens, dict) else tokens
+    size = max([*(sizes or [rows]), *(token + 1 for token in tokens)])
+    if size == rows:
+        return False
+    model.resize_token_embeddings(size, mean_resizing=False)
+    for layer in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
+        layer.weight[rows:] = torch.nan
+    return True
+
+
+def _untie(model: nn.Module) -> None:
+    """Or merging an update into one of two tied matrices would change the other too."""
+    seen = set()
+    for layer in model.modules():
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            if weight in seen:
+                setattr(layer, name, nn.Parameter(weight.clone()))
+            seen.add(weight)
+
+
+def _is_finite(*tensors: torch.Tensor) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors)

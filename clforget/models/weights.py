@@ -1,0 +1,98 @@
+"""Loading a model's weights, from a whole checkpoint or from a PEFT adapter and its base model."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from clforget.models.accounting import account_for, check_head
+from clforget.models.adapter_classes import trained_class
+from clforget.models.adapter_merging import merge_adapter
+from clforget.models.fetching import from_pretrained
+from clforget.models.saved import Adapter, Location, adapter_at
+
+#: What torch.compile, DistributedDataParallel, FSDP and PEFT put into the names of a model's weights.
+WRAPPERS = re.compile(
+    r"^(module\.|_orig_mod\.|base_model\.model\.)+|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+#: Settings that change what a forward pass returns, or how it is cut up, and nothing that it computes.
+PLAIN_OUTPUTS = {
+    "return_dict": True,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "output_router_logits": False,
+    "chunk_size_feed_forward": 0,
+}
+#: The attribute in which a model keeps its configuration as it was saved.
+SAVED_SETTINGS = "_clforget_saved_settings"
+
+
+def load_weights(auto_class: Any, location: Location, config: Any, dtype: torch.dtype) -> tuple[Any, list[str]]:
+    """The model, and the weights of its head that were missing."""
+    if adapter := adapter_at(*location):
+        merged, weights = _merged(adapter, config)
+        stock, report = _from_weights(auto_class, weights, merged.config, dtype)
+        config = merged.config
+        if stock.can_generate() and merged.can_generate():
+            stock.generation_config = merged.generation_config
+    else:
+        stock, report = _whole(auto_class, location, config, dtype)
+    stock.name_or_path = stock.config.name_or_path = location.id
+    missing = account_for(location.id, stock, config, report)
+    check_head(location.id, stock, config, missing)
+    setattr(stock, SAVED_SETTINGS, stock.config.to_dict())
+    _ask_for_plain_outputs(stock)
+    return stock, missing
+
+
+def _merged(adapter: Adapter, config: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The model with the adapter in it, and those of its weights that either of the two had."""
+    auto_class, base = trained_class(adapter, config), adapter.base
+    if base == adapter.location:  # from which transformers would load the adapter too
+        model, report = _from_weights(auto_class, base.weights(), config, torch.float32)
+    else:
+        model, report = _whole(auto_class, base, config, torch.float32)
+    as_saved = copy.copy(config)
+    as_saved.architectures = base.json("config.json").get("architectures")
+    missing = set(account_for(base.id, model, as_saved, report)) - adapter.weights.keys()
+    _ask_for_plain_outputs(model)
+    merged = merge_adapter(adapter, model)
+    return merged, {name: weight for name, weight in merged.state_dict().items() if name not in missing}
+
+
+def _whole(auto_class: Any, location: Location, config: Any, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
+    stock, report = from_pretrained(auto_class, *location, **_options(config, dtype))
+    if not any(map(WRAPPERS.search, report["unexpected_keys"])):
+        return stock, report
+    generation = {"generation_config": stock.generation_config} if stock.can_generate() else {}
+    del stock
+    # Not by transformers' key_mapping, which save_pretrained would undo in an export.
+    weights = {WRAPPERS.sub("", name): weight for name, weight in location.weights().items()}
+    return _from_weights(auto_class, weights, config, dtype, **generation)
+
+
+def _from_weights(auto_class: Any, weights: dict[str, Tensor], config: Any, dtype: torch.dtype, **options: Any) -> Any:
+    # A model's own code has been registered by now, if it was trusted.
+    options |= {"state_dict": weights, "trust_remote_code": False, **_options(config, dtype)}
+    return auto_class.from_pretrained(None, **options)
+
+
+def _options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
+    # transformers would fetch native code from the hub: by default on a GPU, and wherever a configuration names some.
+    if config._attn_implementation != "eager":
+        config._attn_implementation = None
+    config._experts_implementation = None
+    checked_by_us = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    return {"config": config, "dtype": dtype, "use_kernels": False, **checked_by_us}
+
+
+def _ask_for_plain_outputs(stock: Any) -> None:
+    for module in stock.modules():
+        config = getattr(module, "config", None)
+        for owner in [module, config] if isinstance(config, transformers.PreTrainedConfig) else [module]:
+            for flag, value in PLAIN_OUTPUTS.items():
+                if getattr(owner, flag, value) != value:
+                    setattr(owner, flag, value)
