@@ -25,14 +25,11 @@ def account_for(name: str, stock: Any, config: Any, report: dict[str, Any]) -> l
     other_class = bool(config.architectures) and type(stock).__name__ not in config.architectures
     text_tower = type(stock.config) is not type(config)
     reshaped = {key for key, *_ in report["mismatched_keys"]}
+    unexpected = [key for key in report["unexpected_keys"] if not LEFTOVERS.search(key)]
     missing = sorted(key for key in {*report["missing_keys"], *reshaped} if not LEFTOVERS.search(key))
-    unplaced = [
-        key
-        for key in report["unexpected_keys"]
-        if not LEFTOVERS.search(key) and not _of_another_part(stock, key, missing, other_class, text_tower)
-    ]
+    unplaced = [key for key in unexpected if not _of_another_part(stock, key, missing, other_class, text_tower)]
     lacking = [key for key in missing if _in_backbone(stock, key)]
-    if wrapped := [key for key in report["unexpected_keys"] if WRAPPED.search(key) and (lacking or key in unplaced)]:
+    if wrapped := [key for key in unexpected if WRAPPED.search(key) and (lacking or key in unplaced)]:
         raise UserError(
             f"{name} holds the weights of an adapter that was not merged: {listed(wrapped)}. Their scale is not "
             "saved with them. Save the adapter alone, or first call PEFT's merge_and_unload or clforget.merge."
@@ -40,7 +37,7 @@ def account_for(name: str, stock: Any, config: Any, report: dict[str, Any]) -> l
     if misfits := reshaped.intersection(lacking):
         raise UserError(f"{name} has weights of other shapes than its config.json gives: {listed(misfits)}. Mend that.")
     if lacking:
-        others = f" It has others in their place: {listed(unplaced)}." if unplaced else ""
+        others = f" It has others in their place: {listed(unexpected)}." if unexpected else ""
         raise UserError(
             f"{name} came without {len(lacking)} of the weights that its config.json calls for: {listed(lacking)}."
             f"{others} Save the whole model with save_pretrained."

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from clforget.errors import UserError, first_line
+from clforget.models.accounting import listed
 from clforget.models.saved import Adapter
 from clforget.models.trial import outputs_on_text
 
@@ -17,20 +18,12 @@ TOLERANCE = 1e-3
 @torch.no_grad()
 def merge_adapter(adapter: Adapter, model: Any) -> Any:
     """`model` is the base model in fp32, and is used up."""
-    from peft import PeftModel  # slow to import
-
-    name, revision = adapter.location
+    name = adapter.location.id
     unmergeable = f"{name} is an adapter ({adapter.settings.get('peft_type')}) that cannot be merged into the weights"
     remedy = "Only an adapter that merges, such as LoRA, DoRA or IA3, can be trained further or audited."
     resized = _fit_vocabulary(adapter, model)
     with warnings.catch_warnings(action="ignore"):  # about tied weights, which are seen to below
-        try:
-            tuned = PeftModel.from_pretrained(
-                model, name, revision=revision, torch_device="cpu", strict_adapter_check="error"
-            )
-        except (KeyError, RuntimeError, ValueError) as error:
-            cause = " ".join(str(error).split())
-            raise UserError(f"{name} does not fit {adapter.base.id}. Is that its base?\n  {cause:.400}") from None
+        tuned = _put_on(adapter, model)
         if not hasattr(tuned.base_model, "merge_and_unload"):
             raise UserError(f"{unmergeable}. {remedy}")
         before = outputs_on_text(model.eval())
@@ -51,6 +44,24 @@ def merge_adapter(adapter: Adapter, model: Any) -> Any:
     if head and not merged.config.is_encoder_decoder and not head.weight.equal(merged.get_input_embeddings().weight):
         merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False
     return merged
+
+
+def _put_on(adapter: Adapter, model: Any) -> Any:
+    from peft import PeftModel  # slow to import
+
+    name, revision = adapter.location
+    misfit, options = f"{name} does not fit {adapter.base.id}", {"revision": revision, "torch_device": "cpu"}
+    try:
+        tuned = PeftModel.from_pretrained(model, name, **options)
+        report = tuned.load_adapter(name, "default", **options)  # again, since only this says what was left over
+    except (KeyError, RuntimeError, ValueError) as error:
+        raise UserError(f"{misfit}. Is that its base?\n  {' '.join(str(error).split()):.400}") from None
+    # PEFT saves resized embeddings that were trained whole a second time, under a name that it does not read.
+    if unplaced := [key for key in report.unexpected_keys if ".modules_to_save." not in key]:
+        raise UserError(f"{misfit}, which has no place for {listed(unplaced)}. Is that its base?")
+    if report.missing_keys:
+        raise UserError(f"{misfit}: it came without {listed(report.missing_keys)}. Is that its base?")
+    return tuned
 
 
 def _fit_vocabulary(adapter: Adapter, model: Any) -> bool:

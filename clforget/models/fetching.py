@@ -8,13 +8,14 @@ from pickle import UnpicklingError
 from types import MappingProxyType
 from typing import Any
 
+import torch
 import transformers
 from safetensors import SafetensorError
 
 from clforget import hub
 from clforget.errors import UserError, first_line
 from clforget.models.adapter_classes import adapted_config
-from clforget.models.saved import READER_FILES, adapter_at, location_for
+from clforget.models.saved import READER_FILES, Location, adapter_at, location_for
 from clforget.seeding import Stream
 
 _trusted = ContextVar("trusted", default=False)
@@ -42,19 +43,25 @@ def recorded(model_id: str, folder: Path | None) -> Iterator[None]:
 
 def from_pretrained(auto_class: Any, model_id: str, revision: str | None = None, **options: Any) -> Any:
     """What a PEFT adapter has no file for comes from its base model."""
-    copy = _recorded.get().get(model_id)
-    if copy and (part := copy / auto_class.__name__).is_dir():
-        model_id, revision = str(part), None
-    elif auto_class.__name__ in READER_FILES:
-        model_id, revision = location_for(auto_class.__name__, model_id, revision)
-    elif auto_class is transformers.AutoConfig and (adapter := adapter_at(model_id, revision)):
-        return adapted_config(adapter, _read(auto_class, *adapter.base, **options))
-    return _read(auto_class, model_id, revision, **options)
+    reader, copy, location = auto_class.__name__, _recorded.get().get(model_id), Location(model_id, revision)
+    if copy and (copy / reader).is_dir():
+        location = Location(str(copy / reader))
+    elif reader in READER_FILES:
+        location = location_for(reader, model_id, revision)
+    # Left unsaid, transformers would ask on the terminal whether to run a model's code.
+    loaded = auto_class.from_pretrained(
+        location.id, revision=location.revision, trust_remote_code=_trusted.get(), **options
+    )
+    if reader == "AutoConfig" and (adapter := adapter_at(model_id, revision)):
+        return adapted_config(adapter, loaded)
+    return loaded
 
 
-def _read(auto_class: Any, model_id: str, revision: str | None, **options: Any) -> Any:
-    """Left unsaid, transformers would ask on the terminal whether to run a model's code."""
-    return auto_class.from_pretrained(model_id, revision=revision, trust_remote_code=_trusted.get(), **options)
+def from_weights(auto_class: Any, weights: Mapping[str, torch.Tensor], config: Any, **options: Any) -> Any:
+    """`from_pretrained` for weights that are in memory. The auto classes take none, so one only picks the class."""
+    with torch.device("meta"):
+        empty = auto_class.from_config(config, trust_remote_code=_trusted.get())
+    return type(empty).from_pretrained(None, config=empty.config, state_dict=weights, **options)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ WEIGHT_FILES = (
 )
 #: By the class that reads them, the files of which any one shows that a folder has its own.
 READER_FILES = {
+    "AutoConfig": (),  # PEFT passes over one beside an adapter
     "AutoTokenizer": ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt"),
     "AutoImageProcessor": ("preprocessor_config.json", "processor_config.json"),
     "GenerationConfig": ("generation_config.json",),

@@ -11,7 +11,7 @@ from torch import Tensor
 from clforget.models.accounting import account_for, check_head
 from clforget.models.adapter_classes import trained_class
 from clforget.models.adapter_merging import merge_adapter
-from clforget.models.fetching import from_pretrained
+from clforget.models.fetching import from_pretrained, from_weights
 from clforget.models.saved import Adapter, Location, adapter_at
 
 #: What torch.compile, DistributedDataParallel, FSDP and PEFT put into the names of a model's weights.
@@ -57,7 +57,8 @@ def _merged(adapter: Adapter, config: Any) -> tuple[Any, dict[str, Tensor]]:
         model, report = _whole(auto_class, base, config, torch.float32)
     as_saved = copy.copy(config)
     as_saved.architectures = base.json("config.json").get("architectures")
-    missing = set(account_for(base.id, model, as_saved, report)) - adapter.weights.keys()
+    brought = {name.replace(".base_layer.", ".") for name in adapter.weights}
+    missing = set(account_for(base.id, model, as_saved, report)) - brought
     _ask_for_plain_outputs(model)
     merged = merge_adapter(adapter, model)
     return merged, {name: weight for name, weight in merged.state_dict().items() if name not in missing}
@@ -75,9 +76,7 @@ def _whole(auto_class: Any, location: Location, config: Any, dtype: torch.dtype)
 
 
 def _from_weights(auto_class: Any, weights: dict[str, Tensor], config: Any, dtype: torch.dtype, **options: Any) -> Any:
-    # A model's own code has been registered by now, if it was trusted.
-    options |= {"state_dict": weights, "trust_remote_code": False, **_options(config, dtype)}
-    return auto_class.from_pretrained(None, **options)
+    return from_weights(auto_class, weights, **options, **_options(config, dtype))
 
 
 def _options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
