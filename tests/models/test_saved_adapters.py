@@ -136,7 +136,7 @@ def test_a_classifiers_adapter_brings_its_head(tmp_path, family, task_type):
     tiny.load(tmp_path / "base", family)
     images, ids = family == "vit", torch.tensor([[5, 6, 7, 3]])
     auto_class = getattr(transformers, f"AutoModelFor{'Image' if images else 'Sequence'}Classification")
-    heads = ["classifier", "score", "classification_head"]
+    heads = ["pre_classifier", "classifier", "score", "classification_head"]
     config = peft.LoraConfig(task_type=task_type, target_modules="all-linear", modules_to_save=heads)
     tuned = tune(auto_class.from_pretrained(tmp_path / "base", num_labels=3), config).get_base_model()
     model = load(modality="image" if images else "text")
