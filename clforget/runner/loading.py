@@ -17,6 +17,7 @@ from clforget.models.pretrained import Pretrained
 from clforget.models.seq2seq import Seq2SeqModel
 from clforget.models.text import TextModel
 from clforget.scenario.experiences import first_input
+from clforget.scenario.streams import collator_of
 from clforget.tasks.prompt import Prompt
 from clforget.tracking.files import absolute_if_folder
 
@@ -30,7 +31,7 @@ def load_model(
     if isinstance(model, nn.Module):
         if reads_text or hasattr(model, "save_pretrained"):
             raise UserError("give a transformers model by its hub id, or by the folder it was saved to.")
-        return PlainModel(model, head, sample), None
+        return PlainModel(model, head, sample, collator_of(benchmark)), None
     if head is not None:
         raise UserError("head= names a part of an nn.Module. A transformers model has its stock head.")
     scenario = getattr(benchmark, "description", None)
