@@ -1,14 +1,14 @@
 """Scores of generated text over a whole corpus, in which each example has one or more references."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
 from itertools import zip_longest
 from statistics import fmean
 from types import SimpleNamespace
 
-from clforget.tasks.ngrams import Ngram, ngrams, spaced, words
+from clforget.tasks.ngrams import Ngram, compared, ngrams, signed_words, spaced, words
 
 _NIST_ORDERS = range(1, 6)
 _NIST_BETA = math.log(2) / math.log(1.5) ** 2  # outputs of two thirds of the references' length lose half the score
@@ -95,14 +95,14 @@ def meteor(references: Sequence[Sequence[str]], outputs: Sequence[str]) -> float
     Words match exactly or by their English (Porter) stems. Synonyms do not, since WordNet is a download.
     """
     from nltk.stem.porter import PorterStemmer
-    from nltk.translate.meteor_score import meteor_score
+    from nltk.translate.meteor_score import single_meteor_score
 
     _check(references, outputs)
     stemmer = SimpleNamespace(stem=cache(PorterStemmer().stem))  # nltk stems each word anew for every pair of texts
     no_synonyms = SimpleNamespace(synsets=lambda word: [])
+    pairs = ([compared(text, output) for text in group] for group, output in zip(references, outputs, strict=True))
     return fmean(
-        meteor_score([words(text) for text in group], words(output), stemmer=stemmer, wordnet=no_synonyms)
-        for group, output in zip(references, outputs, strict=True)
+        max(single_meteor_score(*pair, stemmer=stemmer, wordnet=no_synonyms) for pair in group) for group in pairs
     )
 
 
@@ -113,8 +113,8 @@ def rouge(references: Sequence[Sequence[str]], outputs: Sequence[str], variant: 
     if variant not in ("1", "2", "L"):
         raise ValueError(f"ROUGE's variant is '1', '2' or 'L', not {variant!r}")
     return fmean(
-        max(_rouge_pair(words(text), answer, variant) for text in group)
-        for group, answer in zip(references, map(words, outputs), strict=True)
+        max(_rouge_pair(*compared(text, output), variant) for text in group)
+        for group, output in zip(references, outputs, strict=True)
     )
 
 
@@ -143,9 +143,23 @@ def cider(references: Sequence[Sequence[str]], outputs: Sequence[str]) -> float:
     """CIDEr-D, from 0 to 10. An n-gram weighs by its rarity among these examples, so a lone example scores 0."""
     # pycocoevalcap's formula; the package itself is 101 MB and tokenises in Java.
     _check(references, outputs)
-    groups = [[words(text) for text in group] for group in references]
-    answers = [words(output) for output in outputs]
+    tokens = _told_apart({*outputs, *(text for group in references for text in group)}, outputs)
+    groups = [[tokens[text] for text in group] for group in references]
+    answers = [tokens[output] for output in outputs]
     return 10 * fmean(_cider_order(groups, answers, order) for order in _CIDER_ORDERS)
+
+
+def _told_apart(texts: set[str], outputs: Sequence[str]) -> dict[str, list[str]]:
+    """Each text's words, with its signs if an output has those words and only signs tell it from some text."""
+    tokens = {text: words(text) for text in texts}
+    alike = defaultdict(list)
+    for text, found in tokens.items():
+        alike[tuple(found)].append(text)
+    for found in {tuple(tokens[output]) for output in outputs}:
+        signed = {text: signed_words(text) for text in alike[found]}
+        if not found or len(set(map(tuple, signed.values()))) > 1:
+            tokens |= signed
+    return tokens
 
 
 def _cider_order(groups: list[list[list[str]]], answers: list[list[str]], order: int) -> float:

@@ -142,6 +142,49 @@ def test_rouge_of_cyrillic_against_rouge_score_told_to_keep_it(variant):
     assert rouge([[reference]], [output], variant) == pytest.approx(expected.fmeasure)
 
 
+DIFFERING_IN_SIGNS = [
+    ("-1", "1"),
+    ("+", "-"),
+    ("C++", "C#"),
+    ("A-", "A"),
+    ("age < 9", "age > 9"),
+    ("x != y", "x = y"),
+    ("(a + b) * c", "a + b * c"),
+    ("1.5", "1/5"),
+    (".5", "5"),
+    ("?", "!"),
+    ("good 👍", "good 👎"),
+]
+
+
+@pytest.mark.parametrize("name", ["rouge_1", "rouge_L", "meteor", "cider", "bleu_1"])
+def test_an_answer_with_another_sign_scores_less_than_an_equal_one(name):
+    for right, wrong in [*DIFFERING_IN_SIGNS, *(pair[::-1] for pair in DIFFERING_IN_SIGNS)]:
+        references = [[right], ["something else"]]
+        best, worse = (SCORES[name](references, [output, "something else"]) for output in (right, wrong))
+        assert worse < best, (right, wrong)
+        assert name in ("meteor", "cider") or best == pytest.approx(1)
+
+
+def test_signs_in_rouge_against_cases_worked_by_hand():
+    assert rouge([["-1"]], ["1"], "L") == 0
+    assert rouge([["−1"]], ["-1"], "L") == 1
+    assert rouge([["age < 9"]], ["age > 9"], "L") == pytest.approx(2 / 3)
+    assert rouge([["a b < c"]], ["a b > c"], "2") == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize(
+    ("reference", "output"),
+    [
+        ("A well-kept inn, “The Mill”.", "a well kept inn — the Mill"),
+        ("Meals cost £20-25 (5% off).", "Meals cost 20 to 25, with 5% off"),
+    ],
+)
+def test_the_punctuation_of_prose_leaves_rouge_as_published(reference, output):
+    expected = RougeScorer(["rougeL"]).score(reference, output)["rougeL"].fmeasure
+    assert rouge([[reference]], [output], "L") == pytest.approx(expected)
+
+
 # From Cider().compute_score of pycocoevalcap 1.2, given these texts in lower case with spaces for punctuation.
 @pytest.mark.parametrize(
     ("references", "outputs", "pinned"),
