@@ -1,83 +1,166 @@
 """A conversation as the text that a causal model reads, with the places of the assistant's turns in it."""
 
-import re
 from collections.abc import Sequence
-from datetime import datetime
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
+from clforget.errors import UserError
+from clforget.models.chat_template import MARK, ChatTemplate, Message
+from clforget.tasks.prompt import ASSISTANT, CUE, USER, Prompt, Turn, json_text
 
-from clforget.errors import UserError, first_line
-from clforget.tasks.prompt import ASSISTANT, CUE, USER, Prompt, Turn
-
-PLACEHOLDER = "\ue000reply\ue000"
-#: Some templates write today's date, which would make tomorrow's run another one.
-TODAY = re.compile(r"""strftime_now\(["'](.*?)["']\)""")
-FIXED_DAY = datetime(2025, 1, 1)
-
-
-class Reply(NamedTuple):
-    """A turn of the assistant's, by characters."""
-
-    start: int
-    end_of_content: int
-    end: int
+THOUGHT = ("<think>", "</think>")
+LEFT_OUT = "the model's chat template leaves a reply out, or moves it. Set train.chat to false."
 
 
 class Written(NamedTuple):
     text: str
-    replies: list[Reply]
+    #: By characters, where each reply that takes loss starts and ends. The last one ends the text.
+    replies: list[tuple[int, int]]
 
 
-def plain(prompt: Prompt, answer: str, end_token: str) -> Written:
-    text, replies = "", []
-    named = len(prompt.turns) > 1
-    for role, content in [*prompt.turns, Turn(ASSISTANT, answer)]:
-        if named:
-            text += ("\n" if text else "") + f"{role}:"
-        if role != ASSISTANT:
-            text += f" {content}" if named else content.rstrip(" ") + ("" if prompt.templated else CUE)
-            continue
-        start = len(text)
-        text += content if text.endswith("\n") else f" {content}"
-        replies.append(Reply(start, len(text), len(text) + len(end_token)))
-        text += end_token
-    return Written(text, replies)
+class PlainFormat:
+    """For a model without a chat template."""
+
+    def __init__(self, end_token: str) -> None:
+        self._end_token = end_token
+
+    def ask(self, prompt: Prompt) -> str:
+        text, replies = self.offer(prompt, "?")
+        return text[: replies[-1][0]]
+
+    def offer(self, prompt: Prompt, choice: str) -> Written:
+        text, replies = self._write(prompt, choice)
+        return Written(text, replies[-1:])
+
+    def write(self, prompt: Prompt, answer: str) -> Written:
+        return self._write(prompt, answer.removesuffix(self._end_token) + self._end_token)
+
+    def _write(self, prompt: Prompt, ending: str) -> Written:
+        text, replies, turns = "", [], prompt.plain_turns()
+        named = len(turns) > 1
+        ended = [t._replace(content=t.content + self._end_token) if t.role == ASSISTANT else t for t in turns]
+        for role, content, _, learnt in [*ended, Turn(ASSISTANT, ending)]:
+            if named:
+                text += ("\n" if text else "") + f"{role}:"
+            if role != ASSISTANT:
+                text += f" {content}" if named else content.rstrip(" ") + ("" if prompt.templated else CUE)
+                continue
+            start = len(text)
+            text += content if text.endswith("\n") or content[:1].isspace() else f" {content}"
+            replies += [(start, len(text))] * learnt
+        return Written(text, replies)
 
 
 class ChatFormat:
-    """The tokenizer's own chat template. It never sees a reply, so that no reply can shape the prompt."""
+    """The text is the template's own.
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._template = TODAY.sub(lambda call: repr(FIXED_DAY.strftime(call[1])), tokenizer.get_chat_template())
-        question = [Turn(USER, "?")]
-        opening, _, closing = self._render([*question, Turn(ASSISTANT, PLACEHOLDER)]).partition(PLACEHOLDER)
-        asked = self._render(question, add_generation_prompt=True)
-        #: What the template writes between its cue and a reply: a space, or an empty train of thought.
+    A reply's place in it is found by rendering the conversation again with a mark in it. The text itself is never
+    searched, so a message that holds the template's own tokens moves no loss.
+    """
+
+    def __init__(self, tokenizer: Any, end_tokens: Sequence[str]) -> None:
+        self.template = template = ChatTemplate(tokenizer)
+        question, reply = template.said(USER, MARK), template.said(ASSISTANT, MARK)
+        asked = template.tried([question], cue=True)
+        opening, _, closing = template.tried([question, reply]).rpartition(MARK)
+        #: How many characters the template writes between a question and its answer.
+        self._cue_length = max(len(text.rpartition(MARK)[2]) for text in (asked, opening))
+        #: What it writes between its cue and a reply: a space, or an empty train of thought.
         self._gap = opening.removeprefix(asked) if opening.startswith(asked) else ""
         added = (token for token in tokenizer.tokenize(closing) if token in tokenizer.get_added_vocab())
-        self.end_token: str = next(filter(str.strip, added), tokenizer.eos_token)
+        own = next(filter(str.strip, added), None)
+        self.end_tokens = [own, *end_tokens] if own else list(end_tokens)
+        #: What it writes between a reply and the end token.
+        self.closing = closing[: self._first_end(closing)[0]].strip()
+        pieces = template.tried([question, reply | {"reasoning_content": MARK}]).split(MARK)
+        around = (pieces[1].removeprefix(asked.rpartition(MARK)[2]), pieces[2]) if len(pieces) == 4 else ("", "")
+        self.thought_start, self.thought_end = THOUGHT if THOUGHT[1] in template.source else map(str.strip, around)
+        self.opening = self._gap.rpartition(self.thought_end)[2].strip() if self.thought_end else self._gap.strip()
+
+    def ask(self, prompt: Prompt) -> str:
+        return self.template.render(*self.template.conversation(prompt), cue=True)
+
+    def offer(self, prompt: Prompt, choice: str) -> Written:
+        before = self.write(prompt, MARK).text.rpartition(MARK)[0]
+        return Written(before + choice, [(len(before.rstrip(" ")), len(before + choice))])
 
     def write(self, prompt: Prompt, answer: str) -> Written:
-        turns = [Turn(role, PLACEHOLDER if role == ASSISTANT else said) for role, said in prompt.turns]
-        text, *between = (self._render(turns, add_generation_prompt=True) + self._gap).split(PLACEHOLDER)
-        contents = [*(said for role, said in prompt.turns if role == ASSISTANT), answer]
-        if len(between) != len(contents) - 1:
-            raise UserError("the model's chat template leaves replies out. Set train.chat to false.")
-        replies = []
-        for content, following in zip(contents, [*between, self.end_token], strict=True):
-            start, end = len(text.rstrip(" ")), len(text) + len(content)
-            ended = following.lstrip().startswith(self.end_token)
-            replies.append(Reply(start, end, end + ended * (following.find(self.end_token) + len(self.end_token))))
-            text += content + following
-        return Written(text, replies)
+        reply = prompt.reply or Turn(ASSISTANT, answer)
+        messages, tools = self.template.conversation(prompt, reply)
+        text = self.template.render(messages, tools)
+        numbers = [number for number, message in enumerate(messages) if message["role"] == ASSISTANT]
+        turns = [turn for turn in (*prompt.turns, reply) if turn.role == ASSISTANT]
+        taught = [n for n, turn in zip(numbers, turns, strict=True) if turn.learnt and (turn.text or turn is reply)]
+        starts = [self._start(text, messages, tools, number) for number in taught]
+        ends, ended = zip(*(self._end(text, messages, tools, number) for number in taught), strict=True)
+        text = text[: ends[-1]] + ("" if ended[-1] else self.end_tokens[0])
+        written = Written(text, list(zip(starts, [*ends[:-1], len(text)], strict=True)))
+        if messages[-2]["role"] == ASSISTANT:
+            return written
+        return self._after(self.template.render(messages[:-1], tools, cue=True), written)
 
-    def _render(self, turns: Sequence[Turn], **options: bool) -> str:
-        messages = [turn._asdict() for turn in turns]
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages, chat_template=self._template, tokenize=False, **options
-            )
-        except TemplateError as error:
-            raise UserError(f"the model's chat template refuses a conversation: {first_line(error)}") from None
+    def _after(self, asked: str, written: Written) -> Written:
+        """Mistral's template writes the system turn only while the user's turn is the last. It must not be lost."""
+        text, (*earlier, (start, end)) = written
+        shared = shared_start(asked, text)
+        if len(asked) - shared <= self._cue_length:
+            return written
+        shift = len(asked + self._gap) - start
+        moved = [(first + shift, last + shift) if first > shared else (first, last) for first, last in earlier]
+        return Written(asked + self._gap + text[start:], [*moved, (len(asked), end + shift)])
+
+    def _start(self, text: str, messages: list[Message], tools: list[Any] | None, number: int) -> int:
+        """After the cue, or else after what the template writes before any reply in that place."""
+        before, later, said = messages[:number], messages[number + 1 :], self.template.said
+        if (asked := self.template.tried(before, tools, cue=True)) and text.startswith(asked):
+            return len(asked)
+        later = [said(USER, "?")] if any(message["role"] == USER for message in later) else later
+        mark = _unused_mark(text)
+        opening, found, _ = self.template.render([*before, said(ASSISTANT, mark), *later], tools).partition(mark)
+        start = shared_start(opening, text)
+        if not found or len(opening) - start > self._cue_length:
+            raise UserError(LEFT_OUT)
+        return start
+
+    def _end(self, text: str, messages: list[Message], tools: list[Any] | None, number: int) -> tuple[int, bool]:
+        """Where the turn ends, and whether it does with an end token."""
+        mark, later = _unused_mark(text), messages[number + 1 :]
+        marked = [*messages[:number], _marked(messages[number], mark)]
+        _, found, rest = self.template.render([*marked, *later], tools).rpartition(mark)
+        if not found:
+            raise UserError(LEFT_OUT)
+        # What follows the turn when it is the last is the template's alone.
+        alone = (self.template.tried(marked, tools).rpartition(mark)[2] if later else rest) or self.end_tokens[0]
+        closing = rest[: shared_start(alone, rest)]
+        place, token = self._first_end(closing)
+        return len(text) - len(rest) + (place + len(token) if token else len(closing.rstrip())), bool(token)
+
+    def _first_end(self, closing: str) -> tuple[int, str]:
+        return min(((closing.find(end), end) for end in self.end_tokens if end in closing), default=(len(closing), ""))
+
+
+def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many items the two begin with alike."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
+def _unused_mark(text: str) -> str:
+    mark = MARK
+    while mark in text:
+        mark += mark
+    return mark
+
+
+def _marked(message: Message, mark: str) -> Message:
+    """With `mark` after its content and in its last tool call, so that none of its own text follows the last mark."""
+    content, calls, marked = message["content"], message.get("tool_calls"), dict(message)
+    if isinstance(content, list) and (not calls or any(part["text"] for part in content)):
+        marked["content"] = [*content[:-1], content[-1] | {"text": content[-1]["text"] + mark}]
+    elif not isinstance(content, list) and (content or not calls):
+        marked["content"] = content + mark
+    if calls:
+        *others, last = calls
+        arguments: Any = {mark: mark}
+        arguments = json_text(arguments) if isinstance(last["function"]["arguments"], str) else arguments
+        marked["tool_calls"] = [*others, last | {"function": last["function"] | {"arguments": arguments}}]
+    return marked

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor
 from transformers.activations import NewGELUActivation
 
-from clforget.models.passages import Encoded, Passage
+from clforget.models.passages import Encoded
+from clforget.models.prompting import OutputFormat, Prompting
 from clforget.models.stock import fingerprint_of
 from clforget.models.tokens import TokenModel
 from clforget.tasks.prompt import Prompt
@@ -21,6 +21,9 @@ from clforget.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
+#: Recurrent models that ignore the attention mask.
+READ_PADDING = ("rwkv", "xlstm", "recurrent_gemma")
+
 
 class GenerativeModel(TokenModel):
     """Its backbone is the whole stock model, with the head that predicts tokens."""
@@ -28,7 +31,7 @@ class GenerativeModel(TokenModel):
     _summary_position = -1
     _padding_side: str
 
-    def __init__(self, stock: Any, tokenizer: Any, end_ids: Sequence[int]) -> None:
+    def __init__(self, stock: Any, prompting: Prompting) -> None:
         config = stock.config
         self.name = config.name_or_path or config.model_type
         self.backbone = stock.eval()
@@ -37,48 +40,89 @@ class GenerativeModel(TokenModel):
                 stock.set_submodule(path, torch.nn.GELU("tanh"))
         self.fingerprint = fingerprint_of(stock)
         self.representation_size = stock.get_output_embeddings().in_features
-        self.tokenizer = tokenizer
-        self._end_ids = list(dict.fromkeys(end_ids))
-        self._padding_id = end_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        self.prompting, self.tokenizer = prompting, prompting.tokenizer
+        self._most_tokens, self._padding_id = prompting.most_tokens, prompting.padding_id
+        self.base_generation_config = getattr(stock, "generation_config", None)
         # The model's own configuration may ask for sampling or penalties, and a score must not depend on those.
         stock.generation_config = transformers.GenerationConfig(
-            eos_token_id=self._end_ids,
+            eos_token_id=list(self.output_format.end_ids) or None,
+            stop_strings=list(prompting.stop_strings) or None,
             pad_token_id=self._padding_id,
             decoder_start_token_id=getattr(config, "decoder_start_token_id", None),
         )
 
-    @abstractmethod
-    def _whole_texts(self, task: Task, texts: Sequence[Any]) -> list[Passage]:
-        """For the kinds that have no prompt."""
+    @property
+    def output_format(self) -> OutputFormat:
+        return self.prompting.output_format
 
     @abstractmethod
-    def _answered(self, task: Task, prompt: Prompt, answer: str, *, ranked: bool) -> tuple[Passage, np.ndarray]:
-        """The passage that teaches `answer`, and the prompt's tokens. A `ranked` answer has no end token."""
+    def _whole_texts(self, task: Task, texts: Sequence[Any]) -> list[Encoded]:
+        """For the kinds that have no prompt."""
 
     def asked(self, task: Task, prompt: Prompt) -> tuple[str, bool]:
         """The text that the model is given for `prompt`, and whether the tokenizer adds its special tokens to it."""
-        return str(prompt), True
+        return self.prompting.asked(task.settings, prompt)
+
+    def prompt_ids(self, task: Task, prompt: Prompt) -> list[int]:
+        """The tokens of that text, before any are cut."""
+        return self.prompting.prompt_ids(task.settings, prompt)
+
+    def chat_messages(self, task: Task, prompt: Prompt) -> list[dict[str, Any]] | None:
+        """What `apply_chat_template` is given for `prompt`, if the task goes through a chat template."""
+        return None
 
     def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Encoded]:
         self.check_answers(task)
         if not task.kind.prompted:
-            return [Encoded((passage,)) for passage in self._whole_texts(task, inputs)]
-        encoded = []
-        for prompt, target in zip(inputs, targets, strict=True):
-            if prompt.choices:
-                passages = [self._answered(task, prompt, choice, ranked=True)[0] for choice in prompt.choices]
-                encoded.append(Encoded(_as_choices(passages), original=prompt))
-            else:
-                passage, ids = self._answered(task, prompt, target[0], ranked=False)
-                encoded.append(Encoded((passage,), ids, prompt))
-        if cut := sum(any(passage.cut for passage in example.passages) for example in encoded):
+            return self._whole_texts(task, inputs)
+        encoded = self.prompting.encode(task.settings, inputs, targets)
+        if cut := sum(example.lost_tokens for example in encoded):
             log.warning(
-                "%s: %d of %d prompts or answers lose tokens at train.max_length, which is %d",
+                "%s: %d of %d prompts or answers lose tokens at the limit of %d",
                 *(task.name, cut, len(encoded), self.token_limit(task)),
             )
         return encoded
 
-    def generate(self, backbone: Any, inputs: Sequence[Encoded], decoding: Decoding) -> list[str]:
+    def decode(self, ids: Sequence[int], stop: str | None = None) -> str:
+        """The text that is scored, from the new tokens."""
+        return self.output_format.answer_in(self.prompting.written(ids), stop)
+
+    def generate(self, backbone: Any, inputs: Sequence[Encoded], decoding: Decoding, to_think: int = 0) -> list[str]:
+        """An output that is still in its reasoning after `decoding.max_new_tokens` gets `to_think` tokens more."""
+        most = decoding.max_new_tokens or self._most_tokens
+        written = self._generated(backbone, inputs, decoding, most)
+        if to_think and (thinking := [n for n, ids in enumerate(written) if self._is_thinking(inputs[n], ids)]):
+            longer = self._generated(backbone, [inputs[n] for n in thinking], decoding, most + to_think)
+            for number, ids in zip(thinking, longer, strict=True):
+                written[number] = ids
+        return [self.decode(ids, decoding.stop) for ids in written]
+
+    def room_to_write(self, encoded: Encoded) -> int:
+        return self._most_tokens
+
+    def _is_thinking(self, encoded: Encoded, ids: list[int]) -> bool:
+        """Whether it ran out of tokens, and reasoning took some of them."""
+        form = self.output_format
+        if not form.thought_end or set(ids) & set(form.end_ids):
+            return False
+        text = self.prompting.written(ids)
+        return form.thought_end in text or form.thought_start in self.tokenizer.decode(encoded.prompt[-16:]) + text
+
+    def _generated(self, backbone: Any, inputs: Sequence[Encoded], decoding: Decoding, most: int) -> list[list[int]]:
+        """No row's output depends on the others: on their room, or on padding that a recurrent model would read."""
+        alike = defaultdict(list)
+        for number, encoded in enumerate(inputs):
+            length = len(encoded.prompt) if backbone.config.model_type in READ_PADDING else 0
+            room = self.room_to_write(encoded)
+            alike[min(most, room), length].append(number)
+        written: dict[int, list[int]] = {}
+        for (room, _), numbers in alike.items():
+            written.update(
+                zip(numbers, self._batch(backbone, [inputs[n] for n in numbers], decoding, room), strict=True)
+            )
+        return [written[number] for number in range(len(inputs))]
+
+    def _batch(self, backbone: Any, inputs: Sequence[Encoded], decoding: Decoding, most: int) -> list[list[int]]:
         prompts = [torch.tensor(encoded.prompt, dtype=torch.long) for encoded in inputs]
         ids = self._padded(prompts, self._padding_id).to(backbone.device)
         mask = self._padded([torch.ones_like(prompt) for prompt in prompts], 0).to(backbone.device)
@@ -89,22 +133,15 @@ class GenerativeModel(TokenModel):
             attention_mask=mask,
             do_sample=False,
             use_cache=True,
-            max_new_tokens=decoding.max_new_tokens,
+            max_new_tokens=most,
+            tokenizer=self.tokenizer,
             logits_processor=[_NoRepeats(decoding.no_repeat_ngram, start)] if decoding.no_repeat_ngram else None,
             **search,
         )
-        return [self._text(row, decoding.stop) for row in written[:, start:].tolist()]
-
-    def room_to_write(self, inputs: Sequence[Encoded]) -> int:
-        return self._most_tokens
+        return written[:, start:].tolist()
 
     def _padded(self, rows: list[Tensor], value: int) -> Tensor:
         return torch.nn.utils.rnn.pad_sequence(rows, True, value, self._padding_side)
-
-    def _text(self, ids: list[int], stop: str | None) -> str:
-        end = next((position for position, token in enumerate(ids) if token in self._end_ids), len(ids))
-        text = self.tokenizer.decode(ids[:end], skip_special_tokens=True).strip()
-        return text.partition(stop)[0].strip() if stop else text
 
 
 class _NoRepeats(transformers.NoRepeatNGramLogitsProcessor):
@@ -116,25 +153,3 @@ class _NoRepeats(transformers.NoRepeatNGramLogitsProcessor):
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         return super().__call__(input_ids[:, self._start :], scores)
-
-
-def kept_of_prompt(length: int, limit: int) -> np.ndarray:
-    """The positions that stay. A long prompt loses its middle: its end holds the question, or the cue to answer."""
-    tail = limit // 4
-    return np.arange(length) if length <= limit else np.r_[: limit - tail, length - tail : length]
-
-
-def _as_choices(passages: Sequence[Passage]) -> tuple[Passage, ...]:
-    """Choices that the model reads alike, as all those of one token, share a passage."""
-    alike = defaultdict(list)
-    for number, passage in enumerate(passages):
-        key = passage.ids.tobytes(), passage.source.tobytes()
-        alike[key].append(passage._replace(choices=np.full(len(passage.targets), number)))
-    return tuple(
-        group[0]._replace(
-            reads=np.concatenate([passage.reads for passage in group]),
-            targets=np.concatenate([passage.targets for passage in group]),
-            choices=np.concatenate([passage.choices for passage in group]),
-        )
-        for group in alike.values()
-    )

@@ -36,6 +36,14 @@ class Encoded(NamedTuple):
     prompt: np.ndarray = tokens()
     #: The input as it was before it was encoded.
     original: Any = None
+    #: In generation, the texts that an output is scored against, as this model would write them.
+    references: tuple[str, ...] = ()
+    #: Whether its text was too long. Unlike a passage's, this is no part of a checkpoint's key.
+    cut: bool = False
+
+    @property
+    def lost_tokens(self) -> bool:
+        return self.cut or any(passage.cut for passage in self.passages)
 
 
 def stored(encoded: Encoded) -> dict[str, Any]:
@@ -45,7 +53,7 @@ def stored(encoded: Encoded) -> dict[str, Any]:
         for parts in map(Passage._asdict, encoded.passages)
     ]
     asked = encoded.original
-    prompt = asked and {"turns": list(map(list, asked.turns)), "choices": list(asked.choices)}
+    prompt = asked and {"turns": [[turn.role, turn.text] for turn in asked.turns], "choices": list(asked.choices)}
     return {"passages": passages, "prompt": prompt}
 
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from clforget.errors import UserError
 from clforget.models import packing
 from clforget.models.fetching import from_pretrained, loading
-from clforget.models.generative import GenerativeModel, kept_of_prompt
+from clforget.models.generative import GenerativeModel
 from clforget.models.head import Head
-from clforget.models.passages import Passage, tokens
+from clforget.models.passages import Encoded, Passage, tokens
 from clforget.models.pretrained import Entrance
+from clforget.models.seq2seq_prompting import Seq2SeqPrompting
 from clforget.models.stock import fresh_linear, head_of, load_stock
 from clforget.models.tokens import compute_dtype, load_tokenizer
-from clforget.tasks.prompt import Prompt
 from clforget.tasks.task import Task
 
 #: With few shapes wanted, the decoder's width is a multiple of this.
@@ -27,10 +27,10 @@ DECODER_BUCKET = 32
 class Seq2SeqModel(GenerativeModel):
     head_paths = ("lm_head",)
     _padding_side = "right"
-    _most_tokens = 2**20  # its positions are relative
+    prompting: Seq2SeqPrompting
 
     def __init__(self, stock: Any, tokenizer: Any) -> None:
-        super().__init__(stock, tokenizer, [tokenizer.eos_token_id])
+        super().__init__(stock, Seq2SeqPrompting(stock.config, tokenizer, stock.generation_config))
         self._config = stock.config
         self.packs = self._packing_is_exact()
 
@@ -59,25 +59,12 @@ class Seq2SeqModel(GenerativeModel):
     def new_outputs(self, labels: Sequence[str]) -> nn.Module:
         return fresh_linear(self.representation_size, len(labels), self._config)
 
-    def _whole_texts(self, task: Task, texts: Sequence[Any]) -> list[Passage]:
+    def _whole_texts(self, task: Task, texts: Sequence[Any]) -> list[Encoded]:
         """As in the stock classifier, both halves read the text."""
         if task.kind.per_token:
             raise UserError(f"{self.name} models answers, not whole texts. Use text-generation, with its perplexity.")
-        rows = (row["input_ids"] for row in self._tokenized(texts, task))
-        return [Passage(self._shifted(ids), source=tokens(ids)) for ids in rows]
-
-    def _answered(self, task: Task, prompt: Prompt, answer: str, *, ranked: bool) -> tuple[Passage, np.ndarray]:
-        limit = self.token_limit(task)
-        asked = tokens(self.tokenizer(str(prompt), verbose=False)["input_ids"])
-        source = asked[kept_of_prompt(len(asked), limit)]
-        whole = self.tokenizer(answer, add_special_tokens=False, verbose=False)["input_ids"]
-        if not (ranked and whole):
-            whole.append(self.tokenizer.eos_token_id)
-        ids, cut = whole[:limit], max(len(asked), len(whole)) > limit
-        return Passage(self._shifted(ids), np.arange(len(ids)), tokens(ids), source=source, cut=cut), source
-
-    def _shifted(self, ids: Sequence[int]) -> np.ndarray:
-        return tokens([self._config.decoder_start_token_id, *ids[:-1]])
+        rows = ((row["input_ids"], row["cut"]) for row in self._tokenized(texts, task))
+        return [Encoded((Passage(self.prompting.shifted(ids), source=tokens(ids)),), cut=cut) for ids, cut in rows]
 
     def _lay_out(
         self, passages: Sequence[Passage], *, pack: bool, few_shapes: bool

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from clforget.errors import UserError
 from clforget.models import last_block, packing
 from clforget.models.fetching import from_pretrained
+from clforget.models.limits import limit_for, tokenized
 from clforget.models.output import sums_by
 from clforget.models.passages import Encoded, Passage, revived, stored, tokens
 from clforget.models.pretrained import Entrance, Pretrained, Reading
@@ -23,7 +24,6 @@ from clforget.tasks.task import Example, Task
 
 log = logging.getLogger(__name__)
 
-TEXTS_AT_ONCE = 4096
 #: `check` counts the texts that are cut however few they are. A run speaks up from this share.
 NOTABLE_SHARE = 0.05
 
@@ -47,10 +47,10 @@ class TokenModel(Pretrained):
 
     def token_limit(self, task: Task) -> int:
         """The length at which the task's texts are cut."""
-        return min(task.settings.max_length or self._most_tokens, self._most_tokens)
+        return limit_for(task.settings.max_length, self._most_tokens, self.tokenizer)
 
     def was_cut(self, example: Example) -> bool:
-        return any(passage.cut for passage in example.input.passages)
+        return example.input.lost_tokens
 
     def length(self, example: Example) -> int:
         return sum(len(passage.ids) + len(passage.source) for passage in example.input.passages)
@@ -137,16 +137,14 @@ class TokenModel(Pretrained):
             logits[CHOICE_HEAD] = _choice_logits(logits[TOKEN_HEAD], inputs)
         return Reading(torch.where(counts > 0, totals / counts.clamp_min(1), summaries), logits)
 
-    def _tokenized(self, texts: Sequence[Any], task: Task, **options: Any) -> Iterator[dict[str, list[int]]]:
+    def _tokenized(self, texts: Sequence[Any], task: Task, **options: Any) -> Iterator[dict[str, Any]]:
         """`texts` are single ones, or pairs."""
-        limit, full = self.token_limit(task), 0
-        for start in range(0, len(texts), TEXTS_AT_ONCE):
-            chunk = [texts[index] for index in range(start, min(start + TEXTS_AT_ONCE, len(texts)))]
-            rows = self.tokenizer(chunk, truncation=True, max_length=limit, **options)
-            full += sum(len(ids) == limit for ids in rows["input_ids"])
-            yield from (dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True))
-        if full > NOTABLE_SHARE * len(texts):
-            log.warning("%s: %d of %d texts fill all %d tokens, and lose any more", task.name, full, len(texts), limit)
+        limit, cut = self.token_limit(task), 0
+        for row in tokenized(self.tokenizer, texts, limit, **options):
+            cut += row["cut"]
+            yield row
+        if cut > NOTABLE_SHARE * len(texts):
+            log.warning("%s: %d of %d texts fill all %d tokens, and lose any more", task.name, cut, len(texts), limit)
 
     @torch.no_grad()
     def _packing_is_exact(self) -> bool:

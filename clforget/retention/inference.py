@@ -15,6 +15,8 @@ from clforget.training import passes
 from clforget.training.learner import Learner
 
 ROWS_THROUGH_A_HEAD = 4096
+#: The references say nothing of how long a model reasons before it answers.
+TOKENS_TO_THINK = 1024
 
 
 def representations(learner: Learner, task: Task, examples: Sequence[Example]) -> Tensor:
@@ -41,15 +43,18 @@ def texts(learner: Learner, task: Task, examples: Sequence[Example]) -> list[str
     model = learner.network.pretrained
     assert isinstance(model, GenerativeModel)
     decoding = decoding_for(model, task, examples)
+    to_think = 0 if task.decoding.max_new_tokens else TOKENS_TO_THINK
     size = max(1, task.settings.batch_size * passes.BATCH_FACTOR // decoding.beams)
     with learner.scoring(task) as network, network.autocast():
-        return passes.in_batches(
-            network, examples, size, lambda chunk: model.generate(network.backbone, [e.input for e in chunk], decoding)
-        )
+
+        def generate(chunk: list[Example]) -> list[str]:
+            return model.generate(network.backbone, [example.input for example in chunk], decoding, to_think)
+
+        return passes.in_batches(network, examples, size, generate, max(1, task.settings.batch_size // decoding.beams))
 
 
 def decoding_for(model: GenerativeModel, task: Task, examples: Sequence[Example]) -> Decoding:
     """The task's, with its number of tokens settled."""
     wanted = task.decoding.max_new_tokens or max(map(model.target_tokens, examples)) * 3 // 2 + 4
-    room = model.room_to_write([example.input for example in examples])
+    room = max(model.room_to_write(example.input) for example in examples)
     return replace(task.decoding, max_new_tokens=min(wanted, room))

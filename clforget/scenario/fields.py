@@ -8,6 +8,7 @@ from typing import Any
 from clforget.errors import UserError, unknown
 from clforget.scenario.cells import as_text
 from clforget.scenario.table import Table
+from clforget.tasks.prompt import trimmed
 
 
 def with_fields(table: Table, paths: Iterable[str]) -> Table:
@@ -46,6 +47,11 @@ def written_out(cell: Any, separator: str = "") -> str:
     return (separator or usual).join(map(written_out, cell))
 
 
+def indented(cell: Any, separator: str = "") -> str:
+    """As `written_out`, but a text keeps the indent of its first line, as code must."""
+    return trimmed(cell) if isinstance(cell, str) else written_out(cell, separator)
+
+
 @dataclass(frozen=True)
 class Template:
     """Text with `{column}` in it, or `{column:separator}` for a list."""
@@ -70,7 +76,7 @@ class Template:
 
     def fill(self, cells: Mapping[str, Any]) -> str:
         return "".join(
-            plain + ("" if field is None else written_out(cells[field], separator))
+            plain + ("" if field is None else indented(cells[field], separator))
             for plain, field, separator in self.parts
         )
 

@@ -1,13 +1,10 @@
-"""How many of a task's texts are longer than its `max_length`. That takes the model's tokenizer, and no weights."""
+"""How many of a task's texts a run would cut. That takes the model's configuration and tokenizer, and no weights."""
 
-import random
 from typing import Any
 
-from clforget.errors import UserError
+from clforget.errors import UserError, within
 from clforget.scenario.prepared import Prepared, TaskData
 from clforget.tasks.settings import TrainSettings
-
-MOST_MEASURED = 5000
 
 
 def cut_shares(prepared: Prepared) -> dict[str, tuple[float, int]]:
@@ -15,29 +12,40 @@ def cut_shares(prepared: Prepared) -> dict[str, tuple[float, int]]:
     scenario = prepared.scenario
     if scenario.modality != "text":
         return {}
-    from clforget.models.fetching import loading
+    from transformers import AutoConfig
+
+    from clforget.models.fetching import from_pretrained, loading
     from clforget.models.tokens import load_tokenizer
 
     try:
         with loading(scenario.model_source):
+            config = from_pretrained(AutoConfig, scenario.model_source, scenario.model.revision)
             tokenizer = load_tokenizer(scenario.model_source, scenario.model.revision)
     except UserError:
         return {}
     shares = {}
     for task in prepared.entries:
-        asked = TrainSettings(**{**scenario.train, **task.config.train}).max_length
-        limit = min(asked or 2**20, tokenizer.model_max_length)
-        shares[task.name] = _share_past(limit, task, tokenizer), limit
+        with within(task.name):
+            shares[task.name] = _share(
+                task, TrainSettings(**{**scenario.train, **task.config.train}), config, tokenizer
+            )
     return shares
 
 
-def _share_past(limit: int, task: TaskData, tokenizer: Any) -> float:
-    """A generated answer has as many tokens again as its prompt."""
-    rows = [pair for split in task.splits.values() for pair in zip(split.texts(), split.targets, strict=True)]
-    rows = random.Random(0).sample(rows, min(len(rows), MOST_MEASURED))
-    kind = task.config.task_kind
-    parts: list[list[Any]] = [[str(text) if kind.prompted else text for text, _ in rows]]
-    if "text" in kind.forms:
-        parts.append([references[0] for _, references in rows])
-    lengths = [map(len, tokenizer(part, truncation=True, max_length=limit + 1)["input_ids"]) for part in parts]
-    return sum(max(row) > limit for row in zip(*lengths, strict=True)) / len(rows)
+def _share(task: TaskData, settings: TrainSettings, config: Any, tokenizer: Any) -> tuple[float, int]:
+    from clforget.models.causal_prompting import CausalPrompting
+    from clforget.models.families import SEQ2SEQ_FAMILIES, TEXT_FAMILIES
+    from clforget.models.limits import limit_for, positions, tokenized
+    from clforget.models.seq2seq_prompting import Seq2SeqPrompting
+
+    kind, limit = task.config.task_kind, limit_for(settings.max_length, positions(config), tokenizer)
+    is_encoder, splits = config.model_type in TEXT_FAMILIES, task.splits.values()
+    if kind.prompted and not is_encoder:
+        prompting = (Seq2SeqPrompting if config.model_type in SEQ2SEQ_FAMILIES else CausalPrompting)(config, tokenizer)
+        encoded = (prompting.encode(settings, [row.prompt for row in s.rows if row.prompt], s.targets) for s in splits)
+        cut = [example.lost_tokens for examples in encoded for example in examples]
+    else:
+        texts = [str(text) if kind.prompted else text for split in splits for text in split.texts()]
+        rows = tokenized(tokenizer, texts, limit, add_special_tokens=is_encoder or not kind.per_token)
+        cut = [row["cut"] for row in rows]
+    return sum(cut) / max(len(cut), 1), limit

@@ -4,83 +4,111 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from clforget.errors import UserError, unknown, within
-from clforget.scenario.cells import as_text, names_in
-from clforget.scenario.fields import Template, leaves, written_out
+from clforget.errors import UserError, within
+from clforget.scenario.cells import as_text, check_cells, names_in
+from clforget.scenario.conversations import holds_records, is_conversation, parsed, tools_of, turns_of
+from clforget.scenario.fields import Template, indented, leaves, written_out
+from clforget.scenario.layouts import Layout, layout_of
 from clforget.scenario.table import Table
 from clforget.scenario.task_config import TaskConfig
-from clforget.tasks.prompt import ASSISTANT, SYSTEM, USER, Prompt, Turn
-
-ROLES = (SYSTEM, USER, ASSISTANT, "tool")
+from clforget.tasks.prompt import ASSISTANT, DEVELOPER, SYSTEM, USER, Prompt, Turn, trimmed
 
 
 def read_prompts(table: Table, config: TaskConfig) -> tuple[list[Prompt | None], list[Any]]:
     """Each row's prompt and target, or None where it has none."""
-    names = config.input_columns
-    if not (config.input or config.prompt or table.has(names[0])) and table.has("messages"):
-        names = ["messages"]
-    rows = zip(*(_cells(table, name) for name in names), strict=True)
+    layout = layout_of(table, config)
     template = Template.parse(config.prompt) if config.prompt else None
+    names = list(dict.fromkeys([*layout.inputs, *layout.extras]))
     prompts = []
-    for place, cells in zip(table.places, rows, strict=True):
+    for place, *cells in zip(table.places, *(_cells(table, name) for name in names), strict=True):
         with within(f"row {place}"):
-            prompts.append(_prompt(dict(zip(names, cells, strict=True)), template, config.system))
-    conversations = any(turn.role == ASSISTANT for prompt in prompts if prompt for turn in prompt.turns)
-    if conversations and "target" not in config.model_fields_set and not config.ranks_choices:
-        divided = [_before_last_reply(prompt) for prompt in prompts]
-        return [prompt for prompt, _ in divided], [reply for _, reply in divided]
-    # The target takes the place of a reply that ends a conversation, which would give the answer away.
-    prompts = [_before_last_reply(p)[0] if p and p.turns[-1].role == ASSISTANT else p for p in prompts]
+            prompts.append(_prompt(dict(zip(names, cells, strict=True)), layout, template, config.system))
     if config.ranks_choices:
-        return _with_choices(table, config, prompts)
-    with within(f"column {config.target}"):
-        return prompts, [_references(cell) for cell in _cells(table, config.target)]
+        return _with_choices(table, config, [prompt and _without_answer(prompt) for prompt in prompts])
+    targets = _cells(table, layout.target) if layout.target else [None] * len(prompts)
+    answered = []
+    for place, prompt, target in zip(table.places, prompts, targets, strict=True):
+        with within(f"row {place}, column {layout.target}"):
+            answered.append(_answered(prompt, target, layout))
+    return [prompt for prompt, _ in answered], [references for _, references in answered]
 
 
-def blank_prompt(config: TaskConfig) -> Prompt:
+def columns_read(table: Table, config: TaskConfig) -> list[str]:
+    layout = layout_of(table, config)
+    return [*layout.inputs, *layout.extras, *filter(None, [layout.target])]
+
+
+def blank_prompt(config: TaskConfig, table: Table | None = None) -> Prompt:
     """With each column's name, in braces, where its cell goes."""
-    asked = config.prompt or "\n".join(f"{{{column}}}" for column in config.input_columns)
+    layout = layout_of(table, config) if table else Layout(config.input_columns, config.target)
+    columns = ["text"] if layout.conversation else layout.inputs
+    asked = config.prompt or "\n".join(f"{{{column}}}" for column in columns)
     system = [Turn(SYSTEM, config.system)] if config.system else []
-    return Prompt((*system, Turn(USER, asked)), templated=bool(config.prompt))
+    return Prompt((*system, Turn(USER, asked)), templated=bool(config.prompt) or layout.verbatim)
 
 
 def _cells(table: Table, column: str) -> Sequence[Any]:
+    check_cells(table, column)
     return names_in(table, column) if table.find(column) in table.class_names else table.columns[table.find(column)]
 
 
-def _prompt(cells: dict[str, Any], template: Template | None, system: str | None) -> Prompt | None:
-    first = next(iter(cells.values()))
-    if template is None and len(cells) == 1 and first and isinstance(first, list) and isinstance(first[0], dict):
-        turns = [turn for turn in map(_turn, first) if turn.content]
-    elif texts := [text for text in map(written_out, cells.values()) if text]:
-        turns = [Turn(USER, template.fill(cells) if template else "\n".join(texts))]
+def _prompt(row: dict[str, Any], layout: Layout, template: Template | None, system: str | None) -> Prompt | None:
+    cells = {name: row[name] for name in layout.inputs}
+    extras = {name: row[name] for name in layout.extras}
+    first = row[layout.inputs[0]]
+    first = parsed(first, layout.inputs[0]) if layout.conversation and str(first).startswith("[") else first
+    if template is None and len(cells) == 1 and holds_records(first):
+        turns = turns_of(first)
+    elif not (texts := [text for text in map(indented, cells.values()) if text]):
+        return None
+    elif template:
+        turns = [Turn(USER, template.fill(cells))]
     else:
-        turns = []
-    if system and turns and turns[0].role != SYSTEM:
+        turns = [*_history(extras.get("history")), Turn(USER, str(first) if layout.verbatim else "\n".join(texts))]
+    if not any(turn.text.strip() for turn in turns):
+        return None
+    system = written_out(extras.get("system")) or system
+    if system and turns[0].role not in (SYSTEM, DEVELOPER):
         turns.insert(0, Turn(SYSTEM, system))
-    return Prompt(tuple(turns), templated=template is not None) if turns else None
+    tools = tools_of(extras.get("tools") or extras.get("functions"))
+    return Prompt(tuple(turns), templated=template is not None or layout.verbatim, tools=tools)
 
 
-def _turn(message: Any) -> Turn:
-    if not isinstance(message, dict) or not {"role", "content"} <= message.keys():
-        raise UserError("each message of a conversation needs a role and a content. For other records, name a field.")
-    role = as_text(message["role"]).lower()
-    if role not in ROLES:
-        raise unknown("role", role, ROLES)
-    return Turn(role, as_text(message["content"]))
+def _history(cell: Any) -> list[Turn]:
+    """Alpaca's earlier turns."""
+    pairs = parsed(cell, "history") or []
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise UserError("history holds pairs of an instruction and its answer.")
+    return [Turn(role, as_text(said)) for pair in pairs for role, said in zip((USER, ASSISTANT), pair, strict=True)]
 
 
-def _before_last_reply(prompt: Prompt | None) -> tuple[Prompt | None, tuple[str] | None]:
-    if prompt is None:
-        return None, None
-    replies = [number for number, turn in enumerate(prompt.turns) if turn.role == ASSISTANT and number]
-    if not replies:
-        return prompt, None
-    return replace(prompt, turns=prompt.turns[: replies[-1]]), (prompt.turns[replies[-1]].content,)
+def _answered(prompt: Prompt | None, target: Any, layout: Layout) -> tuple[Prompt | None, tuple[str, ...] | None]:
+    if prompt and is_conversation(target):
+        given, completion = _without_answer(prompt).turns, turns_of(target)
+        # A completion may repeat the turns of its prompt.
+        if completion[0].role == ASSISTANT:
+            completion = [*(turn._replace(learnt=False) for turn in given), *completion]
+        return _before_last_reply(replace(prompt, turns=tuple(completion)))
+    if layout.target is None:
+        return _before_last_reply(prompt) if prompt else (None, None)
+    references = () if is_conversation(target) else tuple(filter(None, map(indented, leaves(target))))
+    return prompt and _without_answer(prompt, references if layout.target_is_turn else ()), references or None
 
 
-def _references(cell: Any) -> tuple[str, ...] | None:
-    return tuple(filter(None, map(written_out, leaves(cell)))) or None
+def _without_answer(prompt: Prompt, answers: Sequence[str] = ()) -> Prompt:
+    """A target takes the place of the turn that it came from, or of a reply that ends the conversation."""
+    turns = prompt.turns
+    replies = [number for number, turn in enumerate(turns) if turn.role == ASSISTANT and number]
+    own = [n for n in replies if trimmed(turns[n].content) in answers] or [n for n in replies if n == len(turns) - 1]
+    return replace(prompt, turns=turns[: own[-1]]) if own else prompt
+
+
+def _before_last_reply(prompt: Prompt) -> tuple[Prompt, tuple[str] | None]:
+    for number, turn in reversed(list(enumerate(prompt.turns))):
+        if number and turn.role == ASSISTANT and turn.learnt and (text := trimmed(turn.text)):
+            reply = None if turn == Turn(ASSISTANT, text) else turn
+            return replace(prompt, turns=prompt.turns[:number], reply=reply), (text,)
+    return prompt, None
 
 
 def _with_choices(

@@ -1,16 +1,53 @@
 """What a generative model is asked, before any model has given it a form."""
 
+import json
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-USER, ASSISTANT, SYSTEM = "user", "assistant", "system"
+USER, ASSISTANT, SYSTEM, DEVELOPER, TOOL = "user", "assistant", "system", "developer", "tool"
 #: What follows the input when neither a template nor a chat format says that the answer comes next.
 CUE = "\nAnswer:"
+_INDENT = re.compile(r"(?:[ \t\r]*\n)*(\t[ \t]*|[ \t]{2,})?")
+
+
+def trimmed(text: str) -> str:
+    """Without the space around it, but with its first line's indent. A single space is no indent."""
+    start = _INDENT.match(text)
+    return ((start and start[1]) or "") + text.strip() if text.strip() else ""
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 class Turn(NamedTuple):
     role: str
     content: str
+    #: The message's other keys, such as its reasoning and tool calls. As JSON, so that a turn can be hashed.
+    details: str = ""
+    #: False for a turn of the assistant's that is read, but takes no loss.
+    learnt: bool = True
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """As `apply_chat_template` takes it. Its content may be a list of parts, or None."""
+        message = {"role": self.role, "content": self.content, **json.loads(self.details or "{}")}
+        as_given = message["content"]
+        if not isinstance(as_given, str) and "".join(part["text"] for part in as_given or ()) != self.content:
+            message["content"] = self.content
+        return message
+
+    @property
+    def calls(self) -> list[dict[str, Any]]:
+        return self.message.get("tool_calls", []) if self.details else []
+
+    @property
+    def text(self) -> str:
+        """For a model that has no format for tool calls: the content, and then each call as a line of JSON."""
+        if not self.calls:
+            return self.content
+        return "\n".join(filter(None, [trimmed(self.content), *(json_text(_called(call)) for call in self.calls)]))
 
 
 @dataclass(frozen=True)
@@ -22,15 +59,45 @@ class Prompt:
     choices: tuple[str, ...] = ()
     #: The user's own template made it, so it needs no cue to say that the answer comes next.
     templated: bool = False
+    #: The schemas of the tools that may be called, as JSON.
+    tools: str = ""
+    #: The turn that answers it, where that holds more than the target's text does.
+    reply: Turn | None = None
 
     @classmethod
     def from_json(cls, kept: dict[str, Any]) -> "Prompt":
         return cls(tuple(Turn(**turn) for turn in kept["turns"]), templated=kept["templated"])
 
     def as_json(self) -> dict[str, Any]:
-        return {"turns": [turn._asdict() for turn in self.turns], "templated": self.templated}
+        return {"turns": [{"role": t.role, "content": t.text} for t in self.turns], "templated": self.templated}
+
+    def with_tools_listed(self) -> tuple[Turn, ...]:
+        """The turns for a model that has no format for tools, which are then listed in the system turn."""
+        if not self.tools:
+            return self.turns
+        listed, (first, *rest) = f"Tools: {self.tools}", self.turns
+        if first.role in (SYSTEM, DEVELOPER):
+            return (Turn(first.role, f"{first.content}\n\n{listed}"), *rest)
+        return (Turn(SYSTEM, listed), *self.turns)
+
+    def plain_turns(self) -> list[Turn]:
+        """For a model without a chat template: each turn that says anything, as text alone."""
+        texts = ((turn, turn.text if self.templated else trimmed(turn.text)) for turn in self.with_tools_listed())
+        return [Turn(turn.role, text, learnt=turn.learnt) for turn, text in texts if text]
 
     def __str__(self) -> str:
-        if len(self.turns) == 1:
-            return self.turns[0].content
-        return "\n".join(f"{role}: {content}" for role, content in self.turns)
+        turns = self.plain_turns()
+        return turns[0].content if len(turns) == 1 else "\n".join(f"{turn.role}: {turn.content}" for turn in turns)
+
+
+def arguments_of(call: dict[str, Any]) -> Any:
+    """OpenAI's files hold them as JSON text. Text that is no JSON stays as it is."""
+    arguments = call["function"].get("arguments", {})
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except ValueError:
+        return arguments
+
+
+def _called(call: dict[str, Any]) -> dict[str, Any]:
+    return {"name": call["function"]["name"], "arguments": arguments_of(call)}

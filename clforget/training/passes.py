@@ -19,6 +19,8 @@ from clforget.training import graphs
 
 #: Scoring keeps no activations, so it takes this many times the training batch.
 BATCH_FACTOR = 4
+#: Texts longer than this get smaller batches, down to that of training.
+SHORT_TEXT = 128
 #: A capture costs about two passes, which fewer batches than this do not repay.
 FEWEST_REPLAYED = 8
 #: A split with more numbers than this in its representations is not kept.
@@ -34,12 +36,21 @@ def batch_size_for(task: Task) -> int:
 
 
 def in_batches(
-    network: Network, examples: Sequence[Example], size: int, work: Callable[[list[Example]], Iterable[Any]]
+    network: Network,
+    examples: Sequence[Example],
+    size: int,
+    work: Callable[[list[Example]], Iterable[Any]],
+    least: int,
 ) -> list[Any]:
-    order = sorted(range(len(examples)), key=lambda index: network.pretrained.length(examples[index]))
+    """A batch has `size` short examples. Of longer ones it has as many tokens, but no fewer than `least`."""
+    lengths = list(map(network.pretrained.length, examples))
+    batches: list[list[int]] = []
+    for index in sorted(range(len(examples)), key=lengths.__getitem__):
+        if not batches or len(batches[-1]) >= max(least, size * SHORT_TEXT // max(lengths[index], SHORT_TEXT)):
+            batches.append([])
+        batches[-1].append(index)
     answers: dict[int, Any] = {}
-    for start in team.share(range(0, len(order), size)):
-        indices = order[start : start + size]
+    for indices in team.share(batches):
         with quick_products(network.device):
             answers.update(zip(indices, work([examples[index] for index in indices]), strict=True))
     answers = team.pooled(answers)
@@ -65,7 +76,7 @@ def outputs(
         return compute([batch])["rows"].to("cpu", copy=True).numpy()
 
     with torch.no_grad():
-        return list(map(torch.as_tensor, in_batches(network, examples, size, rows)))
+        return list(map(torch.as_tensor, in_batches(network, examples, size, rows, task.settings.batch_size)))
 
 
 class Features:

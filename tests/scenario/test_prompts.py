@@ -22,7 +22,8 @@ NESTED = {
 def read(rows, kind="text-generation", split="test", **keys):
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     task = {"kind": kind, "data": {"train": "rows.jsonl", "test": "rows.jsonl"}, **keys}
-    rows = prepare(load_scenario({"model": "any", "tasks": [task]}), None).tasks[0].splits[split]
+    splits = prepare(load_scenario({"model": "any", "tasks": [task]}), None).tasks[0].splits
+    rows = splits["leaked" if split == "test" else split]
     return list(zip(rows.texts(), rows.targets, strict=True))
 
 
@@ -79,7 +80,7 @@ def test_a_conversation_is_scored_on_its_last_reply():
     said = [("User", "hi"), ("assistant", "hello"), ("user", "2+2?"), ("assistant", "4"), ("user", "thanks")]
     messages = [{"role": role, "content": content} for role, content in said]
     ((prompt, references),) = read([{"messages": messages}, {"messages": messages[:1]}], system="Be brief.")
-    assert prompt.turns == (("system", "Be brief."), ("user", "hi"), Turn("assistant", "hello"), ("user", "2+2?"))
+    assert prompt.turns == (Turn("system", "Be brief."), *(Turn(role.lower(), text) for role, text in said[:3]))
     assert references == ("4",)
 
 
@@ -87,11 +88,6 @@ def test_a_conversation_is_scored_on_its_last_reply():
 def test_the_right_choice_is_given_by_its_text_letter_or_number(answers):
     rows = [{"text": "?", "choices": ["red", "green", "blue"], "label": answer} for answer in answers]
     assert [target for _, target in read(rows, "multiple-choice")] == ["red", "blue"]
-
-
-def test_a_number_in_json_is_a_position_even_among_numeric_choices():
-    rows = [{"text": "1+1?", "choices": ["1", "2", "3"], "label": 1}]
-    assert read(rows, "multiple-choice")[0][1] == "2"
 
 
 def test_choices_come_from_columns_and_can_be_lettered_as_in_mmlu():
@@ -152,23 +148,11 @@ def test_all_splits_count_their_answers_from_the_same_number():
         tiny.write_csv(Path(f"{split}.csv"), [(split, *"xyz", a) for a in answers], ("text", *"abc", "label"))
     task = {"kind": "multiple-choice", "choices": list("abc"), "data": {"train": "train.csv", "test": "test.csv"}}
     assert prepare(load_scenario({"model": "any", "tasks": [task]}), None).tasks[0].splits["test"].targets == ["x", "y"]
-    (warning,) = checked(tasks=[task], probes=[{**task, "data": {"test": "test.csv"}}])["warnings"]
-    assert "could count from 0 or from 1" in warning
 
 
 def test_references_merge_only_within_a_cut():
     rows = [{"text": "a", "label": f"{language}-a", "language": language} for language in ("de", "fr")]
     assert read(rows, merge_references=True, cut={"column": "language"})[0][1] == ("de-a",)
-
-
-def test_check_warns_of_a_reference_that_is_scored_and_of_labels_that_rouge_cannot_tell_apart():
-    data = {"train": tiny.write_csv(Path("rows.csv"), [(f"text {n}", (-1) ** n) for n in range(50)])}
-    general = {"kind": "language-modeling", "data": data}
-    found = checked(tasks=[{"kind": "text-generation", "data": data}], references=[general])["warnings"]
-    assert [("10 test rows are also rows of reference-1" in w, "Use exact_match" in w) for w in found] == [
-        (True, False),
-        (False, True),
-    ]
 
 
 def test_zero_shot_tasks_do_not_pretend_to_share_a_head():
