@@ -129,5 +129,5 @@ def _rows_left_out(results: Results) -> Iterator[str]:
     if leaked := [f"{own['leaked']:,} of {name}" for name, own in results.data.items() if own["leaked"]]:
         yield f"Test rows that are also training rows do not count: {listed(leaked)}."
     shares = {name: max(filter(None, own["cut"].values()), default=0) for name, own in results.data.items()}
-    if cut := [f"up to {100 * share:.3g}% of {name}" for name, share in shares.items() if share]:
-        yield f"Texts were cut at the token limit: {listed(cut)}."
+    if cut := [f"{100 * share:.3g}% of {name}" for name, share in shares.items() if share]:
+        yield f"Texts were cut at the token limit, up to {listed(cut)}."

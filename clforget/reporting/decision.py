@@ -14,7 +14,7 @@ from clforget.tracking.results import Results
 
 #: A cheaper strategy is pointed out if it takes at most this share of the time.
 MUCH_CHEAPER = 0.75
-#: A probe is lost if less than this share of the base model's score is left.
+#: A task or a probe is lost if less than this share of its score is left.
 LEAST_KEPT = 0.75
 
 
@@ -46,7 +46,9 @@ def decide(results: Results, comparison: Comparison) -> Decision:
     if not (finished := [own for own in ranked(comparison) if own.strategy not in comparison.failures]):
         return Decision(None, "Every strategy failed in some of its runs.")
     lost = {own.strategy: names for own in finished if (names := _lost(comparison, own, _golden(comparison)))}
-    passed_over = [f"{name} lost classes that the head came with, in {listed(own)}." for name, own in lost.items()]
+    passed_over = [
+        f"{name} cannot win: it lost the head's earlier classes in {listed(own)}." for name, own in lost.items()
+    ]
     if not (candidates := [own for own in finished if own.strategy not in lost]):
         return Decision(None, "No strategy kept the classes that the head came with.", passed_over)
     criteria = _criteria(results, comparison, candidates)
@@ -63,7 +65,7 @@ def decide(results: Results, comparison: Comparison) -> Decision:
             for place, (metric, top) in enumerate(zip(criteria, tops, strict=True))
         ]
         return Decision(None, "The scores cannot be averaged, and no strategy leads on all.", leaders + passed_over)
-    reasons = [*_results_of(results, best, criteria), *passed_over]
+    reasons = list(_results_of(results, best, criteria))
     if len(candidates) == 1:
         alone = len(comparison.standings | comparison.failures) == 1
         confidence = "It is the only strategy that ran." if alone else "It is the only strategy left to choose from."
@@ -75,9 +77,9 @@ def decide(results: Results, comparison: Comparison) -> Decision:
             else "Not every score has validation rows, so it was chosen on the test rows, which flatters it.",
             *more,
         ]
-    if harmed := _lost(comparison, best, probes_of(best.runs)):
-        confidence += f" But it lost much of the base model's score on {listed(harmed)}."
-    return Decision(best.strategy, confidence, reasons, candidates)
+    if harmed := _lost(comparison, best, list(comparison.scales)):
+        confidence += f" But it forgot much of {listed(harmed)}."
+    return Decision(best.strategy, confidence, reasons + passed_over, candidates)
 
 
 def pareto_front(points: dict[int, tuple[float, float]]) -> list[int]:
@@ -158,10 +160,15 @@ def _results_of(results: Results, best: Standing, criteria: Sequence[str]) -> It
         yield f"Against the base model, it changes {listed(changes)}."
 
 
-def _lost(comparison: Comparison, standing: Standing, probes: Sequence[str]) -> list[str]:
+def _lost(comparison: Comparison, standing: Standing, names: Sequence[str]) -> list[str]:
+    """A task's final score is set against its score when it was learnt, and a probe's against the base model's."""
     lost = []
-    for name in probes:
-        ends = [(run.scores[name][0], run.scores[name][-1]) for run in standing.runs if name in probes_of([run])]
+    for name in names:
+        ends = [
+            (series[run.order.index(name) + 1 if name in run.order else 0], series[-1])
+            for run in standing.runs
+            if (series := run.scores.get(name))
+        ]
         if known := [(base, final) for base, final in ends if base is not None and final is not None]:
             base, final = map(fmean, zip(*known, strict=True))
             less, more = (base, final) if comparison.scales[name].lower_is_better else (final, base)

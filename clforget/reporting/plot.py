@@ -56,7 +56,8 @@ def plot_retention(results: Results, path: Path) -> Path:
             axes.set_title(f"{order}: {heading}" if several_orders else heading, fontsize=11, y=1)
             _draw(axes, name, strategies, names, results)
         lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
-        figure.legend([lines[name] for name in names], labels, loc="lower center", ncols=across, frameon=False)
+        drawn = {label: lines[name] for name, label in zip(names, labels, strict=True) if name in lines}
+        figure.legend(drawn.values(), drawn, loc="lower center", ncols=across, frameon=False)
         title = f"{results.scenario}: scores after each task (shaded where the task is trained)"
         figure.suptitle(title, y=1 - 0.1 / height, fontsize=min(12, 125 * width / len(title)))
         with replacing(path) as temporary:
@@ -76,6 +77,8 @@ def _draw(
     percent = name is None or results.scales[metric] == UNIT_SCALE
     order = next(iter(strategies.values()))[0].order
     steps = np.arange(len(order) + 1)
+    # Runs that were resumed from several checkpoints can share an order's name, and differ in their tasks.
+    strategies = {text: same for text, own in strategies.items() if (same := [r for r in own if r.order == order])}
     for strategy, seeds in strategies.items():
         index = names.index(strategy)
         scores = series_of(seeds, name) * (100 if percent else 1)

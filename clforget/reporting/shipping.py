@@ -23,7 +23,7 @@ def shipping_of(results: Results, decision: Decision) -> Shipping:
     if not decision.candidates:
         return Shipping([], None)
     best, *others = decision.candidates
-    remarks = [f"It {_keeping(best)}."]
+    remarks = [f"{best.strategy} {_keeping(best)}."]
     if not (obstacle := _obstacle(results, best)):
         return Shipping([*remarks, "It can be exported:"], _command(results, best))
     remarks.append(f"It cannot be exported: {obstacle}.")

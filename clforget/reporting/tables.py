@@ -38,7 +38,7 @@ def results_tables(results: Results) -> Iterator[Table]:
         runs = [run for strategies in group.values() for seeds in strategies.values() for run in seeds]
         tasks = "each task alone" if results.independent else " → ".join(runs[0].order)
         failed = [failure for failure in results.failed if failure["order_name"] in group]
-        part = results if results.independent else replace(results, runs=runs, failed=failed)
+        part = results if results.independent else replace(results, runs=runs, failed=failed, planned_runs=0)
         compared = compare(part)
         yield _summary_table(f"{results.scenario}: {tasks}", part, compared)
         metrics = [metric for by_metric in runs[0].scores_by_metric.values() for metric in by_metric]

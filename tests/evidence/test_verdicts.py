@@ -180,12 +180,15 @@ def test_a_small_probe_does_not_widen_the_tasks_intervals():
     assert beside.estimates["score/probe"].low == pytest.approx(0.025**0.5)
 
 
-def test_a_winner_that_ruined_a_probe_is_said_to_have():
+def test_a_winner_that_ruined_a_probe_or_a_task_is_said_to_have():
     text = task("text", [0.0] * 20, "perplexity")
     results = results_of([FIRST], [text], {"naive": [[None, 90], [math.log(30), math.log(300)]]})
     decision = decide(results, clforget.compare(results))
-    assert "lost much of the base model's score on text" in decision.confidence
+    assert "forgot much of text" in decision.confidence
     assert "text's perplexity by +270.000" in " ".join(decision.reasons)
+    for values, is_said in [(POOR, True), (GOOD, False)]:
+        results = results_of([FIRST, SECOND], [], {"naive": values})
+        assert ("forgot much of first" in decide(results, clforget.compare(results)).confidence) == is_said
 
 
 def test_with_one_task_nothing_is_protected_or_measured():
