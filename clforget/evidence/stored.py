@@ -31,7 +31,8 @@ def read_evidence(results: Results, run: RunResult) -> Evidence:
     content = read_checked(results.folder / run.evidence, FORMAT)
     if "scales" not in content:
         return _from_format_1(content, results, run)
-    return Evidence(**content | {"scales": {name: Scale(**scale) for name, scale in content["scales"].items()}})
+    content["scales"] = {name: Scale(**scale) for name, scale in content["scales"].items()}
+    return Evidence(**content)
 
 
 def _from_format_1(content: dict[str, Any], results: Results, run: RunResult) -> Evidence:

@@ -94,9 +94,9 @@ def _unequal_runs(results: Results, comparison: Comparison) -> Iterator[str]:
     made = defaultdict(set)
     for run in results.runs:
         if run.strategy not in comparison.failures:
-            made[run.strategy].add((run.seed, run.order_name, *run.order))
-    orders = {tuple(order) for own in made.values() for _, *order in own}
-    seeds = sorted({seed for own in made.values() for seed, *_ in own})
+            made[run.strategy].add((run.seed, (run.order_name, *run.order)))
+    orders = {order for own in made.values() for _, order in own}
+    seeds = sorted({seed for own in made.values() for seed, _ in own})
     if len({name for name, *_ in orders}) < len(orders):
         yield "The runs did not learn the same tasks in the same order. Resume them all from the same point."
     elif lacking := [strategy for strategy, own in made.items() if len(own) < len(seeds) * len(orders)]:

@@ -51,7 +51,7 @@ def _obstacle(results: Results, standing: Standing) -> str | None:
 def _command(results: Results, standing: Standing) -> str:
     run, name = standing.runs[0], f"{safe_name(results.scenario, 40).lstrip('-')}-model"
     target = next(free for n in count(1) if not Path(free := name + f"-{n}" * (n > 1)).exists())
-    place = results.folder if getattr(results, "file", FILE) == FILE else results.folder / results.file
+    place = results.folder if results.file == FILE else results.folder / results.file
     words = ["clforget", "export", str(place), "-s", run.strategy, "--task", run.order[-1], "--to", target]
     words += [word for plugin in run.export_plugins for word in ("--plugin", plugin)]
     return shlex.join(words + ["--trust-remote-code"] * bool((results.source or {}).get("remote_code")))

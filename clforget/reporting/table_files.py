@@ -37,7 +37,7 @@ def write_csv(path: Path, results: Results, comparison: Comparison, standings: S
             row |= _numbers(standing)
         rows.append(row | {"failed_runs": failed_runs(results, strategy), "notes": notes})
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    lines = [columns, *([row.get(column) for column in columns] for row in rows)]
+    lines: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     csv.writer(text := io.StringIO()).writerows(map(_inert, line) for line in lines)
     return write_text(path, text.getvalue())
 

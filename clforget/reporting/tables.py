@@ -1,7 +1,7 @@
 """Tables for the terminal. Users' words go in through `_text`, so that they are never markup or escape sequences."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -90,16 +90,6 @@ def _differences_table(results: Results, comparison: Comparison) -> Table:
         cells = [(Units.of(results, n).interval(g, signed=True), g.verdict if g else "") for n, g in gaps.items()]
         failed = " (its runs that finished)" * (standing.strategy in comparison.failures)
         table.add_row(_text(standing.strategy + failed), *(cell for pair in cells for cell in pair))
-    return table
-
-
-def audit_table(title: str, rows: Iterable[Sequence[str]]) -> Table:
-    table = _table(title, "name", "role", "score")
-    for heading in ("base", "tuned", "change", "worse", "better", "may drop by"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    table.caption = "± is a 95% interval over the test examples; worse and better count examples"
-    for row in rows:
-        table.add_row(*map(_text, row))
     return table
 
 
