@@ -37,6 +37,8 @@ class Standing:
     state_bytes: int
     trainable_parameters: int
     runs: list[RunResult] = field(repr=False)
+    #: For each golden probe: the base model's accuracy and the final one, on the classes that the head came with.
+    earlier_classes: dict[str, list[float]] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,7 @@ def compare(results: Results | str | Path, *, baseline: str | None = None) -> Co
             metric: [row - theirs[metric][seed] for seed, row in seeds.items() if seed in theirs.get(metric, {})]
             for metric, seeds in values[strategy].items()
         }
+        earlier = [evidence[run.evidence].earlier_classes for run in own]
         validated = mean_of_all(run.metrics.get("validation_average") for run in own)
         standings[strategy] = Standing(
             strategy,
@@ -103,6 +106,7 @@ def compare(results: Results | str | Path, *, baseline: str | None = None) -> Co
             max(run.state_bytes for run in own),
             max(run.trainable_parameters for run in own),
             own,
+            {name: np.mean([kept[name] for kept in earlier if name in kept], 0).tolist() for name in earlier[0]},
         )
     one_head = list(dict.fromkeys(name for kept in evidence.values() for name in kept.one_head))
     return Comparison(baseline, orders, standings, dict(failures), scales, one_head)

@@ -1,7 +1,7 @@
 """With one head for all classes: the accuracy over all test rows of the classes seen so far."""
 
 from collections.abc import Mapping, Sequence
-from statistics import harmonic_mean
+from statistics import fmean, harmonic_mean
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +42,20 @@ class OneHead:
             return {}
         values, rows = zip(*points, strict=True)
         return {OVERALL: last, INCREMENTAL: Point(np.mean(values, 0), harmonic_mean(rows))}
+
+    def earlier_classes(self) -> dict[str, list[float]]:
+        """For each golden probe: the base model's accuracy and the final one, on its rows of classes that no task has.
+
+        A gain on the tasks' classes would otherwise hide their loss. A probe that has no others counts whole.
+        """
+        taught, found = {label for task in self.tasks for label in task.labels}, {}
+        for probe in self.probes:
+            first, *_, last = self._series[probe]
+            if first and last:
+                targets = dict(enumerate(example.target for example in probe.test))
+                rows = [row for row, target in targets.items() if target not in taught] or list(targets)
+                found[probe.name] = [fmean(own["label"][row] == targets[row] for row in rows) for own in (first, last)]
+        return found
 
     def _point(self, position: int) -> Point | None:
         learnt = [task for task in self.tasks if task in self._order[:position]]

@@ -23,6 +23,8 @@ class Evidence:
     scales: dict[str, Scale]
     #: The tasks and golden probes that count towards the overall accuracy.
     one_head: list[str]
+    #: For each golden probe: the base model's accuracy and the final one, on the classes that the head came with.
+    earlier_classes: dict[str, list[float]]
     #: For each task and probe, the examples that got worse.
     changes: list[dict[str, Any]]
 
@@ -53,4 +55,5 @@ def _from_format_1(content: dict[str, Any], results: Results, run: RunResult) ->
         for name, metric in results.score_metrics.items()
     }
     replicates = content["replicates"]
-    return Evidence(replicates, {metric: rows_behind(metric) for metric in replicates}, scales, [], content["changes"])
+    examples: dict[str, float] = {metric: rows_behind(metric) for metric in replicates}
+    return Evidence(replicates, examples, scales, [], {}, content["changes"])

@@ -48,7 +48,8 @@ def evidence_of(result: RunResult, sequence: TaskSequence, series: Series) -> di
         replicates[name], examples[name] = point.values.tolist(), point.rows
     scales = {task.name: Scale.of(task, task.test) for task in series}
     on_head = [task.name for task in [*head.tasks, *head.probes]]
-    return asdict(Evidence(replicates, examples, scales, on_head, list(_changes(sequence, series))))
+    lost = list(_changes(sequence, series))
+    return asdict(Evidence(replicates, examples, scales, on_head, head.earlier_classes(), lost))
 
 
 def _rows_behind(metric: str, sequence: TaskSequence, result: RunResult, keys: Mapping[Task, RowKeys]) -> float:

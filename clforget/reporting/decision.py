@@ -45,7 +45,7 @@ def decide(results: Results, comparison: Comparison) -> Decision:
         return Decision(None, "The evidence is partial.")
     if not (finished := [own for own in ranked(comparison) if own.strategy not in comparison.failures]):
         return Decision(None, "Every strategy failed in some of its runs.")
-    lost = {own.strategy: names for own in finished if (names := _lost(comparison, own, _golden(comparison)))}
+    lost = {own.strategy: names for own in finished if (names := _lost_classes(own))}
     passed_over = [
         f"{name} cannot win: it lost the head's earlier classes in {listed(own)}." for name, own in lost.items()
     ]
@@ -77,7 +77,7 @@ def decide(results: Results, comparison: Comparison) -> Decision:
             else "Not every score has validation rows, so it was chosen on the test rows, which flatters it.",
             *more,
         ]
-    if harmed := _lost(comparison, best, list(comparison.scales)):
+    if harmed := _forgotten(comparison, best):
         confidence += f" But it forgot much of {listed(harmed)}."
     return Decision(best.strategy, confidence, reasons + passed_over, candidates)
 
@@ -160,10 +160,14 @@ def _results_of(results: Results, best: Standing, criteria: Sequence[str]) -> It
         yield f"Against the base model, it changes {listed(changes)}."
 
 
-def _lost(comparison: Comparison, standing: Standing, names: Sequence[str]) -> list[str]:
+def _lost_classes(standing: Standing) -> list[str]:
+    return [name for name, (base, final) in standing.earlier_classes.items() if final < LEAST_KEPT * base]
+
+
+def _forgotten(comparison: Comparison, standing: Standing) -> list[str]:
     """A task's final score is set against its score when it was learnt, and a probe's against the base model's."""
     lost = []
-    for name in names:
+    for name in comparison.scales:
         ends = [
             (series[run.order.index(name) + 1 if name in run.order else 0], series[-1])
             for run in standing.runs

@@ -33,10 +33,10 @@ def task(name, targets, metric="accuracy", head=None):
 
 
 def predictions(task, value):
-    """`value` is how many rows are right, or every row's error, or the log of the perplexity."""
+    """`value` is how many rows are right, or every row's error, or the log of the perplexity, or the predictions."""
     targets, form = [example.target for example in task.test], task.metrics[0].form
-    if value is None:
-        return None
+    if value is None or isinstance(value, dict):
+        return value
     if form == "label":
         return {form: targets[:value] + ["wrong"] * (len(targets) - value)}
     return {form: [t + value if form == "number" else {"nll": value, "tokens": 1} for t in targets]}

@@ -87,7 +87,7 @@ def test_an_order_that_only_some_strategies_finished_is_left_out(results):
 def test_a_strategy_is_not_distinguishable_from_itself(results):
     twins = [replace(run, strategy=text) for text in ("naive", "frozen") for run in results.select("frozen")]
     twins = replace(results, runs=twins)
-    assert decide(twins, compare(twins)).confidence == "Not sure: it is not distinguishable from frozen."
+    assert decide(twins, compare(twins)).confidence.startswith("Not sure: it is not distinguishable from frozen.")
 
 
 @pytest.mark.parametrize("favoured", STRATEGIES)

@@ -130,6 +130,13 @@ def test_the_classes_that_the_head_came_with_count_and_must_be_kept():
     assert winner(results_of([new], [golden], {"x": [[None, 361], [20, 16]], "y": [[None, 360], [20, 20]]})) == "y"
 
 
+def test_a_gain_on_new_classes_does_not_hide_the_loss_of_the_old():
+    new, golden = task("new", ["c"] * 20, head="shared"), task("golden", ["c"] * 10 + ["a"] * 10, head="shared")
+    for answers, expected in [(["c"] * 20, None), (["c"] * 10 + ["a"] * 10, "naive")]:
+        values = [[None, 20], [{"label": ["a"] * 20}, {"label": answers}]]
+        assert winner(results_of([new], [golden], {"naive": values})) == expected
+
+
 def test_a_golden_probes_rows_wait_for_a_class_that_a_later_task_brings():
     tasks = [task("early", ["b"] * 10, head="shared"), task("late", ["c"] * 10, head="shared")]
     golden = task("golden", ["a"] * 10 + ["c"] * 10, head="shared")
@@ -211,6 +218,13 @@ def test_the_printed_export_command_works(scenario, cli):
     assert command[-1] + "-2" in shown(results).page
     shutil.rmtree(results.folder / "checkpoints")
     assert "clforget export" not in shown(results).page
+
+
+def test_a_real_run_reports_what_was_in_effect(scenario):
+    scenario |= {"tasks": scenario["tasks"][:1], "probes": [], "examples": "none"}
+    seen = shown(clforget.run(scenario, strategies="ewc+train(lr=0.0625, max_length=4)"))
+    assert "backbone: 0.0625" in seen.page and "100% of test" in seen.page and "only counted" in seen.page
+    assert "Nothing was protected by ewc" in seen.terminal and "Forgetting was not measured" in seen.terminal
 
 
 def test_the_page_shows_the_settings_and_the_data():
