@@ -223,7 +223,7 @@ def test_the_printed_export_command_works(scenario, cli):
 def test_a_real_run_reports_what_was_in_effect(scenario):
     scenario |= {"tasks": scenario["tasks"][:1], "probes": [], "examples": "none"}
     seen = shown(clforget.run(scenario, strategies="ewc+train(lr=0.0625, max_length=4)"))
-    assert "backbone: 0.0625" in seen.page and "100% of test" in seen.page and "only counted" in seen.page
+    assert [part for part in ("backbone: 0.0625", "100% of test", "only counted") if part not in seen.page] == []
     assert "Nothing was protected by ewc" in seen.terminal and "Forgetting was not measured" in seen.terminal
 
 
