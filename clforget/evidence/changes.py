@@ -55,7 +55,7 @@ def _qualities(task: Task, predictions: Predictions) -> np.ndarray:
         return np.array([-abs(target - answer) for target, answer in pairs])
     if form == "likelihood":
         return np.array([-answer["nll"] / max(1, answer["tokens"]) for _, answer in pairs])
-    # An exact match counts too, since ROUGE cannot tell -1 from 1.
+    # An exact match counts too, since ROUGE ignores letter case and punctuation.
     return np.array([text_scores.rouge([t], [a], "L") + text_scores.exact_match([t], [a]) for t, a in pairs])
 
 
