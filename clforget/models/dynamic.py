@@ -10,15 +10,15 @@ from clforget.errors import UserError
 class Output(nn.Linear):
     """Stands in for a dynamic classifier, which its model calls with task labels too."""
 
-    def forward(self, features: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return super().forward(features.reshape(-1, self.in_features))
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return super().forward(input.reshape(-1, self.in_features))
 
 
 class Features(nn.Module):
     """Stands in for an `Output` that was taken off."""
 
-    def forward(self, features: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return features.unsqueeze(0) if features.ndim == 1 else features  # some models squeeze a batch of one
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return input.unsqueeze(0) if input.ndim == 1 else input  # some models squeeze a batch of one
 
 
 def is_avalanches(module: nn.Module, name: str) -> bool:

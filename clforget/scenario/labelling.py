@@ -87,16 +87,24 @@ def check_labels(splits: Splits) -> None:
     stopped = {label for label in labels if label.endswith(".")}
     _check_spelt_alike(stopped, labels - stopped)
     config = next(iter(splits.values())).config
-    tags = {label: [tag.strip(" []'\"") for tag in BETWEEN_TAGS.split(label)] for label in sorted(labels)}
-    # In a path such as hardware|printer, each name keeps its place. A tag comes first in one row and later in another.
-    firsts = {first for first, *_ in tags.values()} - {""}
-    several = next((label for label, (_, *later) in tags.items() if firsts.intersection(later)), None)
+    several = _with_several_tags(labels)
     if several and not any(map(BETWEEN_TAGS.search, config.labels)):
         raise UserError(
             f"{config.target} holds several tags, as in {several!r}, and a classification takes one label a row. "
             "Use kind: text-generation, or a task for each tag. If each combination is a class, say so by listing "
             f"one of them in labels: {{{several!r}: {several!r}}}."
         )
+
+
+def _with_several_tags(labels: Iterable[str]) -> str | None:
+    """A tag comes first in one label and later in another. In a path, such as pc|mouse, each keeps its place."""
+    tags = {label: [tag.strip(" []'\"") for tag in BETWEEN_TAGS.split(label)] for label in sorted(labels)}
+    firsts, uses = {own[0] for own in tags.values()} - {""}, Counter(tag for own in tags.values() for tag in set(own))
+    for label, own in tags.items():
+        is_phrase = re.search(r"\w, ", label) and min(uses[tag] for tag in own) == 1  # as in "grouse, partridge"
+        if firsts.intersection(own[1:]) and not is_phrase:
+            return label
+    return None
 
 
 def _check_spelt_alike(labels: Iterable[str], others: Collection[str]) -> None:
