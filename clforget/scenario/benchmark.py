@@ -90,7 +90,7 @@ def build_benchmarks(prepared: Prepared) -> dict[str, Any]:
                         generate=task.config.generate,
                         class_prompts=task.class_prompts,
                         ids=rows.ids,
-                        prompt=blank_prompt(task.config) if task.config.task_kind.prompted else None,
+                        prompt=blank_prompt(task.config, rows.table) if task.config.task_kind.prompted else None,
                         inputs_fingerprint=fingerprint,
                         training_inputs=task.training_inputs if split == "train" else (),
                         test_inputs=task.test_inputs if split == "test" else {},

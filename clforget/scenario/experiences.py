@@ -181,7 +181,10 @@ class BenchmarkReader:
             inputs = self._model.encode(task, _Inputs(dataset), targets) if targets else []
             content = about.inputs_fingerprint or digest_each(map(_hashable, inputs))
         ids = about.ids or [f"{split}:{index}" for index in range(len(targets))]
-        return inputs, targets, ids, digest(content, targets, task.class_prompts)
+        fingerprint = digest(content, targets, task.class_prompts)
+        if "text" in about.kind.forms:  # an output is scored against the answers as this model would write them
+            targets = [encoded.references for encoded in inputs]
+        return inputs, targets, ids, fingerprint
 
 
 def _hashable(encoded: Any) -> bytes | torch.Tensor:

@@ -62,6 +62,8 @@ def without_leaks(prepared: Prepared, trained_on: Collection[str], *, tuning: bo
 
 
 def _hashes(tasks: Iterable[TaskData], split: str) -> set[str]:
+    if split == "train":
+        return {key for task in tasks for key in task.training_inputs}
     return {key for task in tasks for identity in task.identities.get(split, ()) for key in identity}
 
 

@@ -65,7 +65,8 @@ class TaskData:
     @cached_property
     def training_inputs(self) -> list[str]:
         """The hashes that a later `prepare` takes as `trained_on`."""
-        return sorted({key for identity in self.identities.get("train", ()) for key in identity})
+        trained = [*self.identities["train"], *self.splits["train"].earlier_replies()] if "train" in self.splits else []
+        return sorted({key for identity in trained for key in identity})
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A split's usable rows: the part of a table that one task reads."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +11,14 @@ from clforget.errors import UserError, within
 from clforget.hashing import digest
 from clforget.scenario import identity
 from clforget.scenario.cells import as_text, check_cells, is_total, names_in, numbers_in
+from clforget.scenario.layouts import layout_of
 from clforget.scenario.prompts import read_prompts
 from clforget.scenario.sampling import proportional_sample, stratified_ranking
 from clforget.scenario.table import Table
 from clforget.scenario.task_config import TaskConfig
 from clforget.scenario.transforms import parse_transform
-from clforget.tasks.labels import label_key
-from clforget.tasks.prompt import Prompt
+from clforget.tasks.labels import fold, label_key
+from clforget.tasks.prompt import ASSISTANT, Prompt, trimmed
 
 Text = str | tuple[str, ...] | Prompt
 
@@ -119,6 +120,11 @@ class Rows:
             identity.of_text(self._parts(text), row.target) for text, row in zip(self.texts(), self.rows, strict=True)
         ]
 
+    def earlier_replies(self) -> list[identity.Identity]:
+        """A conversation also trains on its earlier replies, each after the turns before it."""
+        rows = self.rows if self.config.task_kind.per_token else []
+        return [reply for row in rows for reply in _earlier_replies(row.prompt)]
+
     def _parts(self, text: Text) -> Sequence[str]:
         if not isinstance(text, Prompt):
             return [text] if isinstance(text, str) else text
@@ -181,12 +187,17 @@ class Rows:
 def _columns(table: Table, config: TaskConfig) -> tuple[Sequence[Prompt | None], list[bool], Sequence[Any]]:
     """Each row's prompt, whether it has an input, and its target."""
     kind, count = config.task_kind, len(table.places)
+    if kind.prompted:
+        layout = layout_of(table, config)
+        if layout.target and not layout.conversation:
+            _check_target_hidden(layout.inputs, layout.target, config)
+        prompts, answers = read_prompts(table, config)
+        return prompts, [prompt is not None for prompt in prompts], answers
+    if config.has_target:
+        _check_target_hidden(config.input_columns, config.target, config)
     for column in [*config.input_columns, config.target] if kind.modality == "text" else ():
         if table.has(column):
             check_cells(table, column)
-    if kind.prompted:
-        prompts, answers = read_prompts(table, config)
-        return prompts, [prompt is not None for prompt in prompts], answers
     inputs = [table.columns[table.find(column)] for column in config.input_columns]
     read_targets = names_in if kind.has_labels else numbers_in
     targets: Sequence[Any] = read_targets(table, config.target) if config.has_target else [""] * count
@@ -195,3 +206,17 @@ def _columns(table: Table, config: TaskConfig) -> tuple[Sequence[Prompt | None],
         with within(f"column {' or '.join(config.input_columns)}"):
             filled = [any(map(as_text, cells)) for cells in zip(*inputs, strict=True)]
     return [None] * count, filled, targets
+
+
+def _check_target_hidden(inputs: Sequence[str], target: str, config: TaskConfig) -> None:
+    """A column that is one of several choices does not say that it is the right one."""
+    shown = {*map(fold, inputs)} - {*map(fold, config.choices or ())}
+    if any(f"{column}.".startswith(f"{fold(target)}.") for column in shown):
+        key = "prompt" if config.prompt and config.task_kind.prompted else "input"
+        raise UserError(f"{key} holds the target, {target}, so the model would read the answer. Take it out.")
+
+
+def _earlier_replies(prompt: Prompt | None) -> Iterator[identity.Identity]:
+    for number, turn in enumerate(prompt.turns if prompt else ()):
+        if prompt and number and turn.role == ASSISTANT and turn.learnt:
+            yield identity.of_text([str(replace(prompt, turns=prompt.turns[:number]))], trimmed(turn.text))

@@ -20,7 +20,6 @@ from clforget.scenario.fields import Template
 from clforget.scenario.section import Name, Names, Section, Train, listed, one_of, registered, registry_of
 from clforget.scenario.transforms import parse_transform
 from clforget.tasks.kind import TaskKind
-from clforget.tasks.labels import fold
 from clforget.tasks.metrics import Metric
 from clforget.tasks.settings import Decoding
 from clforget.validation import checked_options
@@ -185,10 +184,6 @@ class TaskConfig(Section):
             raise UserError(f"prompt takes the place of input, and leaves out {min(unused)}. Add it, or remove input.")
         if not kind.prompted and len(self.input_columns) > (2 if kind.modality == "text" and self.has_target else 1):
             raise UserError("input takes one column, or two for a pair of texts to classify.")
-        shown = {*map(fold, self.input_columns)} - {*map(fold, self.choices or ())}
-        if self.has_target and any(f"{column}.".startswith(f"{fold(self.target)}.") for column in shown):
-            key = "prompt" if self.prompt and kind.prompted else "input"
-            raise UserError(f"{key} holds the target, {self.target}, so the model would read the answer. Take it out.")
         if self.labels and ("number" in kind.forms or not self.has_target):
             raise UserError(f"{self.kind} has no labels to rename. Remove labels.")
         if kind.modality != "image" and (self.transform or (self.cut and self.cut.transforms)):

@@ -113,6 +113,12 @@ def test_rare_labels_and_those_that_the_task_accounts_for_are_taken(train, test,
     assert all(len(task.splits["test"]) > 1 for task in prepared(entry("a", train, test, **keys)).tasks)
 
 
+def test_a_prompt_may_not_hold_the_target_that_a_known_layout_implies():
+    rows = tiny.write_csv(Path("alpaca.csv"), [("Add 1 and 1", "2"), ("Add 1 and 2", "3")], ("instruction", "output"))
+    with pytest.raises(UserError, match="prompt holds the target, output"):
+        prepared({"kind": "text-generation", "data": {"train": rows}, "prompt": "{instruction}\n{output}"})
+
+
 def test_a_shared_head_may_have_a_test_label_from_another_task_or_the_base_model(tmp_path):
     tasks = [entry("a", "ab", "cccxxx"), entry("b", "cd", "cd")]
     model = {"id": tiny.save_text_model(tmp_path / "model", labels=["x", "y"])}

@@ -1,5 +1,6 @@
 """No training row counts as a test row."""
 
+import json
 import random
 from pathlib import Path
 
@@ -106,6 +107,19 @@ def test_another_prompt_or_other_choices_make_another_input():
     test = [("Larger?", "ox", "bee", "ox"), ("Larger?", "ox", "ant", "ox")]
     (task,) = prepared(entry("c", header, keys, train=[("Larger?", "ant", "ox", "ox")], test=test)).tasks
     assert [prompt.choices for prompt in task.splits["test"].texts()] == [("ox", "bee")]
+
+
+def test_an_earlier_exchange_of_a_training_conversation_leaks():
+    data = {}
+    for split, conversations in {"train": ["hi hello bye bye"], "test": ["hi hello", "hi hello why because"]}.items():
+        roles = ["user", "assistant"] * 2
+        rows = [
+            [{"role": r, "content": c} for r, c in zip(roles, said.split(), strict=False)] for said in conversations
+        ]
+        data[split] = Path(f"{split}.jsonl")
+        data[split].write_text("\n".join(json.dumps({"messages": row}) for row in rows))
+    (task,) = prepared({"kind": "text-generation", "data": data}).tasks
+    assert (task.splits["leaked"].targets, task.splits["test"].targets) == ([("hello",)], [("because",)])
 
 
 def test_a_copy_of_an_image_leaks_under_the_same_transform_only():
