@@ -20,7 +20,7 @@ def outputs_on_text(model: Any) -> Tensor:
     if model.config.is_encoder_decoder:
         inputs["input_ids"][0, -1] = model.config.eos_token_id  # where its classifier reads
         inputs["decoder_input_ids"] = inputs["input_ids"]
-    return model(**inputs)[0]
+    return model(**inputs, use_cache=False)[0]
 
 
 def mark_uncalled(model: Any) -> None:
