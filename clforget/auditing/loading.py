@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from clforget.errors import UserError
+from clforget.models.accounting import listed
 from clforget.models.fetching import loading
 from clforget.models.pretrained import Pretrained
 from clforget.models.saved import READER_FILES, Adapter, Location, adapter_at, based_on, location_for
@@ -21,7 +23,12 @@ def load_tuned(name: str, base: Pretrained, source: dict[str, Any]) -> Pretraine
             has_tokenizer = location_for("AutoTokenizer", name, None).file(*READER_FILES["AutoTokenizer"])
             dtype = "float32" if adapter_at(name) else source["dtype"]  # bf16 would round a merged update away
         tokenizer = None if has_tokenizer else base.tokenizer
-        return load_source(source | {"id": name, "revision": None, "dtype": dtype}, tokenizer)
+        tuned = load_source(source | {"id": name, "revision": None, "dtype": dtype}, tokenizer)
+    # Only a model that was saved for another task may have dropped the head, and be given the base model's.
+    model: Any = tuned.backbone
+    if tuned.missing and not base.missing and type(model).__name__ in (model.config.architectures or []):
+        raise UserError(f"{name} came without {listed(tuned.missing)}. Save the whole model with save_pretrained.")
+    return tuned
 
 
 @contextmanager

@@ -8,22 +8,19 @@ from torch import Tensor, nn
 
 from clforget.models import packing
 from clforget.models.causal_text import CausalText
-from clforget.models.families import PACKED_CAUSAL_FAMILIES, TEXT_FAMILIES
+from clforget.models.families import PACKED_CAUSAL_FAMILIES
 from clforget.models.fetching import from_pretrained, loading
 from clforget.models.head import Head
-from clforget.models.stock import fresh_linear, head_of, load_stock
+from clforget.models.passages import Encoded
+from clforget.models.stock import fresh_linear, head_of, in_vocabulary, load_stock
 from clforget.models.tokens import compute_dtype, load_tokenizer
 from clforget.models.trial import mark_uncalled
-
-#: For a model that names no limit of its own.
-MOST_TOKENS = 2**20
-#: What configurations call that limit.
-LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+from clforget.tasks.task import Task
 
 
 class CausalModel(CausalText):
     def __init__(self, stock: Any, tokenizer: Any, missing: Sequence[str], classifier: Any = None) -> None:
-        config = stock.config.get_text_config()
+        config = stock.config
         super().__init__(stock, tokenizer)
         self._trunk_path = _text_tower(stock)
         self.head_paths = _outside(stock, self._trunk_path)
@@ -31,10 +28,9 @@ class CausalModel(CausalText):
         self.missing = list(missing)
         if classifier is not None:
             self.own_head = head_of(classifier.config, nn.Identity(), classifier.score.float())
-        self._most_tokens = _most_tokens(config)
         # Our own mask would replace that of a sliding window, which a short trial cannot show.
         windowed = getattr(config, "sliding_window", None)
-        self.packs = stock.config.model_type in PACKED_CAUSAL_FAMILIES and not windowed and self._packing_is_exact()
+        self.packs = config.model_type in PACKED_CAUSAL_FAMILIES and not windowed and self._packing_is_exact()
 
     @classmethod
     def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
@@ -46,6 +42,9 @@ class CausalModel(CausalText):
                 classifier, _ = load_stock(auto_class, model_id, config, revision, dtype)
             stock, missing = load_stock(transformers.AutoModelForCausalLM, model_id, config, revision, dtype)
             return cls(stock, tokenizer or load_tokenizer(model_id, revision), missing, classifier)
+
+    def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Encoded]:
+        return in_vocabulary(self, super().encode(task, inputs, targets))
 
     def new_head(self) -> Head:
         return Head(nn.Identity())
@@ -81,10 +80,3 @@ def _outside(stock: Any, path: str) -> tuple[str, ...]:
         for name, _ in stock.get_submodule(".".join(steps[:depth])).named_children()
         if name != step
     )
-
-
-def _most_tokens(config: Any) -> int:
-    limits = (getattr(config, name, None) or 0 for name in LIMITS)
-    family = TEXT_FAMILIES.get(config.model_type)
-    first_position = config.pad_token_id + 1 if family and family.positions_follow_padding else 0
-    return next((limit - first_position for limit in limits if limit > 0), MOST_TOKENS)

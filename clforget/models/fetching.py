@@ -43,18 +43,28 @@ def recorded(model_id: str, folder: Path | None) -> Iterator[None]:
 
 def from_pretrained(auto_class: Any, model_id: str, revision: str | None = None, **options: Any) -> Any:
     """What a PEFT adapter has no file for comes from its base model."""
-    reader, copy, location = auto_class.__name__, _recorded.get().get(model_id), Location(model_id, revision)
-    if copy and (copy / reader).is_dir():
-        location = Location(str(copy / reader))
-    elif reader in READER_FILES:
-        location = location_for(reader, model_id, revision)
+    location = _located(auto_class.__name__, model_id, revision)
     # Left unsaid, transformers would ask on the terminal whether to run a model's code.
     loaded = auto_class.from_pretrained(
         location.id, revision=location.revision, trust_remote_code=_trusted.get(), **options
     )
-    if reader == "AutoConfig" and (adapter := adapter_at(model_id, revision)):
+    if auto_class is transformers.AutoConfig and (adapter := adapter_at(model_id, revision)):
         return adapted_config(adapter, loaded)
     return loaded
+
+
+def generation_config(model_id: str, revision: str | None) -> Any:
+    """None if the model came without one."""
+    location = _located("GenerationConfig", model_id, revision)
+    if location.file(*READER_FILES["GenerationConfig"]) is None:
+        return None
+    return transformers.GenerationConfig.from_pretrained(location.id, revision=location.revision)
+
+
+def _located(reader: str, model_id: str, revision: str | None) -> Location:
+    if (copy := _recorded.get().get(model_id)) and (copy / reader).is_dir():
+        return Location(str(copy / reader))
+    return location_for(reader, model_id, revision) if reader in READER_FILES else Location(model_id, revision)
 
 
 def from_weights(auto_class: Any, weights: Mapping[str, torch.Tensor], config: Any, **options: Any) -> Any:

@@ -11,6 +11,7 @@ from clforget.errors import UserError
 from clforget.hashing import digest
 from clforget.models.families import OTHER_FAMILIES, Family
 from clforget.models.head import VALUE, Head
+from clforget.models.passages import Encoded
 from clforget.models.pretrained import Pretrained
 from clforget.models.saved import Location
 from clforget.models.weights import SAVED_SETTINGS, load_weights
@@ -65,6 +66,19 @@ def fingerprint_of(stock: Any) -> str:
     saved = getattr(stock, SAVED_SETTINGS, None) or stock.config.to_dict()
     settings = {key: value for key, value in saved.items() if key not in incidental}
     return f"{digest(*stock.state_dict().values())}-{digest(settings)}"
+
+
+def in_vocabulary(model: Any, encoded: list[Encoded]) -> list[Encoded]:
+    """`encoded`, unless it has a token that was added to the tokenizer and not to the model."""
+    rows = len(model.backbone.get_input_embeddings().weight)
+    if len(model.tokenizer) > rows:
+        parts = (part for example in encoded for passage in example.passages for part in (passage.ids, passage.targets))
+        if (last := int(max((part.max(initial=0) for part in parts), default=0))) >= rows:
+            raise UserError(
+                f"the tokenizer gives {model.tokenizer.convert_ids_to_tokens(last)!r}, for which {model.name} has no "
+                "embedding. Save the model after resize_token_embeddings(len(tokenizer))."
+            )
+    return encoded
 
 
 def head_of(config: Any, body: nn.Module, output: nn.Module) -> Head:

@@ -12,8 +12,9 @@ from clforget.hashing import digest
 from clforget.models import packing
 from clforget.models.families import TEXT_FAMILIES
 from clforget.models.fetching import from_pretrained, loading
+from clforget.models.limits import positions
 from clforget.models.passages import Encoded, Passage, tokens
-from clforget.models.stock import StockModel, family_of, load_stock
+from clforget.models.stock import StockModel, family_of, in_vocabulary, load_stock
 from clforget.models.tokens import TokenModel, compute_dtype, load_tokenizer, outside_base_model
 from clforget.tasks.task import Task
 
@@ -32,7 +33,7 @@ class TextModel(StockModel, TokenModel):
         self.tokenizer = tokenizer
         self._padding_id = config.pad_token_id or 0
         self._first_position = self._padding_id + 1 if family.positions_follow_padding else 0
-        self._most_tokens = config.max_position_embeddings - self._first_position
+        self._most_tokens = positions(config)
         self._has_token_types = getattr(config, "type_vocab_size", 0) > 0
         self.replayable = getattr(config, "position_buckets", 0) <= 0  # DeBERTa makes their bounds on the host
         self.packs = family.packs and self._packing_is_exact()
@@ -57,11 +58,12 @@ class TextModel(StockModel, TokenModel):
             raise UserError(f"{self.name} is an encoder, and cannot run {task.kind.name}. GPT-2, Llama and T5 can.")
         if not task.is_reference:  # of which a strategy may need the inputs alone
             self.check_answers(task)
-        passages, masks = [], task.kind.per_token and self.head_paths
+        encoded, masks = [], task.kind.per_token and self.head_paths
         for row in self._tokenized(inputs, task, return_special_tokens_mask=True):
             passage = Passage(tokens(row["input_ids"]), types=tokens(row.get("token_type_ids", 0)))
-            passages.append(self._masked(passage, row["special_tokens_mask"]) if masks else passage)
-        return [Encoded((passage,)) for passage in passages]
+            passage = self._masked(passage, row["special_tokens_mask"]) if masks else passage
+            encoded.append(Encoded((passage,), cut=row["cut"]))
+        return in_vocabulary(self, encoded)
 
     def check_answers(self, task: Task) -> None:
         if task.kind.per_token and not self.head_paths:

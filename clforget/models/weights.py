@@ -11,7 +11,7 @@ from torch import Tensor
 from clforget.models.accounting import account_for, check_head
 from clforget.models.adapter_classes import trained_class
 from clforget.models.adapter_merging import merge_adapter
-from clforget.models.fetching import from_pretrained, from_weights
+from clforget.models.fetching import from_pretrained, from_weights, generation_config
 from clforget.models.saved import Adapter, Location, adapter_at
 
 #: What torch.compile, DistributedDataParallel, FSDP and PEFT put into the names of a model's weights.
@@ -34,13 +34,13 @@ def load_weights(auto_class: Any, location: Location, config: Any, dtype: torch.
     """The model, and the weights of its head that were missing."""
     if adapter := adapter_at(*location):
         merged, weights = _merged(adapter, config)
-        stock, report = _from_weights(auto_class, weights, merged.config, dtype)
+        stock, report = from_weights(auto_class, weights, **_options(merged.config, dtype))
         config = merged.config
-        if stock.can_generate() and merged.can_generate():
-            stock.generation_config = merged.generation_config
     else:
         stock, report = _whole(auto_class, location, config, dtype)
     stock.name_or_path = stock.config.name_or_path = location.id
+    if stock.can_generate():
+        stock.generation_config = generation_config(*location) or stock.generation_config
     missing = account_for(location.id, stock, config, report)
     check_head(location.id, stock, config, missing)
     setattr(stock, SAVED_SETTINGS, stock.config.to_dict())
@@ -52,7 +52,7 @@ def _merged(adapter: Adapter, config: Any) -> tuple[Any, dict[str, Tensor]]:
     """The model with the adapter in it, and those of its weights that either of the two had."""
     auto_class, base = trained_class(adapter, config), adapter.base
     if base == adapter.location:  # from which transformers would load the adapter too
-        model, report = _from_weights(auto_class, base.weights(), config, torch.float32)
+        model, report = from_weights(auto_class, base.weights(), **_options(config, torch.float32))
     else:
         model, report = _whole(auto_class, base, config, torch.float32)
     as_saved = copy.copy(config)
@@ -68,15 +68,10 @@ def _whole(auto_class: Any, location: Location, config: Any, dtype: torch.dtype)
     stock, report = from_pretrained(auto_class, *location, **_options(config, dtype))
     if not any(map(WRAPPERS.search, report["unexpected_keys"])):
         return stock, report
-    generation = {"generation_config": stock.generation_config} if stock.can_generate() else {}
     del stock
     # Not by transformers' key_mapping, which save_pretrained would undo in an export.
     weights = {WRAPPERS.sub("", name): weight for name, weight in location.weights().items()}
-    return _from_weights(auto_class, weights, config, dtype, **generation)
-
-
-def _from_weights(auto_class: Any, weights: dict[str, Tensor], config: Any, dtype: torch.dtype, **options: Any) -> Any:
-    return from_weights(auto_class, weights, **options, **_options(config, dtype))
+    return from_weights(auto_class, weights, **_options(config, dtype))
 
 
 def _options(config: Any, dtype: torch.dtype) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 
+import peft
 import pytest
 import tiny
 import torch
@@ -124,3 +125,15 @@ def test_a_target_that_is_never_called_is_refused(tmp_path, family, target):
     model = CausalModel.load(save_model(tmp_path, family))
     with pytest.raises(UserError, match=f"does not call {target} as a layer"):
         find_targets(model.backbone, [target], model.head_paths)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "llama4", "mixtral"])
+def test_an_adapter_on_a_wrapper_or_on_experts_gives_pefts_outputs(tmp_path, family):
+    auto_class = transformers.AutoModelForImageTextToText if family in TOWERS else transformers.AutoModelForCausalLM
+    model = auto_class.from_pretrained(save_model(tmp_path / "base", family))
+    experts = {"target_parameters": ["experts.down_proj"]} if family == "mixtral" else {}
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], init_lora_weights=False, **experts)
+    tuned, ids = peft.get_peft_model(model, config).eval(), torch.arange(5, 15)[None]
+    tuned.save_pretrained("adapter")
+    found = CausalModel.load("adapter").backbone(input_ids=ids).logits
+    torch.testing.assert_close(found, tuned(input_ids=ids).logits, atol=1e-4, rtol=1e-4)

@@ -212,3 +212,10 @@ def test_a_run_from_an_adapter_starts_there_resumes_and_exports(tied):
     assert longer.checkpoints[0] == run.checkpoints[0]
     exported = clforget.export("out", to="exported")
     assert longer.scores["prose"][-1] == pytest.approx(perplexity(causal(exported), exported), rel=1e-4)
+
+
+def test_an_adapter_that_diverged_loads_as_it_is(tied):
+    tuned = tune(causal(tied), peft.LoraConfig())
+    next(weight for weight in tuned.parameters() if weight.requires_grad).data.fill_(math.nan)
+    tuned.save_pretrained("adapter")
+    assert load().backbone(IDS).logits.isnan().all()

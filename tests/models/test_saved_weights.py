@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 import clforget
 from clforget import UserError
 from clforget.models.causal import CausalModel
+from clforget.models.fetching import recorded
 from clforget.models.stock import fingerprint_of
 from clforget.models.text import TextModel
 from clforget.retention import inference
@@ -188,3 +189,27 @@ def test_flags_left_on_change_no_output(tmp_path, family, more):
 def test_the_fingerprint_is_of_the_configuration_as_it_was_saved(llama):
     stock = transformers.AutoModelForCausalLM.from_pretrained(configure(llama, output_hidden_states=True))
     assert CausalModel.load(llama).fingerprint == fingerprint_of(stock)
+
+
+def test_audit_does_not_lend_its_head_to_a_language_model_that_lost_one(llama, tmp_path):
+    tuned = rewrite(tiny.save_generative_model(tmp_path / "tuned", "llama"), without("lm_head"))
+    rows = tiny.write_csv(tmp_path / "rows.csv", tiny.text_rows(4, "ab"))
+    probe = {"name": "prose", "kind": "language-modeling", "input": "text", "data": {"test": rows}}
+    with pytest.raises(UserError, match=r"came without lm_head\.weight"):
+        clforget.audit({"model": llama, "probes": [probe]}, tuned=tuned)
+
+
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_a_token_without_an_embedding_is_refused_where_a_text_has_it(tmp_path, family):
+    model = tiny.load(tmp_path, family)
+    model.tokenizer.add_tokens(["<new>"])
+    assert tiny.encode(model, ["w1"], 8)
+    with pytest.raises(UserError, match="gives '<new>', for which"):
+        tiny.encode(model, ["w1 <new>"], 8)
+
+
+def test_a_runs_own_copy_of_the_generation_config_is_read(llama, tmp_path):
+    transformers.GenerationConfig(eos_token_id=[3, 9]).save_pretrained(tmp_path / "copy" / "GenerationConfig")
+    with recorded(llama, tmp_path / "copy"):
+        assert 9 in CausalModel.load(llama).backbone.generation_config.eos_token_id
+    assert 9 not in CausalModel.load(llama).backbone.generation_config.eos_token_id

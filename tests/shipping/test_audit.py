@@ -90,10 +90,11 @@ def test_perplexity_is_limited_by_its_share_and_a_dropped_head_is_put_back(tmp_p
     assert finding.tuned != finding.base and finding.drop == pytest.approx(finding.tuned / finding.base - 1)
 
 
-def test_an_adapter_of_another_model_is_refused(golden, tmp_path):
+def test_an_adapter_of_a_model_that_is_gone_is_refused(golden, tmp_path):
     other = classifier(tiny.save_text_model(tmp_path / "other", "roberta"))
     peft.get_peft_model(other, peft.LoraConfig(task_type="SEQ_CLS", **LORA)).save_pretrained("tuned")
-    with pytest.raises(UserError, match="Is that its base"):
+    (tmp_path / "other").rename(tmp_path / "moved")
+    with pytest.raises(UserError, match="base_model_name_or_path"):
         clforget.audit(golden, tuned="tuned")
     with pytest.raises(UserError, match="'nowhere' could not be loaded"):
         clforget.audit(golden, tuned="nowhere")
