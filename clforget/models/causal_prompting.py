@@ -58,9 +58,9 @@ class CausalPrompting(Prompting):
         has_it = self._format(settings) is self._chat or text.startswith(self.tokenizer.decode(self._leading))
         return [] if has_it else self._leading
 
-    def _offered(self, settings: TrainSettings, prompt: Prompt, choice: str) -> Passage:
-        written = self._format(settings).offer(prompt, choice)
-        return self._passage(settings, *self._tokens(settings, written), choice)[0]
+    def _offered(self, settings: TrainSettings, prompt: Prompt) -> list[Passage]:
+        offered = zip(self._format(settings).offer(prompt), prompt.choices, strict=True)
+        return [self._passage(settings, *self._tokens(settings, written), choice)[0] for written, choice in offered]
 
     def _answered(self, settings: TrainSettings, prompt: Prompt, answer: str) -> Encoded:
         form = self._format(settings)

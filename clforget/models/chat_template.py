@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 from jinja2 import TemplateError
@@ -19,7 +20,7 @@ MARK = "7mark7of7clforget7"
 #: Some templates write today's date, which would make tomorrow's run another one.
 TODAY = re.compile(r"""strftime_now\(["'](.*?)["']\)""")
 FIXED_DAY = datetime(2025, 1, 1)
-_CALL_ID = "call00001"  # Mistral's template wants nine characters
+_CALL_ID = "call{:05}"  # Mistral's template wants nine characters
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "?"}}, "required": ["key"]}
 
 
@@ -70,10 +71,13 @@ class ChatTemplate:
             else:
                 turns.append(turn._replace(role=role))
             merges = recast
-        return list(map(self._message, turns)), json.loads(prompt.tools) if knows_tools else None
+        messages = list(map(self._message, turns))
+        if any("tool_calls" in message for message in messages) and self._needs_ids:
+            _number_calls(messages)
+        return messages, json.loads(prompt.tools) if knows_tools else None
 
     def _role(self, role: str) -> str:
-        if role == DEVELOPER and DEVELOPER not in self.source:
+        if role == DEVELOPER and not re.search(f"""["']{DEVELOPER}["']""", self.source):
             role = SYSTEM
         lacks = (role == SYSTEM and not self._writes_system) or (role == TOOL and not self._writes_results)
         return USER if lacks else role
@@ -137,17 +141,32 @@ class ChatTemplate:
         return MARK in self._tried_call(self._arguments(MARK), content=None)
 
     @cached_property
+    def _needs_ids(self) -> bool:
+        call = {"type": "function", "function": {"name": "tool", "arguments": self._arguments(MARK)}}
+        return MARK not in self._tried_call({}, tool_calls=[call])
+
+    @cached_property
     def _writes_results(self) -> bool:
-        result = self.said(TOOL, MARK, name="tool", tool_call_id=_CALL_ID)
+        result = self.said(TOOL, MARK, name="tool", tool_call_id=_CALL_ID.format(1))
         return MARK in self._tried_call(self._arguments("?"), result)
 
     def _arguments(self, value: str) -> Any:
         return {"key": value} if self._takes_arguments else json_text({"key": value})
 
     def _tried_call(self, arguments: Any, *later: Message, **changes: Any) -> str:
-        call = {"type": "function", "id": _CALL_ID, "function": {"name": "tool", "arguments": arguments}}
+        call = {"type": "function", "id": _CALL_ID.format(1), "function": {"name": "tool", "arguments": arguments}}
         calling = self.said(ASSISTANT, "", tool_calls=[call]) | changes
         return self.tried([self.said(USER, "?"), calling, *later], _tools("tool"))
+
+
+def _number_calls(messages: Sequence[Message]) -> None:
+    """ShareGPT's calls have no ids. Their results follow them in order."""
+    numbers, waiting = count(1), []
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            waiting.append(call.setdefault("id", _CALL_ID.format(next(numbers))))
+        if message["role"] == TOOL and waiting:
+            message.setdefault("tool_call_id", waiting.pop(0))
 
 
 def _tools(name: str) -> list[Any]:

@@ -24,12 +24,13 @@ class PlainFormat:
         self._end_token = end_token
 
     def ask(self, prompt: Prompt) -> str:
-        text, replies = self.offer(prompt, "?")
+        text, replies = self._write(prompt, "?")
         return text[: replies[-1][0]]
 
-    def offer(self, prompt: Prompt, choice: str) -> Written:
-        text, replies = self._write(prompt, choice)
-        return Written(text, replies[-1:])
+    def offer(self, prompt: Prompt) -> list[Written]:
+        """With each of its choices as the answer, and no end token."""
+        written = (self._write(prompt, choice) for choice in prompt.choices)
+        return [Written(text, replies[-1:]) for text, replies in written]
 
     def write(self, prompt: Prompt, answer: str) -> Written:
         return self._write(prompt, answer.removesuffix(self._end_token) + self._end_token)
@@ -79,9 +80,10 @@ class ChatFormat:
     def ask(self, prompt: Prompt) -> str:
         return self.template.render(*self.template.conversation(prompt), cue=True)
 
-    def offer(self, prompt: Prompt, choice: str) -> Written:
+    def offer(self, prompt: Prompt) -> list[Written]:
         before = self.write(prompt, MARK).text.rpartition(MARK)[0]
-        return Written(before + choice, [(len(before.rstrip(" ")), len(before + choice))])
+        start = len(before.rstrip(" "))
+        return [Written(before + choice, [(start, len(before + choice))]) for choice in prompt.choices]
 
     def write(self, prompt: Prompt, answer: str) -> Written:
         reply = prompt.reply or Turn(ASSISTANT, answer)
@@ -104,9 +106,10 @@ class ChatFormat:
         shared = shared_start(asked, text)
         if len(asked) - shared <= self._cue_length:
             return written
-        shift = len(asked + self._gap) - start
+        opening = (asked + self._gap).rstrip(" ")
+        shift = len(opening) - start
         moved = [(first + shift, last + shift) if first > shared else (first, last) for first, last in earlier]
-        return Written(asked + self._gap + text[start:], [*moved, (len(asked), end + shift)])
+        return Written(opening + text[start:], [*moved, (len(asked), end + shift)])
 
     def _start(self, text: str, messages: list[Message], tools: list[Any] | None, number: int) -> int:
         """After the cue, or else after what the template writes before any reply in that place."""
@@ -119,7 +122,7 @@ class ChatFormat:
         start = shared_start(opening, text)
         if not found or len(opening) - start > self._cue_length:
             raise UserError(LEFT_OUT)
-        return start
+        return len(text[:start].rstrip(" "))
 
     def _end(self, text: str, messages: list[Message], tools: list[Any] | None, number: int) -> tuple[int, bool]:
         """Where the turn ends, and whether it does with an end token."""

@@ -68,8 +68,8 @@ class Prompting(ABC):
         """The passage that teaches `answer`, the prompt's tokens and, if it differs, the answer as it is written."""
 
     @abstractmethod
-    def _offered(self, settings: TrainSettings, prompt: Prompt, choice: str) -> Passage:
-        """The passage that ranks `choice`, which has no end token."""
+    def _offered(self, settings: TrainSettings, prompt: Prompt) -> list[Passage]:
+        """The passage that ranks each choice, which has no end token."""
 
     def asked(self, settings: TrainSettings, prompt: Prompt) -> tuple[str, bool]:
         return str(prompt), True
@@ -84,7 +84,7 @@ class Prompting(ABC):
         encoded = []
         for prompt, target in zip(prompts, targets, strict=True):
             if prompt.choices:
-                passages = [self._offered(settings, prompt, choice) for choice in prompt.choices]
+                passages = self._offered(settings, prompt)
                 cut = any(passage.cut for passage in passages)
                 encoded.append(Encoded(_as_choices(passages), original=prompt, cut=cut))
             else:

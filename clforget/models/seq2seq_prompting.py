@@ -26,8 +26,8 @@ class Seq2SeqPrompting(Prompting):
         passage = self._passage(settings, prompt, ids if ids[-1:] == end else ids + end)
         return Encoded((passage,), passage.source)
 
-    def _offered(self, settings: TrainSettings, prompt: Prompt, choice: str) -> Passage:
-        return self._passage(settings, prompt, self._ids(choice) or self.end_ids[:1])
+    def _offered(self, settings: TrainSettings, prompt: Prompt) -> list[Passage]:
+        return [self._passage(settings, prompt, self._ids(choice) or self.end_ids[:1]) for choice in prompt.choices]
 
     def _passage(self, settings: TrainSettings, prompt: Prompt, answer: list[int]) -> Passage:
         limit, asked = self.limit(settings), tokens(self.prompt_ids(settings, prompt))

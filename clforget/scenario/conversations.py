@@ -122,7 +122,7 @@ def _wrapped(record: dict[str, Any]) -> dict[str, Any]:
     """ShareGPT leaves out the wrapper around a tool or a call."""
     if "function" in record:
         return record
-    outer = {key: record[key] for key in ("id", "type") if key in record}
+    outer: dict[str, Any] = {key: record[key] for key in ("id", "type") if key in record}
     return {"type": "function", **outer, "function": {key: record[key] for key in record if key not in outer}}
 
 

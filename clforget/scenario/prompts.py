@@ -33,11 +33,6 @@ def read_prompts(table: Table, config: TaskConfig) -> tuple[list[Prompt | None],
     return [prompt for prompt, _ in answered], [references for _, references in answered]
 
 
-def columns_read(table: Table, config: TaskConfig) -> list[str]:
-    layout = layout_of(table, config)
-    return [*layout.inputs, *layout.extras, *filter(None, [layout.target])]
-
-
 def blank_prompt(config: TaskConfig, table: Table | None = None) -> Prompt:
     """With each column's name, in braces, where its cell goes."""
     layout = layout_of(table, config) if table else Layout(config.input_columns, config.target)
@@ -100,7 +95,7 @@ def _without_answer(prompt: Prompt, answers: Sequence[str] = ()) -> Prompt:
     turns = prompt.turns
     replies = [number for number, turn in enumerate(turns) if turn.role == ASSISTANT and number]
     own = [n for n in replies if trimmed(turns[n].content) in answers] or [n for n in replies if n == len(turns) - 1]
-    return replace(prompt, turns=turns[: own[-1]]) if own else prompt
+    return replace(prompt, turns=turns[: own[0]]) if own else prompt
 
 
 def _before_last_reply(prompt: Prompt) -> tuple[Prompt, tuple[str] | None]:

@@ -155,9 +155,9 @@ def _told_apart(texts: set[str], outputs: Sequence[str]) -> dict[str, list[str]]
     alike = defaultdict(list)
     for text, found in tokens.items():
         alike[tuple(found)].append(text)
-    for found in {tuple(tokens[output]) for output in outputs}:
-        signed = {text: signed_words(text) for text in alike[found]}
-        if not found or len(set(map(tuple, signed.values()))) > 1:
+    for said in {tuple(tokens[output]) for output in outputs}:
+        signed = {text: signed_words(text) for text in alike[said]}
+        if not said or len(set(map(tuple, signed.values()))) > 1:
             tokens |= signed
     return tokens
 

@@ -133,6 +133,57 @@ def test_every_label_has_a_class_prompt_even_if_it_is_not_sampled():
     assert list(prompts.values()) == ["the digit zero", *(f"the digit {digit}" for digit in range(1, 10))]
 
 
+ASKED = [{"role": "user", "content": "2+2?"}]
+REPLIED = [{"role": "assistant", "content": "4"}]
+SHAREGPT = [{"from": "human", "value": "2+2?"}, {"from": "gpt", "value": "4"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "keys", "expected"),
+    [
+        ({"instruction": "2+2?", "input": "", "output": "4"}, {}, "2+2?"),
+        ({"instruction": "Add.", "input": "2+2", "output": "4", "text": "Add. 2+2 4"}, {}, "Add.\n2+2"),
+        ({"instruction": "Add.", "context": "2+2", "response": "4"}, {}, "Add.\n2+2"),
+        (
+            {"instruction": "2+2?", "output": "4", "system": "Add.", "history": [["1+1?", "2"]]},
+            {},
+            "system: Add.\nuser: 1+1?\nassistant: 2\nuser: 2+2?",
+        ),
+        ({"prompt": "2+2 is\n", "completion": " 4"}, {}, "2+2 is\n"),
+        ({"prompt": ASKED, "completion": REPLIED}, {}, "2+2?"),
+        ({"prompt": ASKED, "completion": "4"}, {}, "2+2?"),
+        ({"prompt": "2+2?", "chosen": ASKED + REPLIED}, {"input": "prompt", "target": "chosen"}, "2+2?"),
+        ({"messages": json.dumps(ASKED + REPLIED)}, {}, "2+2?"),
+        ({"messages": ASKED + REPLIED, "label": "sums"}, {}, "2+2?"),
+        ({"messages": [*ASKED, *REPLIED, *ASKED, {"role": "assistant", "content": "5", "weight": 0}]}, {}, "2+2?"),
+        ({"conversations": SHAREGPT}, {}, "2+2?"),
+        ({"conversations": SHAREGPT}, {"input": "conversations.value"}, "2+2?"),
+        ({"conversations": SHAREGPT, "label": "4"}, {"input": "conversations.value"}, "2+2?"),
+        ({"conversations": SHAREGPT * 2}, {"input": "conversations.value", "target": "conversations.1.value"}, "2+2?"),
+        ({"conversations": SHAREGPT}, {"input": "conversations.0.value", "target": "conversations.1.value"}, "2+2?"),
+    ],
+)
+def test_well_known_layouts_are_read_with_the_answer_kept_out_of_the_prompt(row, keys, expected):
+    ((prompt, references),) = read([row], **keys)
+    assert (str(prompt), references) == (expected, ("4",))
+
+
+def test_a_whole_conversation_is_a_prompt_only_where_the_target_is_none_of_its_turns():
+    row, prompt = {"conversations": SHAREGPT, "topic": "sums", "answer": "4"}, "Of what? {conversations.value}"
+    assert str(read([row], prompt=prompt, target="topic")[0][0]) == "Of what? 2+2?, 4"
+    with pytest.raises(UserError, match="holds every turn, and so the answer"):
+        read([row], prompt=prompt, target="answer")
+
+
+def test_an_alpaca_table_of_text_needs_no_keys():
+    tiny.write_csv(
+        Path("rows.csv"), [("Add.", f"{n}+1", f"    return {n}") for n in range(5)], ("instruction", "input", "output")
+    )
+    task = {"kind": "text-generation", "data": {"train": "rows.csv"}}
+    example = checked(tasks=[task])["tasks"][0]["example"]
+    assert example == {"prompt": f"Add.\n{example['prompt'][5]}+1", "target": (f"    return {example['prompt'][5]}",)}
+
+
 def checked(**keys):
     return clforget.check({"model": "any", **keys})
 
