@@ -8,8 +8,8 @@ from statistics import fmean
 from typing import Any
 
 from clforget.evidence.changes import gains_of
-from clforget.evidence.intervals import Estimate, estimate
-from clforget.evidence.jackknife import replicated
+from clforget.evidence.intervals import Estimate
+from clforget.evidence.jackknife import change_of
 from clforget.retention.scoring import Predictions, score
 from clforget.tasks.metrics import UNIT_SCALE
 from clforget.tasks.task import Task
@@ -87,12 +87,10 @@ def find(task: Task, role: str, before: Predictions | None, after: Predictions |
         return finding
     drop = abs(base - tuned) * (1 if metric.oriented(tuned) < metric.oriented(base) else -1) + 0.0
     gains = list(zip(task.test, gains_of(task, before, after), strict=True))
-    # Both models are given, so no seed is in question.
-    change = replace(estimate((replicated(task, after) - replicated(task, before))[None], len(task.test)), seeds=0)
     return replace(
         finding,
         drop=drop / max(abs(base), ROUNDING) if finding.relative else drop,
-        change=change,
+        change=change_of(task, before, after),
         classes=_by_class(task, before, after) if task.kind.has_labels else [],
         worse=[example.id for example, gain in gains if gain < 0],
         better=[example.id for example, gain in gains if gain > 0],

@@ -13,7 +13,6 @@ from clforget.auditing.findings import Audit, Finding, find, find_on_classes
 from clforget.auditing.limits import check_range, limits_for
 from clforget.auditing.loading import in_shape_of
 from clforget.auditing.pages import JSON, PAGE, PLOT, default_folder, remove_earlier, write_files
-from clforget.auditing.pages import findings_table as findings_table
 from clforget.auditing.subject import Examination, Subject, audited_scenario
 from clforget.auditing.weights import first_not_finite
 from clforget.errors import Diverged

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from clforget.auditing.labelling import are_unnamed, how_to_map, outputs_for
-from clforget.auditing.loading import in_shape_of, load_tuned
-from clforget.auditing.weights import file_of
+from clforget.auditing.loading import in_shape_of, load_tuned, tuned_from
 from clforget.errors import UserError, within
+from clforget.models.fetching import loading
 from clforget.models.head import VALUE
 from clforget.models.pretrained import Pretrained
+from clforget.models.saved import READER_FILES, location_for
 from clforget.registry import Plugin, Registry
 from clforget.request import prepare_data, with_model
 from clforget.retention.scoring import Predictions, predict
@@ -22,7 +23,6 @@ from clforget.scenario.benchmark import build_benchmarks
 from clforget.scenario.config import AuditScenario, Scenario
 from clforget.scenario.experiences import BenchmarkReader
 from clforget.scenario.file import load_scenario
-from clforget.scenario.prepared import Prepared
 from clforget.tasks.task import SHARED_HEAD, Task
 from clforget.tracking.files import absolute_if_folder
 from clforget.training.learner import Learner
@@ -39,7 +39,6 @@ UNUSED: dict[str, Any] = {
     "heads": "per-task",
     "model.head": "keep",
 }
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def audited_scenario(
@@ -75,10 +74,18 @@ class Examination:
         if lost_its_head and needs_it and (backbone := in_shape_of(self.base, tuned)):
             log.warning("%s has dropped the head that reads tokens or prompts, so it is given the base's", name)
             tuned.backbone, tuned.head_paths, tuned.missing = backbone, self.base.head_paths, self.base.missing
-        benchmark = self._benchmark
-        if self.config.modality == "image" and file_of(name, *PROCESSOR_FILES):
-            (benchmark,) = build_benchmarks(_for_model(self._prepared, name)).values()
+        benchmark = self._with_processor_of(name) if self.config.modality == "image" else self._benchmark
         return self._subject(tuned, benchmark, device)
+
+    def _with_processor_of(self, name: str) -> Any:
+        with tuned_from(name, self.base, self._source), loading(name):
+            location = location_for("AutoImageProcessor", name, None)
+            if not location.file(*READER_FILES["AutoImageProcessor"]):
+                return self._benchmark
+        place = {"id": absolute_if_folder(location.id), "revision": location.revision}
+        scenario = self.config.model_copy(update={"model": self.config.model.model_copy(update=place)})
+        (benchmark,) = build_benchmarks(replace(self._prepared, scenario=scenario)).values()
+        return benchmark
 
     def _subject(self, model: Pretrained, benchmark: Any, device: torch.device) -> "Subject":
         sequence = BenchmarkReader(benchmark, model, {}, shared_head=True).read({})
@@ -129,8 +136,3 @@ class Subject:
 
 def _labels_of(model: Pretrained) -> list[str]:
     return model.own_head.labels if model.own_head else []
-
-
-def _for_model(prepared: Prepared, name: str) -> Prepared:
-    model = prepared.scenario.model.model_copy(update={"id": absolute_if_folder(name), "revision": None})
-    return replace(prepared, scenario=prepared.scenario.model_copy(update={"model": model}))

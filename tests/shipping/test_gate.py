@@ -92,10 +92,11 @@ def test_long_texts_are_read_whole_and_what_is_cut_is_counted(cli):
         file = tiny.write_csv(Path("texts.csv").resolve(), [[text] for text in texts], ["text"])
         return {"name": "long", "kind": "language-modeling", "data": {"test": file}}
 
+    base, tuned = sorted([base, tuned], key=perplexity)
     found = audit(base, tuned, probes=[probe(texts)])
     (finding,) = found.findings
     assert finding.tuned / finding.base == pytest.approx(perplexity(tuned) / perplexity(base), rel=0.01)
-    assert (abs(finding.drop) > 0.05, finding.cut) == (True, 0)
+    assert (found.passed, finding.cut) == (False, 0)
 
     scenario = {"model": with_head("bert", ["a", "b"])}
     rows = [*((text, "a") for text in TEXTS[:3]), ("w1 " * 70, "b")]
@@ -269,6 +270,9 @@ def test_each_model_reads_images_through_its_own_processor():
     expected = np.mean(answers("tuned") == answers(base))
     assert expected < 1 and scores(audit(base, "tuned", task)) == [(1, pytest.approx(expected))]
     assert scores(audit(base, "bare", task)) == [(1, 1)]
+    adapted = transformers.AutoModelForImageClassification.from_pretrained(Path("tuned").resolve())
+    peft.get_peft_model(adapted, peft.LoraConfig(target_modules="all-linear")).save_pretrained("adapter")
+    assert scores(audit(base, "adapter", task)) == [(1, pytest.approx(expected))]  # as its own base reads them
 
 
 def test_a_second_trainer_in_one_mlflow_run_goes_on_from_the_first(scenario, store):
