@@ -27,8 +27,8 @@ TASK_TYPES = {
 
 
 @torch.no_grad()
-def save_adapter(base: Assembled, tuned: Assembled, folder: Path, source: dict[str, Any]) -> None:
-    """`base` has the task's head on the backbone as it came. It is used up."""
+def save_adapter(base: Assembled, tuned: Assembled, folder: Path, named: dict[str, Any]) -> None:
+    """`base` has the task's head on the backbone as it came. It is used up. `named` has its id and revision."""
     layers = adaptable(base.model, base.head_modules)
     before, after = base.model.state_dict(), tuned.model.state_dict()
     changed = [name for name in before if not torch.equal(before[name], after[name])]
@@ -59,10 +59,10 @@ def save_adapter(base: Assembled, tuned: Assembled, folder: Path, source: dict[s
             weights[f"{path}.lora_A.default.weight"] = torch.nn.functional.pad(A, (0, 0, 0, rank - len(A)))
             weights[f"{path}.lora_B.default.weight"] = torch.nn.functional.pad(B, (0, rank - len(A)))
     with warnings.catch_warnings(action="ignore"):  # about Conv1D's layout, which it sets right itself
-        wrapped = get_peft_model(base.model, config, revision=source["revision"])
+        wrapped = get_peft_model(base.model, config, revision=named["revision"])
     for name, weight in weights.items():
         base.model.get_parameter(name).copy_(weight.reshape_as(base.model.get_parameter(name)))
-    wrapped.peft_config["default"].base_model_name_or_path = source["id"]
+    wrapped.peft_config["default"].base_model_name_or_path = named["id"]
     wrapped.save_pretrained(folder, save_embedding_layers=False)
 
 

@@ -7,14 +7,14 @@ import torch
 import transformers
 from torch import nn
 
-from clforget.errors import UserError
 from clforget.models.causal import CausalModel
 from clforget.models.dual import DualEncoder
 from clforget.models.families import IMAGE_FAMILIES, TEXT_FAMILIES, Family
 from clforget.models.head import VALUE, Head
-from clforget.models.image import ImageModel
+from clforget.models.image import ImageModel, resampled_positions, sides
 from clforget.models.pretrained import Pretrained
 from clforget.models.seq2seq import Seq2SeqModel
+from clforget.runner.exportable import last_token_output
 
 _T5 = Family((nn.Dropout, "classification_head.dense"), "classification_head.out_proj")
 
@@ -27,26 +27,27 @@ class Assembled(NamedTuple):
     head_modules: list[str]
 
 
-def assemble(pretrained: Pretrained, backbone: Any, head: Head | None) -> Assembled:
+def assemble(
+    pretrained: Pretrained, backbone: Any, head: Head | None, labels: list[str], padding_id: int | None
+) -> Assembled:
+    """`padding_id` is how a causal classifier finds a text's last token."""
     if head is None:
         own = {CausalModel: "AutoModelForCausalLM", Seq2SeqModel: "AutoModelForSeq2SeqLM", DualEncoder: "AutoModel"}
         return Assembled(backbone, own.get(type(pretrained), "AutoModelForMaskedLM"), [])
     images = isinstance(pretrained, ImageModel | DualEncoder)
     auto_class = "AutoModelForImageClassification" if images else "AutoModelForSequenceClassification"
     config = copy.deepcopy(backbone.config)
-    config.id2label = dict(enumerate(head.labels))
+    config.id2label = dict(enumerate(labels))
     config.label2id = {label: output for output, label in config.id2label.items()}
     config.problem_type = "regression" if head.labels == [VALUE] else None
     if isinstance(pretrained, CausalModel):
-        if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-            raise UserError(f"transformers has no classifier for {config.model_type} models, so it could not load one.")
-        config.pad_token_id = padded(pretrained.tokenizer).pad_token_id  # by which it finds a text's last token
+        config.pad_token_id = config.get_text_config().pad_token_id = padding_id
     model = getattr(transformers, auto_class).from_config(config, dtype=torch.float32).eval()
     if isinstance(pretrained, DualEncoder):
         model.vision_model.load_state_dict(backbone.vision_model.state_dict(), strict=False)
     else:
         model.base_model.load_state_dict(backbone.base_model.state_dict(), strict=False)
-    family = _family(pretrained, config.model_type)
+    family = _family(pretrained, config)
     body = {
         part: layer for part, layer in zip(family.body, head.body.children(), strict=False) if isinstance(part, str)
     }
@@ -59,35 +60,31 @@ def assemble(pretrained: Pretrained, backbone: Any, head: Head | None) -> Assemb
     return Assembled(model, auto_class, list(dict.fromkeys(roots)))
 
 
-def padded(tokenizer: Any) -> Any:
-    """A copy that can make batches, which GPT-2's cannot as it comes."""
-    tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return tokenizer
+def fit_positions(model: Any, shapes: set[tuple[int, int]], *, in_weights: bool) -> bool:
+    """Returns whether the model needs `interpolate_pos_encoding` for images of these heights and widths.
 
-
-def fit_positions(model: Any, side: int) -> bool:
-    """Store the position embeddings as they were interpolated for images of `side` pixels, so no flag is needed.
-
-    Returns whether that changed them.
+    With `in_weights`, the positions are stored as they were resampled, if the configuration can say so.
     """
-    config = getattr(model.config, "vision_config", model.config)
-    if model.config.model_type in ("dinov2", "resnet") or config.image_size == side:  # those two take any size
+    config, family = getattr(model.config, "vision_config", model.config), model.config.model_type
+    if family in ("dinov2", "resnet") or shapes == {sides(config.image_size)}:  # those two take any size
         return False
+    (height, width), *others = shapes
+    if not in_weights or others or (height != width and family != "vit"):
+        return True
     embeddings = getattr(model, "vision_model", model.base_model).embeddings
-    tokens = (side // config.patch_size) ** 2 + (model.config.model_type != "siglip")
-    positions = embeddings.interpolate_pos_encoding(torch.empty(1, tokens, config.hidden_size), side, side).detach()
-    if model.config.model_type == "vit":
-        embeddings.position_embeddings = nn.Parameter(positions)
+    if family == "vit":
+        embeddings.position_embeddings = nn.Parameter(resampled_positions(embeddings, height, width).detach())
     else:
+        tokens = torch.empty(1, (height // config.patch_size) ** 2 + (family != "siglip"), config.hidden_size)
+        positions = embeddings.interpolate_pos_encoding(tokens, height, width).detach()
         embeddings.position_embedding = nn.Embedding.from_pretrained(positions[0].contiguous())
-    config.image_size = side
-    return True
+    config.image_size = height if height == width else [height, width]
+    return False
 
 
-def _family(pretrained: Pretrained, model_type: str) -> Family:
+def _family(pretrained: Pretrained, config: Any) -> Family:
     if isinstance(pretrained, Seq2SeqModel):
         return _T5
     if isinstance(pretrained, CausalModel):
-        return Family(output="score")
-    return {**TEXT_FAMILIES, **IMAGE_FAMILIES}.get(model_type, Family())
+        return Family(output=last_token_output(config) or "")
+    return {**TEXT_FAMILIES, **IMAGE_FAMILIES}.get(config.model_type, Family())

@@ -1,37 +1,30 @@
 """`clforget export`."""
 
-import copy
-import tempfile
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 from clforget import __version__
 from clforget.errors import UserError, within
-from clforget.exporting.adapters import save_adapter
-from clforget.exporting.assembly import assemble, fit_positions, padded
 from clforget.exporting.card import model_card
-from clforget.exporting.folding import folded_backbone
-from clforget.exporting.registering import PIPELINES, register_model
-from clforget.exporting.selection import load_learner, select_run
-from clforget.models.causal import CausalModel
-from clforget.models.fetching import silenced, trusting
-from clforget.models.generative import GenerativeModel
+from clforget.exporting.checking import check_export
+from clforget.exporting.destination import Destination, seal
+from clforget.exporting.registering import save_for_mlflow
+from clforget.exporting.saving import Scored, save_model
+from clforget.exporting.selection import load_base, load_learner, select_run, shared_source
+from clforget.hashing import digest
+from clforget.models.fetching import loading, silenced, trusting
 from clforget.models.image import load_processor
-from clforget.models.pretrained import Pretrained
-from clforget.models.tokens import TokenModel
+from clforget.models.saved import adapter_at
 from clforget.registry import Plugin
+from clforget.runner.base_files import as_recorded
+from clforget.runner.exportable import evident_obstacle
 from clforget.seeding import Stream
-from clforget.tasks.prompt import Prompt
-from clforget.tasks.task import Task
 from clforget.tracking.checkpoints import Checkpoint
-from clforget.tracking.files import absolute_if_folder, made, read_json, write_json, write_text
-from clforget.tracking.results import Results
-
-FORMAT = 1
-ABOUT = "clforget.json"
+from clforget.tracking.courier import Courier
+from clforget.tracking.files import absolute_if_folder, write_text
+from clforget.tracking.results import Results, RunResult
 
 
 def export(
@@ -54,7 +47,7 @@ def export(
 
     Args:
         results: what `run` returned, or the folder that it wrote to.
-        to: a new or empty folder, or an earlier export, which is replaced.
+        to: a new or empty folder.
         strategy: needed if several ran.
         task: the task whose head the model gets; by default the last that it learnt.
         adapter: write a PEFT adapter in place of the whole model.
@@ -62,15 +55,15 @@ def export(
         order: by default the first that has the task.
         after: take the weights from where this task ended, and not from the last.
         register: also log the whole model to MLflow, as a new version of this name in its registry.
-        model: where the model as it came is, if it has moved.
-        plugins: those that shaped the model, unless they are installed or their files are where they were.
+        model: where the base model is, if it has moved.
+        overwrite: replace an earlier export in `to`.
+        plugins: those that shaped the model, unless they are installed.
         trust_remote_code: let the model run the code that it comes with.
     """
     results, to = results if isinstance(results, Results) else Results.load(results), Path(to)
     run = select_run(results, strategy, task, seed, order)
     if results.source is None:
         raise UserError("this run trained an nn.Module, and only a transformers model can be exported.")
-    replaced = _earlier_export(to)
     checkpoint = Checkpoint(results.folder, run.checkpoints[-1]).after(after)
     learnt = run.order[: checkpoint.about()["position"]]
     if (task := task or learnt[-1]) not in learnt:
@@ -86,99 +79,65 @@ def export(
         raise UserError(
             f"{to} is the model that this run started from, and its checkpoints need it. Choose another --to."
         )
-    with trusting(trust_remote_code):
-        learner = load_learner(results, checkpoint, source, plugins)
-        pretrained, chosen = learner.network.pretrained, learner.run.tasks[learnt.index(task)]
-        readers = _readers(pretrained, chosen, source)
-    asking = _asking(pretrained, chosen, results.asking.get(task) or checkpoint.after(task).about()["asking"])
-    staging = tempfile.TemporaryDirectory(dir=made(to.resolve().parent), prefix=".export-")
-    with staging as name, within(f"strategy {run.strategy!r}"), silenced(), Stream("exporting").active():
-        folder, backbone = Path(name), folded_backbone(learner, chosen)
-        with learner.scoring(chosen) as network:
-            head = network.head(chosen.head)
-            tuned = assemble(pretrained, backbone, head)
-            base = assemble(pretrained, copy.deepcopy(pretrained.backbone).float(), head) if adapter else None
-        if register and tuned.auto_class not in PIPELINES:
-            raise UserError("transformers has no pipeline for an encoder-decoder, so MLflow cannot serve it.")
-        if base:
-            save_adapter(base, tuned, folder, source)
-        resized = bool(source["image_size"]) and fit_positions(tuned.model, source["image_size"])
-        if asking["generation"]:
-            tuned.model.generation_config = transformers.GenerationConfig(**asking["generation"])
-        for part in [*readers.values(), *([] if adapter else [tuned.model])]:
-            part.save_pretrained(folder)
-        about = {
+    identity = digest(checkpoint.key, task, adapter)
+    destination = Destination(to, identity, overwrite=overwrite)
+    with ExitStack() as stack:
+        courier = stack.enter_context(Courier(results.folder)) if register else None
+        stack.enter_context(trusting(trust_remote_code))
+        with as_recorded(results.folder, checkpoint.about(), source):
+            scored = _revived(results, run, checkpoint, task, source, plugins)
+        if adapter and _is_adapter(source):
+            raise UserError("the base model is an adapter, and PEFT puts none on another. Export it without --adapter.")
+        origin = {
             "clforget": __version__,
+            "identity": identity,
             "scenario": results.scenario,
             "strategy": run.strategy,
             "seed": run.seed,
             "tasks": learnt,
             "task": task,
-            "base": source,
-            "adapter": adapter,
-            "auto_class": tuned.auto_class,
-            "labels": list(head.labels if head else chosen.labels),
-            "class_prompts": list(chosen.class_prompts),
-            "interpolates": adapter and resized,
-            "pad_token_id": tuned.model.config.pad_token_id if head and isinstance(pretrained, CausalModel) else None,
-            **asking,
+            "base": shared_source(results.source, checkpoint.about()["model_fingerprint"]),
         }
-        write_text(folder / "README.md", model_card(results, run, about))
-        write_json(folder / ABOUT, FORMAT, {**about, "files": sorted(file.name for file in folder.iterdir())}, indent=1)
-        made(to)
-        for file in replaced:
-            file.unlink()
-        for file in folder.iterdir():
-            file.replace(to / file.name)
-    if register:
-        with silenced():
-            register_model(register, tuned, readers, results, run, to / "README.md")
+
+        def staged(*, adapter: bool) -> tuple[Path, dict[str, Any]]:
+            folder = stack.enter_context(destination.staging())
+            with within(f"strategy {run.strategy!r}"), Stream("exporting").active():
+                about, details = save_model(scored, origin, folder, adapter=adapter, trusted=trust_remote_code)
+                check_export(scored, about | details, folder)
+            write_text(folder / "README.md", model_card(results, run, about | details))
+            seal(folder, about)
+            return folder, about | details
+
+        stack.enter_context(silenced())
+        folder, about = staged(adapter=adapter)
+        if register:
+            packed = stack.enter_context(destination.staging())
+            save_for_mlflow(*(staged(adapter=False) if adapter else (folder, about)), packed)
+        with destination.taking(folder):
+            if register and courier:
+                courier.drain()
+                courier.store.register(results.scenario, run.key, packed, register)
     return to
 
 
-def _earlier_export(folder: Path) -> list[Path]:
-    """Its files. Nothing else is ever overwritten."""
-    if not folder.exists():
-        return []
-    if not folder.is_dir() or (any(folder.iterdir()) and not (folder / ABOUT).exists()):
-        raise UserError(f"{folder} is neither an empty folder nor an earlier export. Choose another --to.")
-    ours = read_json(folder / ABOUT, FORMAT)["files"] if (folder / ABOUT).exists() else []
-    return [file for file in folder.iterdir() if file.name in ours and file.is_file()]
+def _revived(
+    results: Results,
+    run: RunResult,
+    checkpoint: Checkpoint,
+    name: str,
+    source: dict[str, Any],
+    plugins: Iterable[Plugin],
+) -> Scored:
+    learner = load_learner(load_base(source), checkpoint, plugins, run.export_plugins or results.plugin_files)
+    task, kept = learner.task_called(name), checkpoint.after(name).about()
+    if obstacle := evident_obstacle(learner, task):
+        raise UserError(f"strategy {run.strategy!r} cannot be exported: {obstacle}.")
+    images = source["modality"] == "image"
+    processor = load_processor(source["id"], source["revision"], source["image_size"]) if images else None
+    asking = results.asking.get(name) or kept["asking"]
+    return Scored(learner, task, source, processor, asking, kept.get("transform") or "")
 
 
-def _readers(pretrained: Pretrained, task: Task, source: dict[str, Any]) -> dict[str, Any]:
-    """The tokenizer and the image processor, set as they were in training."""
-    readers = {}
-    if pretrained.tokenizer is not None:
-        readers["tokenizer"] = tokenizer = padded(pretrained.tokenizer)
-        if source["modality"] == "text" and not task.kind.own_head(task.name):
-            assert isinstance(pretrained, TokenModel)
-            tokenizer.model_max_length, tokenizer.padding_side = pretrained.token_limit(task), "right"
-        elif isinstance(pretrained, CausalModel) and task.kind.prompted:
-            tokenizer.padding_side = "left"
-        # A tokenizer saves what it was made with.
-        tokenizer.init_kwargs |= {name: getattr(tokenizer, name) for name in ("model_max_length", "padding_side")}
-    if source["modality"] == "image":
-        readers["image_processor"] = load_processor(source["id"], source["revision"], source["image_size"])
-    return readers
-
-
-def _asking(pretrained: Pretrained, task: Task, kept: dict[str, Any] | None) -> dict[str, Any]:
-    """The prompt as the model was given it, and the decoding that was scored."""
-    asking: dict[str, Any] = dict.fromkeys(["prompt", "add_special_tokens", "generation", "stop"])
-    if kept is None or not isinstance(pretrained, GenerativeModel):
-        return asking
-    asking["prompt"], asking["add_special_tokens"] = pretrained.asked(task, Prompt.from_json(kept["prompt"]))
-    if decoding := kept["decoding"]:
-        ends: Any = pretrained.backbone.generation_config
-        settings = {
-            **{name: getattr(ends, name) for name in ("eos_token_id", "pad_token_id", "decoder_start_token_id")},
-            "do_sample": False,
-            "max_new_tokens": decoding["max_new_tokens"],
-            "num_beams": decoding["beams"],
-            "length_penalty": decoding["length_penalty"] if decoding["beams"] > 1 else None,
-            "no_repeat_ngram_size": decoding["no_repeat_ngram"] or None,
-        }
-        asking["generation"] = {name: value for name, value in settings.items() if value is not None}
-        asking["stop"] = decoding["stop"]
-    return asking
+def _is_adapter(source: dict[str, Any]) -> bool:
+    with loading(source["id"]):
+        return adapter_at(source["id"], source["revision"]) is not None

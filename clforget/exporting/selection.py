@@ -1,21 +1,19 @@
 """Finding one run's checkpoint in a command's folder, and bringing its model back."""
 
-import logging
+import shlex
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from clforget.errors import UserError, unknown
-from clforget.hashing import digest
+from clforget.models.pretrained import Pretrained
 from clforget.recipe import Recipe
 from clforget.registry import Plugin, Registry
 from clforget.runner.loading import load_source
-from clforget.runner.reviving import revive, starting_model
+from clforget.runner.reviving import check_origins, revive, starting_model
 from clforget.tracking.checkpoints import Checkpoint
 from clforget.tracking.results import Results, RunResult
 from clforget.training.learner import Learner
-
-log = logging.getLogger(__name__)
 
 
 def select_run(
@@ -38,26 +36,45 @@ def select_run(
     return runs[0]
 
 
-def load_learner(
-    results: Results, checkpoint: Checkpoint, source: dict[str, Any], plugins: Iterable[Plugin]
-) -> Learner:
-    """With only those parts of the strategy that shape the model. A loss term's plugin need not be at hand."""
+def load_base(source: dict[str, Any]) -> Pretrained:
+    remedy = "If it has moved, say where to with --model."
+    if is_local(source) and not Path(source["id"]).is_dir():
+        raise UserError(f"the base model is not in {source['id']}. {remedy}")
+    try:
+        return load_source(source)
+    except UserError as error:
+        raise UserError(f"{error}\n{remedy}") from error.__cause__
+
+
+def is_local(source: dict[str, Any]) -> bool:
+    # Either system's, since a results folder travels.
+    return source["id"].startswith("/") or PureWindowsPath(source["id"]).is_absolute() or Path(source["id"]).is_dir()
+
+
+def shared_source(source: dict[str, Any], fingerprint: str) -> dict[str, Any]:
+    """The base model as an export names it. Of a folder it gives the name alone, in a form that is no hub id."""
+    named = {"id": f"./{PureWindowsPath(source['id']).name}" if is_local(source) else source["id"]}
+    kept = {key: source[key] for key in ("revision", "dtype", "modality", "image_size")}
+    return {**named, **kept, "local": is_local(source), "fingerprint": fingerprint}
+
+
+def load_learner(base: Pretrained, checkpoint: Checkpoint, plugins: Iterable[Plugin], files: Iterable[str]) -> Learner:
+    """With only those parts of the strategy that shape the model. A loss term's plugin need not be at hand.
+
+    `files` are the run's plugins. They are named and never loaded, so that a results folder runs no code.
+    """
     chain = [link.about() for link in checkpoint.chain()]
     shaping = [name for name in chain[-1]["options"] if any(name in link["shaping"] for link in chain)]
-    known = Registry(plugins := list(plugins))
-    if set(shaping) - known.strategies.keys() or {link["task"]["kind"] for link in chain} - known.kinds.keys():
-        known = Registry([*plugins, *_unchanged_files(results)])
+    known = Registry(plugins)
+    kinds = {link["task"]["kind"] for link in chain}
+    for what, needed, shelf in (("strategy", shaping, known.strategies), ("kind", kinds, known.kinds)):
+        if lacking := set(needed) - shelf.keys():
+            flags = " ".join(f"--plugin {shlex.quote(file)}" for file in files)
+            remedy = (
+                f"If you trust the run's plugins, give {flags}" if flags else "Install it, or give it with --plugin."
+            )
+            raise UserError(f"unknown {what} {min(lacking)!r}, which came from a plugin. {remedy}")
+    check_origins(chain[-1], known, shaping)
     recipe = Recipe("", [(known.strategies[name], {}) for name in shaping], {})
     strategies = recipe.with_defaults(chain[-1]["options"]).instantiate()
-    return revive(starting_model(load_source(source), checkpoint, known), strategies, checkpoint, known)
-
-
-def _unchanged_files(results: Results) -> list[str]:
-    files = []
-    for file, content in results.plugin_files.items():
-        if Path(file).is_absolute() and Path(file).is_file() and digest(Path(file).read_bytes()) == content:
-            log.warning("loading the plugin %s, as the run did", file)
-            files.append(file)
-        else:
-            log.warning("the run's plugin %s is gone or has changed. Name the one to use with --plugin", file)
-    return files
+    return revive(starting_model(base, checkpoint, known), strategies, checkpoint, known)

@@ -50,15 +50,19 @@ class ImageModel(StockModel):
 
 
 class _AnyGrid(ViTEmbeddings):
-    """The stock class resamples its positions as if they had been learnt on a square of square patches."""
-
     def interpolate_pos_encoding(self, embeddings: Tensor, height: int, width: int) -> Tensor:
-        own, wanted = (_grid(size, self.patch_size) for size in (self.image_size, (height, width)))
-        if wanted == own:
-            return self.position_embeddings
-        patches = self.position_embeddings[:, 1:].unflatten(1, own).permute(0, 3, 1, 2)
-        patches = nn.functional.interpolate(patches, wanted, mode="bicubic", align_corners=False)
-        return torch.cat([self.position_embeddings[:, :1], patches.permute(0, 2, 3, 1).flatten(1, 2)], dim=1)
+        return resampled_positions(self, height, width)
+
+
+def resampled_positions(embeddings: Any, height: int, width: int) -> Tensor:
+    """A ViT's. The stock model resamples them as if they had been learnt on a square of square patches."""
+    positions = embeddings.position_embeddings
+    own, wanted = (_grid(size, embeddings.patch_size) for size in (embeddings.image_size, (height, width)))
+    if wanted == own:
+        return positions
+    patches = positions[:, 1:].unflatten(1, own).permute(0, 3, 1, 2)
+    patches = nn.functional.interpolate(patches, wanted, mode="bicubic", align_corners=False)
+    return torch.cat([positions[:, :1], patches.permute(0, 2, 3, 1).flatten(1, 2)], dim=1)
 
 
 def sides(size: int | Sequence[int]) -> tuple[int, int]:

@@ -1,25 +1,26 @@
 """What is exported is called as its model card says, in plain transformers and PEFT, and set against the scores."""
 
 import json
-import re
 import shutil
-from contextlib import chdir
+from itertools import product
 from pathlib import Path
 
-import mlflow
+import exports
 import numpy as np
 import pytest
 import tiny
 import torch
 import transformers
+from exports import TRAIN, from_card, image_task, predictions, text_model, text_task
 from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import clforget
 from clforget import UserError
 from clforget.registry import Registry
-from clforget.retention import inference
 
-TRAIN = {"epochs": 1, "batch_size": 6, "lr": 1e-2, "max_length": 12}
+scored_logits = exports.scored_logits
+
 PLUGIN = """
 import torch
 from clforget import Strategy, hookimpl
@@ -37,47 +38,6 @@ class Bent(Strategy):
 def register_strategies(register):
     register(Bent)
 """
-
-
-@pytest.fixture
-def scored_logits(monkeypatch):
-    """The latest that each task was scored with."""
-    latest, original = {}, inference.logits
-
-    def watched(learner, task, examples):
-        latest[task.name] = original(learner, task, examples)
-        return latest[task.name]
-
-    monkeypatch.setattr(inference, "logits", watched)
-    return latest
-
-
-def from_card(folder):
-    """The names that the card's example leaves behind."""
-    code = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
-    assert not re.search(r"(import|from) clforget", code)
-    Image.new("RGB", (30, 30)).save(folder / "image.png")
-    with chdir(folder), torch.no_grad():
-        exec(code, names := {})
-    return names
-
-
-def predictions(results, name):
-    run = results.runs[0]
-    rows = map(json.loads, (results.folder / run.predictions).read_text().splitlines())
-    return [row["prediction"] for row in rows if (row["name"], row["after"]) == (name, len(run.order))]
-
-
-def text_task(name, labels, **keys):
-    rows = [(text, text[-12:].strip(), label) for text, label in tiny.text_rows(12, labels, len(name))]
-    file = tiny.write_csv(Path(f"{name}.csv").resolve(), rows, ("text", "other", "label"))
-    return {"name": name, "data": {"train": file, "test": file}, **keys}, [row[:-1] for row in rows]
-
-
-def text_model(family):
-    save = tiny.save_generative_model if family in ("gpt2", "llama", "t5") else tiny.save_text_model
-    folder = Path("base").resolve()
-    return tiny.save_masked_model(folder) if family == "masked" else save(folder, family)
 
 
 @pytest.mark.parametrize(
@@ -133,13 +93,14 @@ def test_texts_pairs_and_regressions(family, strategy, adapter, scored_logits):
 def test_images(family, strategy, kind, size, scored_logits):
     random, images = np.random.default_rng(0), []
     for label in "xyz":
-        Path("pictures", label).mkdir(parents=True)
-        for number in range(2):
-            images.append(Image.fromarray(random.integers(0, 255, (20, 20, 3), dtype="uint8")))
-            images[-1].save(f"pictures/{label}/{number}.png")
+        for split, number in product(("train", "test"), range(2)):
+            Path(split, label).mkdir(parents=True, exist_ok=True)
+            image = Image.fromarray(random.integers(0, 255, (20, 20, 3), dtype="uint8"))
+            image.save(f"{split}/{label}/{number}.png")
+            images += [image] * (split == "test")
     save = tiny.save_dual_encoder if family in ("clip", "siglip") else tiny.save_image_model
     model = {"id": save(Path("base").resolve(), family), "image_size": size}
-    tasks = [{"name": "seen", "kind": kind, "data": {"train": "pictures", "test": "pictures"}}]
+    tasks = [{"name": "seen", "kind": kind, "data": {"train": "train", "test": "test"}}]
     results = clforget.run({"model": model, "train": TRAIN | {"epochs": 3}, "tasks": tasks}, strategies=strategy)
     for adapter in (False, True):
         names = from_card(clforget.export(results, to=f"model{adapter}", adapter=adapter))
@@ -150,28 +111,6 @@ def test_images(family, strategy, kind, size, scored_logits):
         else:
             logits = names["model"](input_ids=names["prompts"], **inputs).logits_per_image
         torch.testing.assert_close(logits, scored_logits["seen"], atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("family", "strategy", "beams"), [("gpt2", "lora", 1), ("llama", "vefa", 2), ("t5", "lora", 1)]
-)
-def test_generation(family, strategy, beams):
-    keys = {"kind": "text-generation", "prompt": "Say: {other}", "generate": {"beams": beams}}
-    task, rows = text_task("reply", ["yes", "no x"], **keys)
-    scenario = {"model": text_model(family), "train": TRAIN | {"max_length": 64, "epochs": 3}, "tasks": [task]}
-    results = clforget.run(scenario, strategies=f"{strategy}(lr=0.05, targets='all')")
-    assert any(predictions(results, "reply"))
-    for adapter in (False, True):
-        folder = clforget.export(results, to=f"model{adapter}", adapter=adapter)
-        names, about = from_card(folder), json.loads((folder / "clforget.json").read_text())
-        for (_, other), scored in list(zip(rows, predictions(results, "reply"), strict=True))[:4]:
-            prompt = names["prompt"].replace("{other}", other)
-            ids = names["tokenizer"](
-                prompt, add_special_tokens=about["add_special_tokens"], return_tensors="pt"
-            ).input_ids
-            written = names["model"].generate(input_ids=ids, **(about["generation"] if adapter else {}))[0]
-            new = written if family == "t5" else written[ids.shape[1] :]
-            assert names["tokenizer"].decode(new, skip_special_tokens=True).strip() == scored
 
 
 def test_every_strategy_that_shapes_the_model_is_exported_as_it_was_scored_or_refused(bert_folder, scored_logits):
@@ -202,7 +141,7 @@ def test_the_command_chooses_the_checkpoint_and_loses_no_file(scenario, cli):
 
     assert export("-s", "vefa", "--adapter").status == 0
     Path("model/notes.txt").write_text("mine")
-    assert export("-s", "naive", "--seed", 1, "--after", name).status == 0
+    assert export("-s", "naive", "--seed", 1, "--after", name, "--overwrite").status == 0
     assert transformers.AutoConfig.from_pretrained("model").id2label == {0: "a", 1: "b"}
     assert Path("model/notes.txt").exists() and not Path("model/adapter_config.json").exists()
     assert (
@@ -214,7 +153,7 @@ def test_the_command_chooses_the_checkpoint_and_loses_no_file(scenario, cli):
         (["-s", "naive", "--seed", 2], "unknown seed 2"),
         (["-s", "naive", "--task", "secnd"], "Did you mean 'second'"),
         (["-s", "naive", "--task", "second", "--after", name], "learnt only after"),
-        (["-s", "naive", "--adapter"], "Export it without --adapter"),
+        (["-s", "naive", "--adapter", "--overwrite"], "Export it without --adapter"),
         (["-s", "naive", "--to", "out"], "neither an empty folder nor an earlier export"),
     ]:
         done = export(*arguments)
@@ -222,25 +161,91 @@ def test_the_command_chooses_the_checkpoint_and_loses_no_file(scenario, cli):
     assert Path("model/config.json").exists()
 
 
-def test_a_plugin_file_is_found_again_and_a_change_that_weights_cannot_hold_is_refused(scenario):
-    Path("bent.py").write_text(PLUGIN)
-    moved = shutil.copytree(scenario["model"], "moved")
+def test_a_results_folder_runs_no_plugin_and_a_change_that_weights_cannot_hold_is_refused(scenario):
+    Path("bent.py").write_text(PLUGIN + "open('ran', 'w').close()")
     results = clforget.run(scenario, strategies=["bent", "bent(gain=1)"], plugins=["bent.py"])
-    assert clforget.export(results.folder, strategy="bent", to="model", model=moved).exists()
-    with pytest.raises(UserError, match="changes more than the layers' weights"):
-        clforget.export(results.folder, strategy="bent(gain=1)", to="model")
-    Path("bent.py").write_text(PLUGIN + "raise SystemExit")
-    with pytest.raises(UserError, match="unknown strategy 'bent'"):
+    Path("ran").unlink()
+    with pytest.raises(UserError, match=r"--plugin \S*bent\.py"):
         clforget.export(results.folder, strategy="bent", to="model")
+    assert not Path("ran").exists()
+    assert clforget.export(results.folder, strategy="bent", to="model", plugins=["bent.py"]).exists()
+    with pytest.raises(UserError, match="changes more than the layers' weights"):
+        clforget.export(results.folder, strategy="bent(gain=1)", to="other", plugins=["bent.py"])
+    assert results.runs[0].export_obstacle is None and "changes more" in results.runs[1].export_obstacle
 
 
-def test_the_registry_serves_the_model(scenario):
-    results = clforget.run(scenario, strategies="vefa")
-    clforget.export(results, task="first", to="model", adapter=True, register="desk")
-    assert mlflow.MlflowClient().get_model_version("desk", "1").run_id == results.runs[0].mlflow_run_id
-    pipeline = mlflow.transformers.load_model("models:/desk/1")
-    texts = [text for text, _ in tiny.text_rows(12, ["a", "b"], 13)]
-    assert [answer["label"] for answer in pipeline(texts)] == predictions(results, "first")
+def test_a_base_model_that_has_moved_is_named_with_model():
+    results = clforget.run({"model": text_model("bert"), "train": TRAIN, "tasks": [text_task("t", "ab")[0]]})
+    shutil.move("base", "moved")
+    with pytest.raises(UserError, match="--model"):
+        clforget.export(results, to="model")
+    names = from_card(clforget.export(results, to="model", model="moved"))
+    assert [names["answer"](text) for text, _ in text_task("t", "ab")[1]] == predictions(results, "t")
+
+
+def test_a_family_without_a_stock_classifier_is_known_to_be_refused_when_the_run_ends():
+    base = tiny.save_generative_model(Path("base"), "cohere")
+    results = clforget.run({"model": base, "train": TRAIN, "tasks": [text_task("t", "ab")[0]]})
+    assert "no classifier" in results.runs[0].export_obstacle
+    with pytest.raises(UserError, match=results.runs[0].export_obstacle):
+        clforget.export(results, to="model")
+
+
+def edit(file, **changes):
+    Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | changes))
+
+
+def test_the_base_models_files_are_exported_as_they_were_in_the_run(scored_logits):
+    task, rows = text_task("t", "ab")
+    results = clforget.run({"model": text_model("bert"), "train": TRAIN, "tasks": [task]}, strategies="lora(lr=0.05)")
+    scored, words = scored_logits["t"], json.loads(Path("base/tokenizer.json").read_text())["model"]
+    edit("base/tokenizer.json", model=words | {"vocab": words["vocab"] | {"w0": 8, "w4": 4}})
+    edit("base/config.json", hidden_act="relu")
+    for adapter in (False, True):
+        names = from_card(clforget.export(results, to=f"model{adapter}", adapter=adapter))
+        found = torch.stack([names["logits"](text) for text, _ in rows])
+        torch.testing.assert_close(found, scored, atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapter_that_plain_peft_would_compute_otherwise_is_refused_before_anything_is_written():
+    base = tiny.save_image_model(Path("base").resolve(), "vit")
+    config = transformers.AutoConfig.from_pretrained(base, image_size=[14, 56])
+    transformers.AutoModel.from_config(config).save_pretrained(base)
+    results = clforget.run({"model": base, "train": TRAIN, "tasks": [image_task()[0]]}, strategies="lora")
+    with pytest.raises(UserError, match=r"not the model that was scored.*without --adapter"):
+        clforget.export(results, to="model", adapter=True)
+    assert not Path("model").exists() and clforget.export(results, to="model").exists()
+
+
+@pytest.mark.parametrize("pads", ["</s>", None])
+@pytest.mark.parametrize("special", [["</s>"], ["</s>", "<unused>"]])
+def test_a_causal_classifier_reads_a_final_eos(special, pads, scored_logits):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({character: number for number, character in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.add_special_tokens(special)
+    core.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 256)])
+    base = text_model("gpt2")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", pad_token=pads).save_pretrained(base)
+    task, rows = text_task("t", "ab")
+    results = clforget.run({"model": base, "train": TRAIN | {"max_length": 30}, "tasks": [task]})
+    scored, folder = scored_logits["t"], clforget.export(results, to="model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer([text for text, _ in rows], padding=True, truncation=True, return_tensors="pt")
+    logits = transformers.AutoModelForSequenceClassification.from_pretrained(folder)(**inputs).logits
+    torch.testing.assert_close(logits, scored, atol=1e-4, rtol=1e-4)
+    assert tokenizer("ÿ é").input_ids == core.encode("ÿ é").ids
+
+
+def test_the_card_reads_and_transforms_images_as_scoring_did(scored_logits):
+    base = tiny.save_image_model(Path("base").resolve(), "vit")
+    task, files = image_task(transform="rotate(degrees=30)+invert+blur")
+    results = clforget.run({"model": base, "train": TRAIN, "tasks": [task]})
+    scored = scored_logits["seen"]
+    edit("base/preprocessor_config.json", do_normalize=False)
+    names = from_card(clforget.export(results, to="model"))
+    torch.testing.assert_close(torch.stack([names["logits"](file) for file in files]), scored, atol=1e-4, rtol=1e-4)
+    assert [names["answer"](file) for file in files] == predictions(results, "seen")
 
 
 def test_the_model_that_a_run_started_from_is_not_replaced(scenario):
