@@ -6,10 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-
 from clforget.hashing import digest
-from clforget.models.fetching import recorded
+from clforget.models.fetching import loading, recorded
+from clforget.models.saved import READER_FILES, location_for
 from clforget.tracking.files import replacing, write_json
 
 FORMAT = 1
@@ -54,22 +53,13 @@ def _key(files: Mapping[str, Path]) -> str:
 
 def _files(source: Mapping[str, Any]) -> dict[str, Path]:
     """By their place in the copy. Each class finds its kind of model in the configuration, so each gets that too."""
-    if (folder := _folder(source)) is None:
-        return {}
     files: dict[str, Path] = {}
-    for reader, patterns in PATTERNS.items():
-        if found := [file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()]:
-            files |= {
-                f"{reader}/{file.relative_to(folder).as_posix()}": file for file in [*found, *folder.glob(CONFIG)]
-            }
+    with loading(source["id"]):
+        config = location_for("AutoConfig", source["id"], source["revision"]).file(CONFIG)
+        for reader, patterns in PATTERNS.items():
+            own = location_for(reader, source["id"], source["revision"]).file(*READER_FILES[reader] or patterns)
+            if own and config:
+                found = [file for pattern in patterns for file in sorted(own.parent.glob(pattern)) if file.is_file()]
+                files |= {f"{reader}/{file.relative_to(own.parent).as_posix()}": file for file in found}
+                files[f"{reader}/{CONFIG}"] = config
     return files
-
-
-def _folder(source: Mapping[str, Any]) -> Path | None:
-    if Path(source["id"]).is_dir():
-        return Path(source["id"])
-    try:
-        cached = try_to_load_from_cache(source["id"], CONFIG, revision=source["revision"])
-    except ValueError:  # a folder that is gone, which loading reports
-        return None
-    return Path(cached).parent if isinstance(cached, str) else None
