@@ -9,7 +9,7 @@ from typing import Any
 BUILT_IN = "built in"
 
 #: Options that built-in strategies have gained, with the values at which they do what they did before.
-ADDED_OPTIONS: dict[str, dict[str, Any]] = {}
+ADDED_OPTIONS: dict[str, dict[str, Any]] = {"lwf": {"ask_own_head": False}, "nullspace": {"shared_head": False}}
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,13 @@ def is_from_format_1(file: Path) -> bool:
     beginning = b"Traceback " if file.parent.name == "failures" else FORMAT_1_BEGINNINGS.get(file.name)
     with file.open("rb") as content:
         return bool(beginning and re.match(beginning, content.read(4096), re.DOTALL))
+
+
+def migrated_checkpoint(about: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's description, with all that today's has."""
+    about = {"defaults": 1, "base_files": None, **facts_of_format_1(about.get("options", {})), **about}
+    added = {name: own for name, own in ADDED_OPTIONS.items() if about["origins"].get(name) == BUILT_IN}
+    return {**about, "options": {name: added.get(name, {}) | own for name, own in about.get("options", {}).items()}}
 
 
 def facts_of_format_1(options: Mapping[str, Any]) -> dict[str, Any]:

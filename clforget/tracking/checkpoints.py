@@ -20,7 +20,7 @@ from clforget.code_hashing import call_of, source_of
 from clforget.errors import unknown
 from clforget.hashing import digest
 from clforget.hookspecs import PROJECT
-from clforget.migrations import FORMAT_1_METRICS, facts_of_format_1
+from clforget.migrations import FORMAT_1_METRICS, migrated_checkpoint
 from clforget.tasks.kind import TaskKind
 from clforget.tasks.metrics import METRICS, Metric
 from clforget.tasks.task import Task
@@ -88,8 +88,7 @@ class Checkpoint(Bundle):
         self.out, self.key = out, key
 
     def about(self) -> dict[str, Any]:
-        about = super().about()
-        return {"defaults": 1, "base_files": None, **facts_of_format_1(about.get("options", {})), **about}
+        return migrated_checkpoint(super().about())
 
     def locked(self) -> AbstractContextManager[None]:
         """Runs that go side by side may share it. One does the work, and the other then finds it done."""
