@@ -90,7 +90,7 @@ class Examination:
     def _subject(self, model: Pretrained, benchmark: Any, device: torch.device) -> "Subject":
         sequence = BenchmarkReader(benchmark, model, {}, shared_head=True).read({})
         asked = [task for task in sequence.scored if task.head == SHARED_HEAD]
-        answered = {task.name: outputs for task in asked if (outputs := self._outputs(model, task))}
+        answered = {task.name: found for task in asked if (found := self._outputs(model, task))}
         outputs = _labels_of(model)
         if self.base.own_head and are_unnamed(outputs) and not answered:
             for task in asked:
