@@ -26,7 +26,8 @@ def catalog(*, plugins: Iterable[Plugin] = ()) -> dict[str, dict[str, Any]]:
 
 def _entries(shelf: Shelf[Any], about: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
     names = sorted(shelf, key=lambda name: (shelf.origins[name] != BUILT_IN, name))  # one's own last, to be found
-    return {name: {**about(shelf[name]), "origin": shelf.origins[name]} for name in names}
+    origins = {name: shelf.origins[name] + ", in place of the built-in" * (name in shelf.replaced) for name in names}
+    return {name: {**about(shelf[name]), "origin": origins[name]} for name in names}
 
 
 def _with_options(plugin: Any) -> dict[str, Any]:

@@ -36,6 +36,8 @@ class Shelf(dict[str, T], Generic[T]):
         super().__init__(built_in or {})
         self.sort = sort
         self.origins = dict.fromkeys(self, BUILT_IN)
+        #: The built-in names that a plugin has too. They mean the plugin's, so that no new one of ours breaks it.
+        self.replaced: set[str] = set()
         self.refusals: dict[str, str] = {}
         self._problems = problems
 
@@ -96,6 +98,11 @@ class Registry:
         with self._reporting(label):
             shelf, check = self._place_for(item)
             name: Any = getattr(item, "name", None)
+            if isinstance(name, str) and name in shelf and shelf.origins[name] == BUILT_IN != origin:
+                if _same(shelf[name], item):
+                    return
+                del shelf[name], shelf.origins[name]
+                shelf.replaced.add(name)
             try:
                 check(item)
                 if name in shelf and not _same(shelf[name], item):
@@ -122,7 +129,7 @@ class Registry:
 
 
 def _installed() -> list[tuple[str, EntryPoint]]:
-    """Each entry point with its origin. Ours come first, so that no other package can take one of their names."""
+    """Each entry point with its origin. Ours come first, so that any other package can take one of their names."""
     entries = entry_points(group=PROJECT)
     # A package's name is parsed anew at each use, along with its README.
     names = {package: package.name for package in {entry.dist for entry in entries} if package}

@@ -40,7 +40,7 @@ class Strategy:
     keeps_examples: ClassVar[bool] = False
     #: It trains on earlier tasks' rows again, so they count as data that it keeps.
     rereads_tasks: ClassVar[bool] = False
-    #: If set, its checkpoints go by this number and not by its source. Raise it when its results change.
+    #: For built-in strategies alone: checkpoints go by this number, not by the source. Raise it when results change.
     checkpoint_version: ClassVar[int | None] = None
 
     _files: ClassVar[str | None]

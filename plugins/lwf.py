@@ -5,13 +5,12 @@ learnt. Both are at temperature T, and T² keeps the gradient's size free of it 
 """
 
 import copy
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from clforget import Output, Run, Step, Strategy, Task, hookimpl, option
+from clforget import Example, Output, Run, Step, Strategy, Task, hookimpl, option
 
 
 class LwF(Strategy):
@@ -27,6 +26,7 @@ class LwF(Strategy):
     strength: float = option(1.0, "λ", at_least=0, search=(0.1, 30))
     temperature: float = option(2.0, "T", above=0)
     protect: str | None = option(None, "a reference set, treated as a task that came first")
+    ask_own_head: bool = option(True, "keep the model's own head during tasks that have another, at a further pass")
 
     @property
     def references(self) -> list[str]:
@@ -34,13 +34,9 @@ class LwF(Strategy):
 
     @hookimpl
     def before_task(self, run: Run, task: Task) -> None:
-        earlier = [*map(run.reference, self.references), *run.tasks[:-1]]
+        earlier = self.earlier(run)
         self.teacher = run.snapshot() if earlier else {}
         self.own_head_was_used = any(run.head(old) is None for old in earlier)
-        if self.own_head_was_used and run.head(task) is not None:
-            logging.getLogger("clforget").warning(
-                "lwf cannot keep the model's own head during %s: it is not asked", task.name
-            )
         self.heads = []
         for old in {old.head: old for old in earlier}.values():
             if (head := run.head(old)) is not None:
@@ -50,13 +46,28 @@ class LwF(Strategy):
                 self.heads.append((old.kind, head, copy.deepcopy(head), torch.tensor(learnt, device=run.device)))
 
     @hookimpl
+    def batch_examples(self, run: Run, examples: Sequence[Example]) -> None:
+        """A task with a head of its own asks the model's nothing, so its inputs are put to that one apart."""
+        if self.ask_own_head and self.own_head_was_used and run.head(run.tasks[-1]) is not None:
+            inputs = [example for example in examples if run.head(example.task) is not None]
+            asking = {old.class_prompts: old for old in self.earlier(run) if run.head(old) is None}
+            run.bring(self.name, [asked for old in asking.values() for asked in run.for_own_head(inputs, old)])
+
+    @hookimpl
     def extra_loss(self, step: Step) -> dict[str, Tensor] | None:
         if not self.heads and not self.own_head_was_used:
             return None
         with torch.no_grad():
             previous = step.forward(weights=self.teacher, dropout=False)
         divergence = torch.stack(list(self.divergences(step.output, previous))).sum(0).mean()
+        if (asked := step.brought(self.name)) is not None:
+            with torch.no_grad():
+                previous = step.forward(asked, weights=self.teacher, dropout=False)
+            divergence = divergence + step.forward(asked).divergence_from(previous, temperature=self.temperature).mean()
         return {"lwf": self.strength * self.temperature**2 * divergence}
+
+    def earlier(self, run: Run) -> list[Task]:
+        return [*map(run.reference, self.references), *run.tasks[:-1]]
 
     def divergences(self, now: Output, previous: Output) -> Iterator[Tensor]:
         for kind, head, previous_head, learnt in self.heads:

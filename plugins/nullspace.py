@@ -2,23 +2,26 @@
 
 An update Δ changes a task's answers by about Tr(Δ C Δᵀ G), with C = E[xxᵀ] over the layer's inputs and G = E[ggᵀ] over
 the gradients at its outputs. So each layer trains Δ = Q B A P, where P ∝ (I + damp · C)⁻¹, Q is the same of G, and both
-sum the earlier tasks. After a task, Δ is merged.
+sum the earlier tasks. After a task, Δ is merged. A shared head rehearses on representations drawn for them.
 It is kin to OWM (Zeng et al., 2019), Adam-NSCL (Wang et al., 2021) and InfLoRA (Liang and Li, 2024).
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from clforget import Example, Run, Strategy, Task, UserError, hookimpl, option
+from clforget import Example, Run, Step, Strategy, Task, UserError, hookimpl, option
 
 from ._memory import shuffled
+from ._moments import add_moments, damper
 from ._projected import Projected
+from ._rehearsal import gaussians, rehearsal_loss, shares_a_head, summarised
 
 REFIT_RATE = 2e-3
+#: The representations that are drawn for a shared head, in a step and in an update of its refit.
+STEP_DRAWS, REFIT_DRAWS = 64, 1024
 
 
 class Nullspace(Strategy):
@@ -36,9 +39,10 @@ class Nullspace(Strategy):
     output_damp: float = option(10.0, "the same for earlier outputs, as a multiple of damp", at_least=0)
     lr: float = option(2e-3, "learning rate of A and B", at_least=0, search=(2e-4, 1e-2))
     samples: int = option(512, "examples that a task's C and G are computed from", at_least=1)
-    refit: int = option(100, "full-batch updates of a task's own output layer, after the task", at_least=0)
+    refit: int = option(100, "further updates of the head alone, after each task", at_least=0)
     targets: list[str] | str | None = option("all", 'layer names, or "all"; None is query and value')
     protect: str | None = option(None, "a reference set, treated as a task that came first")
+    shared_head: bool = option(True, "protect a shared head too; False is the control")
 
     @property
     def references(self) -> list[str]:
@@ -53,11 +57,20 @@ class Nullspace(Strategy):
         run.set_rate(run.trainable(head=False).values(), lr=self.lr)
 
     @hookimpl
-    def before_task(self, run: Run) -> None:
+    def check_tasks(self, run: Run, tasks: Sequence[Task]) -> None:
+        bare = [task for task in tasks if run.head(task) is not None and not shares_a_head(run, task)]
+        if self.shared_head and len({frozenset(task.labels) for task in bare}) > 1:
+            raise UserError("new classes need a head that it can protect. Name the module's last layer with head=.")
+
+    @hookimpl
+    def before_task(self, run: Run, task: Task) -> None:
         if self.protect and len(run.tasks) == 1:
             self.add_inputs(run, run.reference(self.protect, inputs_only=True))
             with suppress(UserError):  # the model cannot answer it, as an encoder without its masked-token head
-                self.add_gradients(run, run.reference(self.protect))
+                self.add_gradients(run, reference := run.reference(self.protect))
+                if self.shared_head and shares_a_head(run, reference):
+                    self.state["head"] = summarised({}, run, reference)
+        self.earlier = gaussians(self.state["head"]) if "head" in self.state and shares_a_head(run, task) else {}
         for paths, C in self.state.get("C", {}).items():
             P = damper(C, self.damp)
             for path in paths.split():
@@ -68,12 +81,22 @@ class Nullspace(Strategy):
             layer.active = True
 
     @hookimpl
+    def extra_loss(self, step: Step) -> dict[str, Tensor] | None:
+        return {"nullspace": rehearsal_loss(step.run, step.task, self.earlier, STEP_DRAWS)} if self.earlier else None
+
+    @hookimpl
     def after_task(self, run: Run, task: Task) -> None:
         with torch.no_grad():
             for layer in self.layers.values():
                 layer.weight.add_(layer.update())
                 layer.start_afresh()
-        if self.refit and task.has_task_id and sum(other.head == task.head for other in run.tasks) == 1:
+        if self.shared_head and shares_a_head(run, task):
+            self.state["head"] = summarised(self.state.get("head", {}), run, task)
+            if self.earlier:  # training weighed all earlier labels together like the few new ones
+                source, weights = gaussians(self.state["head"]), run.trainable().items()
+                head = [weight for name, weight in weights if name.startswith("heads.")]
+                self.minimise(lambda: rehearsal_loss(run, task, source, REFIT_DRAWS), head)
+        elif self.refit and task.has_task_id and sum(other.head == task.head for other in run.tasks) == 1:
             self.refit_head(run, task)
         self.add_inputs(run, task)
         self.add_gradients(run, task)
@@ -87,9 +110,12 @@ class Nullspace(Strategy):
             batches = run.batches(task.train, 4 * task.settings.batch_size)
             pairs = [(head.body(run.forward(batch).representation), batch.targets) for batch in batches]
         features, targets = map(torch.cat, zip(*pairs, strict=True))
+        self.minimise(lambda: task.kind.losses(head.blocks[0](features), targets).mean(), weights)
+
+    def minimise(self, loss: Callable[[], Tensor], weights: Iterable[Tensor]) -> None:
         optimizer = torch.optim.Adam(weights, lr=REFIT_RATE)
         for _ in range(self.refit):
-            task.kind.losses(head.blocks[0](features), targets).mean().backward()
+            loss().backward()
             optimizer.step()
             optimizer.zero_grad()
 
@@ -102,19 +128,6 @@ class Nullspace(Strategy):
 
     def sample(self, task: Task) -> list[Example]:
         return shuffled(task.train)[: self.samples]
-
-
-def add_moments(totals: dict[str, Tensor], sums: dict[str, Tensor]) -> None:
-    """Each total gains E[vvᵀ] over the mean of its diagonal, so that all tasks count alike."""
-    for name, moment in sums.items():
-        totals[name] = totals.get(name, 0) + moment / moment.diagonal().mean().clamp_min(1e-30)
-
-
-def damper(moments: Tensor, damp: float) -> Tensor:
-    """(I + damp · moments)⁻¹, scaled so that its singular values have a mean square of 1."""
-    identity = torch.eye(len(moments), device=moments.device)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(identity + damp * moments.double()))
-    return (inverse * math.sqrt(len(inverse)) / inverse.norm()).float()
 
 
 @hookimpl

@@ -4,14 +4,13 @@ On unit representations, with s(i, j) = zᵢ·zⱼ / τ, example i has the loss 
 averaged over the others p with its label (Eq. 3). The term is λ times the mean over the batch.
 """
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from clforget import Step, Strategy, Task, hookimpl, option
+from clforget import Step, Strategy, Task, UserError, hookimpl, option
 
 
 class SCL(Strategy):
@@ -26,9 +25,12 @@ class SCL(Strategy):
     tau: float = option(0.3, "τ, the temperature", above=0)
 
     @hookimpl
-    def before_task(self, task: Task) -> None:
-        if not task.kind.has_labels:
-            logging.getLogger("clforget").warning("scl needs labels, so %s is trained plainly", task.name)
+    def check_tasks(self, tasks: Sequence[Task]) -> None:
+        labelled = [task for task in tasks if task.kind.has_labels]
+        if not labelled:
+            raise UserError(f"it contrasts labels, and {tasks[0].kind.name} has none. r3f and coai need none.")
+        if all(task.settings.batch_size < 3 for task in labelled):
+            raise UserError("it contrasts two examples of a batch with a third. Raise train.batch_size.")
 
     @hookimpl
     def extra_loss(self, step: Step) -> dict[str, Tensor]:

@@ -4,11 +4,11 @@ An adapter is merged first, since halving both A and B would leave a quarter of 
 come with has no θ_pre, and stays as trained.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from clforget import Run, Strategy, UserError, hookimpl, option
+from clforget import Run, Strategy, Task, UserError, hookimpl, option
 
 
 class WiSEFT(Strategy):
@@ -26,6 +26,11 @@ class WiSEFT(Strategy):
     def check_task(self, run: Run) -> None:
         if not run.mergeable:
             raise UserError("it mixes merged weights, and this run's adapter cannot be merged.")
+
+    @hookimpl
+    def check_tasks(self, run: Run, tasks: Sequence[Task]) -> None:
+        if not run.trainable(head=False) and not any(run.head(task) for task in tasks):
+            raise UserError("it mixes the weights that the model came with, and none of those train. Leave it out.")
 
     @hookimpl
     def eval_weights(self, run: Run) -> dict[str, Tensor]:

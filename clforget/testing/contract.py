@@ -1,9 +1,10 @@
 """What every strategy must do."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -29,13 +30,19 @@ from clforget.training.update import update
 HEADS: tuple[Heads, ...] = ("per-task", "shared")
 
 
+class _Refused(AssertionError):
+    pass
+
+
 class StrategyContract:
     """For pytest: subclass it under a name that starts with `Test`, and set `strategy` to an instance.
 
-    A strategy may refuse a kind of task, or a shared head, in `check_task`. That case is then skipped.
+    A refusal that `refuses` does not list fails, and so does a listed one that does not come.
     """
 
     strategy: Strategy
+    #: The names of kinds, "shared" or "per-task" for heads, and pairs of a kind and heads.
+    refuses: Collection[str | tuple[str, Heads]] = ()
 
     def pytest_generate_tests(self, metafunc: Any) -> None:
         if "kind" in metafunc.fixturenames:
@@ -43,11 +50,18 @@ class StrategyContract:
 
     def test_is_well_formed(self) -> None:
         conformance.check_strategy(type(self.strategy))
+        for case in self.refuses:
+            _expect(case in [*KINDS, *HEADS, *product(KINDS, HEADS)], f"refuses lists {case!r}, which is never tried")
 
     def test_runs_on(self, kind: str) -> None:
-        trial = self._trial(self.strategy, kind=kind)._finish()
-        _expect(all(trial._predictions()), "a task that was learnt has no predictions")
-        _expect(all(w.isfinite().all() for w in _weights(trial).values()), "a weight is not finite")
+        trials = []
+        for heads in HEADS:
+            with suppress(_Refused) if self._refused(kind, heads) else nullcontext():
+                trials.append(self._trial(self.strategy, kind=kind, heads=heads))
+                _expect(not self._refused(kind, heads), f"it runs {kind} with heads: {heads}, which refuses lists")
+        for trial in trials[:1]:
+            _expect(all(trial._finish()._predictions()), "a task that was learnt has no predictions")
+            _expect(all(w.isfinite().all() for w in _weights(trial).values()), "a weight is not finite")
 
     def test_is_repeatable(self) -> None:
         ends = []
@@ -127,37 +141,33 @@ class StrategyContract:
             if faults := replay_obstacles(start()):
                 raise AssertionError(f"replayable is True, but {'; and '.join(faults)}")
 
-    def _trial(self, *parts: Strategy, kind: str, tasks: int = 2, heads: Heads = "per-task", **settings: Any) -> Trial:
+    def _refused(self, kind: str, heads: Heads) -> bool:
+        return any(case in self.refuses for case in (kind, heads, (kind, heads)))
+
+    def _trial(self, *parts: Strategy, kind: str, heads: Heads, tasks: int = 2, **settings: Any) -> Trial:
         try:
             return Trial(parts, KINDS[kind], tasks, heads, settings)
         except UserError as refusal:
-            raise SkipTest(str(refusal)) from None
+            raise _Refused(
+                f"it refuses {kind} with heads: {heads}, and refuses does not list that: {refusal}"
+            ) from None
 
     def _starts(self, *parts: Strategy, **options: Any) -> list[Callable[[], Trial]]:
         """Trials with a head for each task and with a shared one, each on the first kind that is not refused."""
-        starts: dict[Heads, Callable[[], Trial]] = {}
-        refusals = []
-        for heads in HEADS:
-            for kind in KINDS:
-                start = partial(self._trial, *parts, kind=kind, heads=heads, **options)
-                try:
-                    start()
-                except SkipTest as refusal:
-                    refusals.append(refusal)
-                else:
-                    starts[heads] = start
-                    break
-        if not starts:
-            raise AssertionError(f"it refuses every task: {refusals[0]}")
-        return list(starts.values())
+        kinds = {heads: next((kind for kind in KINDS if not self._refused(kind, heads)), None) for heads in HEADS}
+        _expect(any(kinds.values()), "it refuses every task")
+        return [
+            partial(self._trial, *parts, kind=kind, heads=heads, **options) for heads, kind in kinds.items() if kind
+        ]
 
     def _usual_trial(self, *parts: Strategy, **options: Any) -> Trial:
         return self._starts(*parts, **options)[-1]()
 
 
-def check_strategy(strategy: Strategy | type[Strategy]) -> None:
+def check_strategy(strategy: Strategy | type[Strategy], *, refuses: Collection[str | tuple[str, Heads]] = ()) -> None:
     """The whole contract without pytest, as in a notebook. Raises `AssertionError` at the first breach."""
     contract = StrategyContract()
+    contract.refuses = refuses
     contract.strategy = strategy() if isinstance(strategy, type) else strategy
     for name in (name for name in vars(StrategyContract) if name.startswith("test_")):
         for arguments in [(kind,) for kind in KINDS] if name == "test_runs_on" else [()]:

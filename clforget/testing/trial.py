@@ -13,6 +13,7 @@ from clforget.tasks import KINDS
 from clforget.tasks.kind import TaskKind
 from clforget.tasks.settings import TrainSettings
 from clforget.testing.specimens import model_for, task_for
+from clforget.training.acting import check_can_act
 from clforget.training.learner import Learner, TaskRecord
 from clforget.training.run import Run
 from clforget.validation import checked_options
@@ -38,6 +39,7 @@ class Trial:
         self._learner = Learner(model_for(kind), self.strategies, 0, CPU, references)
         for task in self._tasks:
             self._learner.check(task)
+        check_can_act(self._learner, self._tasks)
 
     @property
     def run(self) -> Run:

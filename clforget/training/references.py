@@ -1,18 +1,33 @@
-"""A head for a labelled reference set, which is never a task and so is never trained in the loop."""
+"""The head that answers a labelled reference set: the model's, if it knows those labels, or else a new one."""
 
 from dataclasses import replace
 
 import torch
 
-from clforget.models.head import Head
+from clforget.models.head import VALUE, Head
 from clforget.models.network import Network
 from clforget.models.pretrained import Pretrained
 from clforget.seeding import Stream
-from clforget.tasks.task import Task
+from clforget.tasks.labels import match_outputs
+from clforget.tasks.task import SHARED_HEAD, Task
 
 MOST_EXAMPLES = 2000
 UPDATES = 300
 RATE = 2e-3
+
+
+def on_shared_head(pretrained: Pretrained, reference: Task) -> Task | None:
+    """Where tasks go on from the head that the model came with: the reference's rows that this head can answer."""
+    head, kind = pretrained.own_head, reference.kind
+    if head is None or head.as_in_format_1 or reference.has_task_id or kind.own_head(reference.name):
+        return None
+    labels = tuple(match_outputs(reference.labels, head.labels))
+    # A single label in common, such as "other", is chance.
+    if kind.has_labels == (head.labels == [VALUE]) or len(labels) < min(2, len(reference.labels)):
+        return None
+    shared = replace(reference, head=SHARED_HEAD, labels=labels)
+    shared.train = [replace(row, task=shared) for row in reference.train if not labels or row.target in labels]
+    return shared
 
 
 def fit_head(pretrained: Pretrained, reference: Task, device: torch.device) -> Head:

@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from clforget import team
 from clforget.errors import UserError, unknown
+from clforget.models.asking import for_own_head
 from clforget.models.head import Head
 from clforget.models.layer_gradients import output_gradients
 from clforget.models.layer_inputs import as_rows, received
@@ -20,7 +21,7 @@ from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
 from clforget.training.moments import add_products, of_all_processes, own_chunks
 from clforget.training.optimizer import Rate
 from clforget.training.per_example import mean_gradient_power
-from clforget.training.references import fit_head
+from clforget.training.references import fit_head, on_shared_head
 
 
 class Run:
@@ -29,6 +30,7 @@ class Run:
     def __init__(self, network: Network, references: Sequence[Task] = (), *, mergeable: bool = True) -> None:
         self._network = network
         self._references = {reference.name: reference for reference in references}
+        self._sharing = {r.name: shared for r in references if (shared := on_shared_head(network.pretrained, r))}
         self._initial: dict[str, Tensor] = {}
         self._rates: dict[nn.Parameter, Rate] = {}
         self._came_with = set(network.parameters())
@@ -55,7 +57,8 @@ class Run:
     def trainable(self, *, head: bool = True) -> dict[str, nn.Parameter]:
         """The weights that train and that tasks share: the backbone's and, with `head`, a shared head's."""
         weights = dict(self.backbone.named_parameters("backbone"))
-        if head and any(task.head == SHARED_HEAD for task in self.tasks):
+        shared = [*self.tasks, *self._sharing.values()]
+        if head and any(task.head == SHARED_HEAD for task in shared):
             weights.update(self._network.heads[SHARED_HEAD].named_parameters(f"heads.{SHARED_HEAD}"))
         return {name: weight for name, weight in weights.items() if weight.requires_grad}
 
@@ -100,7 +103,8 @@ class Run:
     def reference(self, name: str, *, inputs_only: bool = False) -> Task:
         """One of the reference sets that the strategy's `references` names, with its examples in `train`.
 
-        If it has labels or numbers as targets, its head is fitted to the model as it came, and never trains.
+        If the model came with a head for its labels or numbers, and tasks share that head, so does the reference.
+        Otherwise its head is fitted to the model as it came, and never trains.
         With `inputs_only` it needs no head, and serves for `layer_inputs` alone.
         """
         if name not in self._references:
@@ -108,6 +112,8 @@ class Run:
         reference, network = self._references[name], self._network
         if inputs_only:
             return reference
+        if name in self._sharing:
+            return self._sharing[name]
         network.pretrained.check_answers(reference)
         if reference.head and not reference.kind.own_head(name) and reference.head not in network.fixed_heads:
             network.fixed_heads[reference.head] = fit_head(network.pretrained, reference, self.device)
@@ -124,6 +130,7 @@ class Run:
     def replace_heads(self, body: nn.Module, features: int) -> None:
         """In `adapt_model`: have every head be this one `body`, and then linear `blocks` without a bias."""
         self._network.replace_heads(body, features)
+        self._sharing.clear()
 
     def target_layers(self, targets: str | Sequence[str] | None = None) -> dict[str, nn.Module]:
         """The layers for an adapter, by their path in the backbone.
@@ -153,6 +160,10 @@ class Run:
     def bring(self, name: str, examples: Sequence[Example]) -> None:
         """In `batch_examples`: have a further batch made on the host, which the step gets as `brought(name)`."""
         self._brought[name] = examples
+
+    def for_own_head(self, examples: Sequence[Example], like: Task) -> list[Example]:
+        """A classifier's examples as questions to the model's own head, which answers `like`. They have no targets."""
+        return for_own_head(self._network.pretrained, examples, like)
 
     def forward(self, batch: Batch, weights: Mapping[str, Tensor] | None = None, *, dropout: bool = True) -> Output:
         """A pass with `weights` in place of the model's own. Dropout is on only in the hooks that get a step.

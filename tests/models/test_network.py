@@ -1,8 +1,10 @@
 import pytest
 import tiny
 import torch
+from torch import nn
 from torch.nn import functional
 
+from clforget.models.plain import PlainModel
 from clforget.retention import inference
 
 
@@ -56,10 +58,23 @@ def test_a_mixed_batch_gives_each_example_its_own_heads_answer(bert):
     assert same_class == [[0, 2]]
 
 
-@pytest.mark.parametrize(("strategy", "updates"), [("naive", 3), ("coai", 3), ("ewc", 3), ("vefa", 0), ("frozen", 0)])
+@pytest.mark.parametrize(
+    ("strategy", "updates"), [("naive", 3), ("coai", 3), ("ewc", 3), ("vefa", 0), ("frozen", 0), ("bitfit", 0)]
+)
 def test_batch_norm_counts_only_the_main_pass_and_only_when_it_trains(tmp_path, strategy, updates):
     model = tiny.load(tmp_path, "resnet")
     learner = tiny.learner_for(model, strategy)
     learner.learn(tiny.task_for(model, count=12, batch_size=4))
     counts = {int(value) for name, value in tiny.weights_of(learner).items() if name.endswith("batches_tracked")}
     assert counts == {updates}
+
+
+@pytest.mark.parametrize(("strategy", "drifts"), [("naive", True), ("bitfit", False), ("vefa", False)])
+def test_norms_without_weights_keep_their_statistics_under_an_adapter(strategy, drifts):
+    norms = [nn.InstanceNorm2d(2, track_running_stats=True), nn.BatchNorm2d(2, affine=False)]
+    module = nn.Sequential(nn.Conv2d(3, 2, 14, 14), *norms, nn.Flatten(), nn.Linear(8, 3))
+    model = PlainModel(module, "4", torch.zeros(3, 28, 28))
+    learner = tiny.learner_for(model, strategy)
+    learner.learn(tiny.task_for(model))
+    means = [value for name, value in tiny.weights_of(learner).items() if name.endswith("running_mean")]
+    assert [bool(mean.any()) for mean in means] == [drifts] * 2

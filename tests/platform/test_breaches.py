@@ -64,7 +64,7 @@ BREACHES = {
     "host data": (REPLAY, "on the host", {"extra_loss": term(lambda _, s: (s.loss * torch.tensor([1.0, 2.0])).sum())}),
     "a counter": (REPLAY, "change from one update to the next", {"extra_loss": count_updates}),
     "a new tensor": (REPLAY, "in place", {"after_update": keep_a_running_mean}),
-    "refuses all": ("test_is_repeatable", "refuses every task", {"check_task": refuse}),
+    "refuses all": ("test_is_repeatable", "does not list that: mine: no", {"check_task": refuse}),
 }
 
 
@@ -74,6 +74,34 @@ def test_a_breach_fails_its_test(test, message, members):
     contract.strategy = strategy(replayable=True, **members)
     with pytest.raises(AssertionError, match=message):
         getattr(contract, test)()
+
+
+def refuse_shared_numbers(self, task):
+    if task.head == "shared" and "number" in task.kind.forms:
+        raise UserError("no")
+
+
+@pytest.mark.parametrize(
+    ("refuses", "message"),
+    [
+        ((), "refuses text-regression with heads: shared"),
+        (["text-regression"], "runs text-regression with heads: per-task"),
+        (["shared"], "runs text-classification with heads: shared"),
+        (["regression"], "never tried"),
+    ],
+)
+def test_the_refusals_must_be_those_that_are_listed(refuses, message):
+    with pytest.raises(AssertionError, match=message):
+        check_strategy(strategy(check_task=refuse_shared_numbers), refuses=refuses)
+
+
+def test_a_listed_refusal_passes_unless_nothing_is_left():
+    contract = StrategyContract()
+    contract.strategy, contract.refuses = strategy(check_task=refuse_shared_numbers), [("text-regression", "shared")]
+    contract.test_runs_on("text-regression")
+    contract.strategy, contract.refuses = strategy(check_task=refuse), ["shared", "per-task"]
+    with pytest.raises(AssertionError, match="refuses every task"):
+        contract.test_is_repeatable()
 
 
 def test_without_pytest_a_sound_strategy_passes_and_a_breach_names_its_test():

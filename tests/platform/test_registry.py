@@ -48,7 +48,7 @@ def install(tmp_path, monkeypatch):
         ({"after_task": lambda self: None}, "Mark it with @hookimpl"),
         ({"after_task": hookimpl(lambda self, tsk: None)}, "Did you mean 'task'"),
         ({"after_task": hookimpl(lambda self, task=None: None)}, "Remove its default"),
-        ({"name": "ewc"}, r"taken \(built in\)"),
+        ({"name": "ewc", "after_task": lambda self: None}, "Mark it with @hookimpl"),
         ({"name": "my-idea"}, "lower-case name"),
         ({"name": "train"}, "taken by the training settings"),
     ],
@@ -87,11 +87,42 @@ def test_a_broken_plugin_is_named_and_the_others_load(code, message, installed, 
         registry.strategies["mine"]
 
 
-def test_an_installed_package_cannot_take_a_name_that_is_in_use(install):
+@pytest.mark.parametrize("origin", ["theirs 1.2", "theirs.py"])
+def test_a_plugin_keeps_a_name_that_is_built_in_too(install, origin):
+    code, files = STRATEGY.format(name="ewc"), [origin] * origin.endswith(".py")
+    Path(origin).write_text(code) if files else install("theirs", code)
+    registry = Registry(files)
+    assert (registry.problems, registry.strategies.origins["ewc"]) == ([], origin)
+    assert registry.strategies["ewc"]().pace == 3
+    assert clforget.catalog(plugins=files)["strategies"]["ewc"]["origin"] == f"{origin}, in place of the built-in"
+
+
+def test_objects_with_built_in_names_are_the_ones_that_run(scenario):
+    class Free(clforget.Classification):
+        def losses(self, logits, targets):
+            return 0 * logits.sum(1)
+
+    seen = []
+    mine = type("Mine", (Strategy,), {"name": "lora", "after_update": hookimpl(lambda _, step: seen.append(step.loss))})
+    plugins = [mine, Metric("accuracy", lambda targets, predictions: 0.125), Free("text-classification", "text")]
+    tasks = [scenario["tasks"][0] | {"kind": "text-classification", "metrics": ["accuracy"]}]
+    (run,) = clforget.run(scenario | {"tasks": tasks, "probes": []}, strategies=["lora"], plugins=plugins).runs
+    assert (run.scores["first"][-1], {loss.item() for loss in seen}) == (0.125, {0})
+
+
+def test_a_built_in_that_is_passed_stays_built_in():
+    known = Registry([Registry().strategies["ewc"]]).strategies
+    assert (known.origins["ewc"], known.replaced) == ("built in", set())
+
+
+def test_two_plugins_cannot_share_a_name(install):
     install("aaa", STRATEGY.format(name="ewc"))
+    install("bbb", STRATEGY.format(name="ewc").replace("3", "4"))
     registry = Registry()
-    assert registry.problems == ["plugin entry (aaa 1.2): strategy ewc: the name is taken (built in). Give it another."]
-    assert registry.strategies["ewc"].__module__ == "clforget_plugins.ewc"
+    assert registry.problems == ["plugin entry (bbb 1.2): strategy ewc: the name is taken (aaa 1.2). Give it another."]
+    assert registry.strategies["ewc"]().pace == 3
+    with pytest.raises(UserError, match=r"taken \(aaa 1.2\)"):
+        Registry([type("Mine", (Strategy,), {"name": "ewc"})]).strategies["ewc"]
 
 
 def test_a_package_may_also_be_passed_by_its_file(install):

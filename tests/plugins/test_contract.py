@@ -10,8 +10,16 @@ OURS = {name: strategy() for name, strategy in KNOWN.items() if KNOWN.origins[na
 OURS["ranpac"] = KNOWN["ranpac"](features=32)  # its default width would take most of this file's time
 OURS |= {f"{name}-protect": KNOWN[name](protect="known") for name in ("ewc", "replay", "lwf", "nullspace")}
 
+OWN_HEAD = ["text-generation", "language-modeling", "multiple-choice", "zero-shot-classification"]
+REFUSES = {
+    "frozen": OWN_HEAD,
+    "ranpac": OWN_HEAD,
+    "isolated": ["shared"],
+    "scl": ["text-regression", "text-generation", "language-modeling", "multiple-choice"],
+}
+
 
 class TestBuiltIn(StrategyContract):
     @pytest.fixture(autouse=True, params=OURS)
     def _each(self, request):
-        self.strategy = OURS[request.param]
+        self.strategy, self.refuses = OURS[request.param], REFUSES.get(request.param, ())

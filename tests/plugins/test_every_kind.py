@@ -52,13 +52,22 @@ def test_every_strategy_trains_a_model_that_is_stored_in_bf16(tmp_path, family):
         assert inference.logits(learner, task, task.test).isfinite().all(), strategy
 
 
-@pytest.mark.parametrize(("strategy", "warning"), [("scl", "0 is trained plainly"), ("lwf", "own head during 1")])
-def test_a_strategy_warns_of_a_task_on_which_it_can_do_nothing(models, caplog, strategy, warning):
-    learner = tiny.learner_for(models["gpt2"], strategy)
-    for number, kind in enumerate(["language-modeling", "text-classification"]):
-        learner.learn(tiny.task_for(models["gpt2"], str(number), kind=kind, count=4))
-    (message,) = (message for message in caplog.messages if strategy in message)
-    assert warning in message
+@pytest.mark.parametrize("family", ["gpt2", "t5", "masked roberta", "clip"])
+def test_lwf_keeps_the_models_own_head_during_a_classification(models, family):
+    model, moved = models[family], {}
+    kind = next(kind for kind in SEQUENCES[family] if kind not in ("text-classification", "image-classification"))
+    first = tiny.task_for(model, "first", kind=kind, lr=1e-4)
+    second = tiny.task_for(model, "second", seed=1, epochs=5, lr=3e-3)
+    for strategy in ("naive", "lwf(strength=10)", "lwf(strength=10, ask_own_head=False)"):
+        learner = tiny.learner_for(model, strategy)
+        learner.learn(first)
+        batch = learner.network.collate(first.train)
+        before = learner.network(batch).logits.detach().log_softmax(1)
+        learner.learn(second)
+        after = learner.network(batch).logits.log_softmax(1)
+        moved[strategy] = functional.kl_div(after, before, log_target=True, reduction="batchmean").item()
+    assert moved["lwf(strength=10)"] < moved["naive"] / 2
+    assert moved["lwf(strength=10, ask_own_head=False)"] == pytest.approx(moved["naive"])
 
 
 def test_isolated_refuses_a_task_id_that_comes_again(bert):
