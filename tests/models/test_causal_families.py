@@ -12,6 +12,7 @@ import clforget
 from clforget import UserError
 from clforget.models.causal import CausalModel
 from clforget.models.targets import find_targets
+from clforget.retention import inference
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.2}
 LLAMA = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
@@ -137,3 +138,32 @@ def test_an_adapter_on_a_wrapper_or_on_experts_gives_pefts_outputs(tmp_path, fam
     tuned.save_pretrained("adapter")
     found = CausalModel.load("adapter").backbone(input_ids=ids).logits
     torch.testing.assert_close(found, tuned(input_ids=ids).logits, atol=1e-4, rtol=1e-4)
+
+
+def _without(*names):
+    return lambda folder: transformers.AutoTokenizer.from_pretrained(folder, **dict.fromkeys(names))
+
+
+TOKENIZERS = {
+    "no padding or end": _without("pad_token", "eos_token"),
+    "pads on the left": lambda folder: transformers.AutoTokenizer.from_pretrained(folder, padding_side="left"),
+    "gives token types": lambda folder: transformers.AutoTokenizer.from_pretrained(
+        folder, model_input_names=["input_ids", "token_type_ids", "attention_mask"]
+    ),
+    "slow": lambda folder: transformers.ByT5Tokenizer(extra_ids=0),
+}
+
+
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_any_tokenizer_gives_the_stock_models_likelihoods(tmp_path, kind):
+    folder = save_model(tmp_path, "llama", pad_token_id=None, eos_token_id=None, bos_token_id=None)
+    tokenizer, stock = TOKENIZERS[kind](folder), transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model = CausalModel.load(folder, tokenizer=tokenizer)
+    task = tiny.task_for(model, kind="multiple-choice", count=3, labels=("x", "yes no"), max_length=64)
+    found = inference.logits(tiny.learner_for(model), task, task.test)
+    for example, row in zip(task.test, found, strict=True):
+        expected = torch.zeros(2)
+        for passage in example.input.passages:
+            logits = stock(input_ids=torch.tensor(passage.ids[None]).long()).logits[0].log_softmax(-1)
+            expected.index_add_(0, torch.tensor(passage.choices), logits[passage.reads, passage.targets])
+        torch.testing.assert_close(row, expected, atol=1e-4, rtol=1e-4)

@@ -219,3 +219,14 @@ def test_an_adapter_that_diverged_loads_as_it_is(tied):
     next(weight for weight in tuned.parameters() if weight.requires_grad).data.fill_(math.nan)
     tuned.save_pretrained("adapter")
     assert load().backbone(IDS).logits.isnan().all()
+
+
+def test_our_own_exported_adapter_is_a_model(scenario, tmp_path):
+    base = shutil.copytree(scenario["model"], tmp_path / "models" / "base")
+    first = scenario | {"model": str(base), "tasks": scenario["tasks"][:1], "probes": [], "diagnostics": []}
+    results = clforget.run(first, strategies="lora", out="out")
+    clforget.export(results, to="models/adapter", adapter=True)
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(clforget.export(results, to="whole"))
+    model = load("models/adapter")
+    assert model.own_head.labels == ["a", "b"]
+    assert_same(model.own_head(model.backbone(IDS)[0][:, 0]), stock(IDS).logits)
