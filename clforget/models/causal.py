@@ -25,6 +25,9 @@ class CausalModel(CausalText):
         self._trunk_path = _text_tower(stock)
         self.head_paths = _outside(stock, self._trunk_path)
         mark_uncalled(stock)
+        if config.get_text_config() is not config:
+            head = stock.get_output_embeddings()
+            self.towers = tuple(path for path in self.head_paths if head not in stock.get_submodule(path).modules())
         self.missing = list(missing)
         if classifier is not None:
             self.own_head = head_of(classifier.config, nn.Identity(), classifier.score.float())

@@ -45,8 +45,10 @@ class Pretrained(ABC):
     tokenizer: Any = None
     #: The weights of its own head for tokens or prompts that its checkpoint lacked, as a classifier's does.
     missing: Sequence[str] = ()
-    #: The parts of the backbone that follow its last hidden state, where no adapter goes.
+    #: The parts of the backbone that follow its last hidden state, and its `towers`. No adapter goes there.
     head_paths: tuple[str, ...] = ()
+    #: The parts of a multimodal backbone that text does not pass through.
+    towers: tuple[str, ...] = ()
     #: Its forward pass is known to keep nothing in Python from one call to the next, and to copy nothing from there.
     replayable = True
 

@@ -121,6 +121,11 @@ def test_no_adapter_is_idle(tmp_path, family, settings, targets, strategy):
     assert weights and reached == set(weights)
 
 
+def test_a_wrappers_other_towers_are_known(tmp_path):
+    model = CausalModel.load(save_model(tmp_path, "gemma3"))
+    assert set(model.towers) == {"model.vision_tower", "model.multi_modal_projector"}
+
+
 @pytest.mark.parametrize(("family", "target"), [("mamba", "dt_proj"), ("mixtral", "gate_up_proj")])
 def test_a_target_that_is_never_called_is_refused(tmp_path, family, target):
     model = CausalModel.load(save_model(tmp_path, family))
