@@ -57,7 +57,7 @@ def test_lwf_keeps_the_models_own_head_during_a_classification(models, family):
     model, moved = models[family], {}
     kind = next(kind for kind in SEQUENCES[family] if kind not in ("text-classification", "image-classification"))
     first = tiny.task_for(model, "first", kind=kind, lr=1e-4)
-    second = tiny.task_for(model, "second", seed=1, epochs=5, lr=1e-2, optimizer="sgd")
+    second = tiny.task_for(model, "second", epochs=5, lr=3e-3)
     for strategy in ("naive", "lwf(strength=10)", "lwf(strength=10, ask_own_head=False)"):
         learner = tiny.learner_for(model, strategy)
         learner.learn(first)
