@@ -21,8 +21,8 @@ from clforget.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-#: Recurrent models that ignore the attention mask.
-READ_PADDING = ("rwkv", "xlstm", "recurrent_gemma")
+#: Recurrent models that ignore the attention mask, or whose cache mixes a batch's rows.
+UNBATCHED = ("rwkv", "xlstm", "recurrent_gemma")
 
 
 class GenerativeModel(TokenModel):
@@ -109,12 +109,11 @@ class GenerativeModel(TokenModel):
         return form.thought_end in text or form.thought_start in self.tokenizer.decode(encoded.prompt[-16:]) + text
 
     def _generated(self, backbone: Any, inputs: Sequence[Encoded], decoding: Decoding, most: int) -> list[list[int]]:
-        """No row's output depends on the others: on their room, or on padding that a recurrent model would read."""
+        """No row's output depends on the others: on their room, or on a recurrent model's state."""
         alike = defaultdict(list)
         for number, encoded in enumerate(inputs):
-            length = len(encoded.prompt) if backbone.config.model_type in READ_PADDING else 0
-            room = self.room_to_write(encoded)
-            alike[min(most, room), length].append(number)
+            alone = number if backbone.config.model_type in UNBATCHED else None
+            alike[min(most, self.room_to_write(encoded)), alone].append(number)
         written: dict[int, list[int]] = {}
         for (room, _), numbers in alike.items():
             written.update(

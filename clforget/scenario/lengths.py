@@ -14,25 +14,26 @@ def cut_shares(prepared: Prepared) -> dict[str, tuple[float, int]]:
         return {}
     from transformers import AutoConfig
 
-    from clforget.models.fetching import from_pretrained, loading
+    from clforget.models.fetching import from_pretrained, generation_config, loading
     from clforget.models.tokens import load_tokenizer
 
     try:
         with loading(scenario.model_source):
             config = from_pretrained(AutoConfig, scenario.model_source, scenario.model.revision)
             tokenizer = load_tokenizer(scenario.model_source, scenario.model.revision)
+            generation = generation_config(scenario.model_source, scenario.model.revision)
     except UserError:
         return {}
     shares = {}
     for task in prepared.entries:
         with within(task.name):
             shares[task.name] = _share(
-                task, TrainSettings(**{**scenario.train, **task.config.train}), config, tokenizer
+                task, TrainSettings(**{**scenario.train, **task.config.train}), config, tokenizer, generation
             )
     return shares
 
 
-def _share(task: TaskData, settings: TrainSettings, config: Any, tokenizer: Any) -> tuple[float, int]:
+def _share(task: TaskData, settings: TrainSettings, config: Any, tokenizer: Any, generation: Any) -> tuple[float, int]:
     from clforget.models.causal_prompting import CausalPrompting
     from clforget.models.families import SEQ2SEQ_FAMILIES, TEXT_FAMILIES
     from clforget.models.limits import limit_for, positions, tokenized
@@ -41,7 +42,8 @@ def _share(task: TaskData, settings: TrainSettings, config: Any, tokenizer: Any)
     kind, limit = task.config.task_kind, limit_for(settings.max_length, positions(config), tokenizer)
     is_encoder, splits = config.model_type in TEXT_FAMILIES, task.splits.values()
     if kind.prompted and not is_encoder:
-        prompting = (Seq2SeqPrompting if config.model_type in SEQ2SEQ_FAMILIES else CausalPrompting)(config, tokenizer)
+        family = Seq2SeqPrompting if config.model_type in SEQ2SEQ_FAMILIES else CausalPrompting
+        prompting = family(config, tokenizer, generation)
         encoded = (prompting.encode(settings, [row.prompt for row in s.rows if row.prompt], s.targets) for s in splits)
         cut = [example.lost_tokens for examples in encoded for example in examples]
     else:

@@ -16,6 +16,7 @@ from clforget.models.causal import CausalModel
 from clforget.models.causal_prompting import CausalPrompting
 from clforget.models.seq2seq_prompting import Seq2SeqPrompting
 from clforget.retention import inference
+from clforget.retention.scoring import predict, score
 from clforget.runner.loading import load_model
 from clforget.scenario.benchmark import build_benchmarks
 from clforget.scenario.experiences import BenchmarkReader
@@ -41,6 +42,12 @@ def reciting(folder, tokenizer, script, generation=None, **settings):
     stock.generation_config.update(**generation or {})
     stock.save_pretrained(folder), tokenizer.save_pretrained(folder)
     return CausalModel.load(str(folder))
+
+
+def as_a_run_reads(scenario):
+    (benchmark,) = build_benchmarks(prepare(load_scenario(scenario), None)).values()
+    model, _ = load_model(benchmark, None, None)
+    return model, BenchmarkReader(benchmark, model, {}, shared_head=False).read({})
 
 
 def outputs(model, answer="x", **decoding):
@@ -73,15 +80,15 @@ def test_a_tool_call_is_scored_against_the_templates_text_for_it(tmp_path):
     tokenizer = byte_tokenizer(unmarked("tools"))
     tokenizer.add_tokens(['<call>look {"for": 1}</call>'])
     reciting(tmp_path / "model", tokenizer, '\n<call>look {"for": 1}</call></turn>')
-    calls = [[{"function": {"name": "look", "arguments": json.dumps({"for": n})}}] for n in (1, 2)]
-    rows = [[{"role": "user", "content": str(c)}, {"role": "assistant", "tool_calls": c}] for c in calls]
+    made = [[{"function": {"name": "look", "arguments": json.dumps({"for": n})}}] for n in (1, 2)]
+    rows = [[{"role": "user", "content": str(c)}, {"role": "assistant", "tool_calls": c}] for c in made]
     Path("rows.jsonl").write_text("\n".join(json.dumps({"messages": row}) for row in rows))
     probe = {"name": "calls", "kind": "text-generation", "metrics": ["exact_match"], "data": {"test": "rows.jsonl"}}
     task = {"data": {"train": tiny.write_csv(Path("rows.csv"), tiny.text_rows(6, "ab"))}}
-    results = clforget.run(
-        {"model": str(tmp_path / "model"), "tasks": [task], "probes": [probe]}, strategies=["frozen"]
-    )
-    assert results.runs[0].scores["calls"][0] == 0.5
+    model, sequence = as_a_run_reads({"model": str(tmp_path / "model"), "tasks": [task], "probes": [probe]})
+    (calls,) = sequence.probes
+    predictions = predict(tiny.learner_for(model), calls, calls.test, probe=True)
+    assert score(calls, calls.test, predictions) == {"exact_match": 0.5}
 
 
 def test_a_long_prompt_leaves_the_others_their_room(tmp_path):
@@ -169,9 +176,8 @@ def test_check_and_a_run_cut_the_same_texts(tmp_path, family, kind, train, longe
         for n, split in enumerate(["train", "test"])
     }
     scenario = {"model": folder, "train": train, "tasks": [{"kind": kind, "data": data}]}
-    (benchmark,) = build_benchmarks(prepare(load_scenario(scenario), None)).values()
-    model, _ = load_model(benchmark, None, None)
-    (task,) = BenchmarkReader(benchmark, model, {}, shared_head=False).read({}).tasks
+    model, sequence = as_a_run_reads(scenario)
+    (task,) = sequence.tasks
     assert [model.was_cut(example) for example in [*task.train, *task.test]] == [False, False, False, True]
     assert clforget.check(scenario)["tasks"][0]["cut"] == 0.25
 
@@ -197,6 +203,8 @@ def test_a_model_that_ignores_the_attention_mask_generates_as_it_does_alone(tmp_
         torch.nn.init.normal_(weight, std=0.5)
     stock.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
     model = CausalModel.load(str(tmp_path))
-    inputs = model.encode(tiny.task_for(model, kind="text-generation"), [asking("a"), asking("b" * 20)], [("x",)] * 2)
+    inputs = model.encode(
+        tiny.task_for(model, kind="text-generation"), [asking("a"), asking("c"), asking("b" * 20)], [("x",)] * 3
+    )
     alone = [model.generate(model.backbone, [one], Decoding(max_new_tokens=8))[0] for one in inputs]
     assert model.generate(model.backbone, inputs, Decoding(max_new_tokens=8)) == alone
