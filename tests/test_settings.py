@@ -141,3 +141,13 @@ def test_names_stay_text_in_the_terminal(scenario, cli):
         cli("run", written(scenario), "--set", "tasks.0.input=no"),
     ):
         assert "red\\x1b[31m" in done.err and "\x1b" not in done.out + done.err
+
+
+def test_rows_that_do_not_count_are_answered_in_their_places(scenario):
+    rows = tiny.text_rows(12, ["a", "b"], 99)
+    rows[9] = tiny.text_rows(24, ["a", "b"], 25)[1]  # a training row
+    tiny.write_csv(Path(scenario["tasks"][0]["data"]["test"]), rows)
+    results = clforget.run(scenario, strategies="frozen")
+    answers = map(json.loads, (results.folder / results.runs[0].predictions).read_text().splitlines())
+    marks = [(row["id"], "leaked" in row) for row in answers if (row["name"], row["after"]) == ("first", 1)]
+    assert marks == [(f"test:{line}", line == 11) for line in range(2, 14)]

@@ -1,8 +1,8 @@
 """What a finished run leaves beside `results.json`: every prediction, and the evidence for its intervals."""
 
+import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,7 +15,7 @@ from clforget.retention.inference import decoding_for
 from clforget.retention.scoring import Predictions
 from clforget.runner.diagnosis import spread
 from clforget.scenario.experiences import TaskSequence
-from clforget.tasks.task import Task
+from clforget.tasks.task import Example, Task
 from clforget.tracking.files import safe_name, write_checked
 from clforget.tracking.results import RunResult, write_predictions
 
@@ -30,8 +30,7 @@ def keep_records(
     written = [task for task in series if texts and "text" in task.forms and task.test]
     result.samples = {task.name: _samples(task, series[task]) for task in written}
     result.predictions, result.evidence = f"predictions/{name}.jsonl", f"evidence/{name}.json"
-    rows = chain(_prediction_rows(series, "test", texts=texts), _prediction_rows(leaked, "leaked", texts=texts))
-    write_predictions(out / result.predictions, rows)
+    write_predictions(out / result.predictions, _prediction_rows(series, leaked, texts=texts))
     evidence = evidence_of(result, sequence, series)
     for changes in () if texts else evidence["changes"]:
         changes["examples"] = []
@@ -78,12 +77,25 @@ def _samples(task: Task, answers: Sequence[Predictions | None]) -> list[dict[str
     ]
 
 
-def _prediction_rows(series: Series, split: str, *, texts: bool) -> Iterator[dict[str, Any]]:
+def _prediction_rows(series: Series, leaked: Series, *, texts: bool) -> Iterator[dict[str, Any]]:
+    """Rows that do not count keep their places among the others, as in the test file."""
     for task, answers in series.items():
-        withheld = ("target", "prediction") if has_texts(task) and not texts else ()
+        withheld = dict.fromkeys(("target", "prediction") if has_texts(task) and not texts else ())
         for position, predictions in enumerate(answers):
-            for index, example in enumerate(getattr(task, split) if predictions else ()):
-                row = {"name": task.name, "after": position, "id": example.id, "target": example.target}
-                for form, values in (predictions or {}).items():
-                    row |= values[index] if form == "likelihood" else {"prediction": values[index]}
-                yield row | dict.fromkeys(withheld) | ({"leaked": True} if split == "leaked" else {})
+            others = _answered(task.leaked, leaked[task][position], leaked=True) if task.leaked else ()
+            for row in heapq.merge(_answered(task.test, predictions), others, key=_place):
+                yield {"name": task.name, "after": position, **row, **withheld}
+
+
+def _answered(examples: Sequence[Example], predictions: Predictions | None, **more: Any) -> Iterator[dict[str, Any]]:
+    for index, example in enumerate(examples if predictions else ()):
+        row = {"id": example.id, "target": example.target}
+        for form, values in (predictions or {}).items():
+            row |= values[index] if form == "likelihood" else {"prediction": values[index]}
+        yield row | more
+
+
+def _place(row: dict[str, Any]) -> tuple[str, int]:
+    """An id ends in the row's number in its file, unless it is an image's path."""
+    file, _, number = row["id"].rpartition(":")
+    return (file, int(number)) if number.isdecimal() else (row["id"], 0)
