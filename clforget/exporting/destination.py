@@ -1,6 +1,7 @@
 """The folder that an export goes to. It ends with one whole export, or stays as it was."""
 
 import hashlib
+import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -133,7 +134,8 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
 
 def _files(folder: Path) -> list[str]:
     """Without those of exports that are under way."""
-    names = (file.relative_to(folder).as_posix() for file in folder.rglob("*") if not file.is_dir())
+    walk = os.walk(folder)  # it passes over a folder that another export removes meanwhile
+    names = (Path(inner, name).relative_to(folder).as_posix() for inner, _, files in walk for name in files)
     return sorted(name for name in names if not name.startswith(UNFINISHED))
 
 

@@ -37,13 +37,12 @@ def select_run(
 
 
 def load_base(source: dict[str, Any]) -> Pretrained:
-    remedy = "If it has moved, say where to with --model."
     if is_local(source) and not Path(source["id"]).is_dir():
-        raise UserError(f"the base model is not in {source['id']}. {remedy}")
+        raise UserError(f"the base model is not in {source['id']}. If it has moved, say where to with --model.")
     try:
         return load_source(source)
     except UserError as error:
-        raise UserError(f"{error}\n{remedy}") from error.__cause__
+        raise UserError(f"{error}\nIf the base model is elsewhere, name it with --model.") from error.__cause__
 
 
 def is_local(source: dict[str, Any]) -> bool:

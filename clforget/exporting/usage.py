@@ -43,7 +43,7 @@ _CODE.filters |= {"literal": literal, "around_text": around_text}
 
 
 def card_code(about: Mapping[str, Any]) -> str:
-    """`about` is the content of `clforget.json`."""
+    """`about` is the content of `clforget.json`, with the details from `save_model`."""
     base = about["base"]
     beside = f"folder + {literal('/../' + base['id'].removeprefix('./'))}"
     names = _names(about, '"."', beside if base["local"] else literal(base["id"]))

@@ -3,7 +3,6 @@
 import json
 import resource
 import shutil
-import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Barrier
@@ -74,17 +73,16 @@ def test_exports_at_once_leave_one_whole(overwrite):
     assert [type(fault) for fault in faults if fault] == [UserError] * (0 if overwrite else 5)
 
 
-@pytest.mark.parametrize("room", [100, 1500, 10_000])
-def test_a_disk_without_room_leaves_the_earlier_export(results, room):
+def test_a_disk_without_room_leaves_the_earlier_export(results):
     before, limits = contents(clforget.export(results, to="model")), resource.getrlimit(resource.RLIMIT_FSIZE)
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
-    try:
-        with pytest.raises(UserError, match="cannot be written to model: .*File too large"):
-            clforget.export(results, to="model", task="first", overwrite=True)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert contents() == before
+    for room in (100, 1500, 10_000):  # at which Python, tokenizers and safetensors each fail in their own way
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            with pytest.raises(UserError, match="cannot be written to model: .*File too large"):
+                clforget.export(results, to="model", task="first", overwrite=True)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert contents() == before
 
 
 def test_a_place_where_no_folder_can_be_made_gives_a_clear_error(results):
