@@ -69,6 +69,9 @@ def asking_of(
     messages, limit = model.chat_messages(task, marked), model.token_limit(task)
     chat_template = model.tokenizer.get_chat_template() if messages else ""
     scored_length = ((kept or {}).get("decoding") or {}).get("max_new_tokens") or limit
+    leading = []
+    if isinstance(model, CausalModel) and not special:  # a tokenizer that also ends a text may not add its own
+        leading = model.prompting._before(task.settings, _written(model, task, prompt))
     asking = {
         "template": template,
         "fields": fields,
@@ -78,8 +81,9 @@ def asking_of(
         "system": prompt.turns[0].content if len(prompt.turns) > 1 else None,
         "messages": messages,
         "dated_template": with_fixed_date(chat_template) if "strftime_now" in chat_template else None,
-        "text": model.asked(task, marked)[0],
-        "trims": model.asked(task, marked) == model.asked(task, saying(prompt, f"{MARK} ")),
+        "text": _written(model, task, marked),
+        "leading": leading,
+        "trims": _written(model, task, marked) == _written(model, task, saying(prompt, f"{MARK} ")),
         "dialogue": _dialogue(model, task) if not messages and not prompt.templated and len(fields) == 1 else None,
         "causal": causal,
         # Without max_length, a causal model's prompt has what its answer leaves, and `room` is kept for that.
@@ -93,16 +97,21 @@ def asking_of(
     return {"prompt": text, "add_special_tokens": special, "stop": decoding.stop}, asking
 
 
+def _written(model: GenerativeModel, task: Task, prompt: Prompt) -> str:
+    """The prompt's text, without the tokens that go before any text."""
+    return model.prompting._format(task.settings).ask(prompt) if isinstance(model, CausalModel) else str(prompt)
+
+
 def _dialogue(model: GenerativeModel, task: Task) -> dict[str, str]:
     """What a model without a chat template reads around a conversation, and after each reply in it."""
     turns = tuple(Turn(role, MARK) for role in (USER, ASSISTANT, USER))
-    opening, _, between, closing = model.asked(task, Prompt(turns))[0].split(MARK)
+    opening, _, between, closing = _written(model, task, Prompt(turns)).split(MARK)
     return {"text": opening.removesuffix(f"{USER}: ") + MARK + closing, "end": between.removesuffix(f"\n{USER}: ")}
 
 
 def _before_a_choice(model: CausalModel, task: Task, prompt: Prompt) -> dict[str, Any]:
     """The end of the prompt that gives way to a choice, and what is written in its place."""
     form = model.prompting._format(task.settings)
-    asked, offered = form.ask(prompt), form.offer(prompt, "?").text.removesuffix("?")
+    asked, offered = form.ask(prompt), form.offer(replace(prompt, choices=("?",)))[0].text.removesuffix("?")
     shared = shared_start(asked, offered)
     return {"cue": asked[shared:], "gap": offered[shared:], "has_offsets": model.tokenizer.is_fast}

@@ -10,6 +10,7 @@ import tiny
 import torch
 import transformers
 from exports import TRAIN, from_card, predictions, text_model, text_task
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import clforget
 
@@ -63,6 +64,22 @@ def test_the_card_ranks_choices_as_they_were_scored(family, max_length, scored_l
     found = torch.stack([names["logits"](text, sorted(choices)) for text, _ in rows])
     torch.testing.assert_close(found.sort().values, scored.sort().values, atol=1e-3, rtol=1e-4)
     assert [names["answer"](text, choices) for text, _ in rows] == predictions(results, "pick")
+
+
+@pytest.mark.parametrize(
+    "keys", [{"kind": "text-generation", "generate": {"max_new_tokens": 2}}, {"kind": "multiple-choice"}]
+)
+def test_a_tokenizer_that_begins_and_ends_every_text_gives_the_answers_that_were_scored(keys):
+    base, (task, rows) = text_model("gpt2"), text_task("t", ["w1", "w2"], **keys)
+    pieces = ["<unk>", "<s>", "<pad>", "</s>", "▁", *(space + word for word in tiny.WORDS for space in ("", "▁"))]
+    core = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(prepend_scheme="first"), decoders.Metaspace()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 3)])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>").save_pretrained(base)
+    results = run(base, task, max_length=None)
+    answer = from_card(clforget.export(results, to="model"))["answer"]
+    choices = [["w1", "w2"]] * ("generate" not in keys)
+    assert [answer(text, *choices) for text, _ in rows] == predictions(results, "t")
 
 
 def save_gemma3(folder):
