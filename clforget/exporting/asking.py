@@ -9,7 +9,7 @@ from clforget.models.dialogue import shared_start
 from clforget.models.generative import GenerativeModel
 from clforget.models.pretrained import Pretrained
 from clforget.scenario.fields import Template
-from clforget.tasks.prompt import ASSISTANT, USER, Prompt, Turn
+from clforget.tasks.prompt import ASSISTANT, SYSTEM, USER, Prompt, Turn
 from clforget.tasks.settings import Decoding
 from clforget.tasks.task import Task
 
@@ -80,6 +80,7 @@ def asking_of(
         "verbatim": prompt.templated and [template] == [f"{{{field}}}" for field in fields],
         "system": prompt.turns[0].content if len(prompt.turns) > 1 else None,
         "messages": messages,
+        "has_system_role": len(model.chat_messages(task, Prompt((Turn(SYSTEM, "?"), Turn(USER, "?")))) or ()) == 2,
         "dated_template": with_fixed_date(chat_template) if "strftime_now" in chat_template else None,
         "text": _written(model, task, marked),
         "leading": leading,

@@ -130,8 +130,7 @@ class _Trial:
         if asking["messages"] or asking["dialogue"]:
             with suppress(UserError):  # not every template takes a second question
                 self._examples([conversation], target)
-                later = (self._model.chat_messages(self._task, conversation) or [turn.message for turn in turns])[-2:]
-                asked.insert(0, ([turns[0].message, *later], conversation))
+                asked.insert(0, ([turn.message for turn in turns], conversation))
         for number, (row, prompt) in enumerate(asked):
             (example,) = self._examples([prompt], target)
             is_short = len(texts) < 3 or number < len(asked) - 1

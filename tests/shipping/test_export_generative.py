@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from chat_templates import byte_tokenizer, config_for, unmarked
 from exports import TRAIN, from_card, predictions, text_model, text_task
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
@@ -44,7 +45,7 @@ def test_the_card_writes_the_replies_that_were_scored(family, adapter, max_lengt
 
 
 def test_a_chat_model_is_called_through_its_template_and_its_replies_are_not_cut_short():
-    results = run(text_model("llama"), text_task("reply", ["no"], kind="text-generation")[0], "frozen", max_length=None)
+    results = run(text_model("llama"), text_task("reply", ["no"], kind="text-generation")[0], max_length=None)
     folder = clforget.export(results, to="model")
     card, names = (folder / "README.md").read_text(), from_card(folder)
     assert "apply_chat_template" in card and "<turn>" not in card
@@ -80,6 +81,24 @@ def test_a_tokenizer_that_begins_and_ends_every_text_gives_the_answers_that_were
     answer = from_card(clforget.export(results, to="model"))["answer"]
     choices = [["w1", "w2"]] * ("generate" not in keys)
     assert [answer(text, *choices) for text, _ in rows] == predictions(results, "t")
+
+
+@pytest.mark.parametrize("name", ["no system", "parts", "opened thought"])
+def test_the_card_gives_a_template_conversations_in_the_form_that_it_takes(name):
+    tokenizer = byte_tokenizer(unmarked(name))
+    transformers.AutoModelForCausalLM.from_config(config_for(tokenizer)).save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    roles = ("system", "user", "assistant", "user", "assistant")
+    rows = [
+        [{"role": role, "content": f"{word} {n}"} for n, role in enumerate(roles)] for word in ("oak", "elm", "ash")
+    ]
+    for split, part in (("train", rows[:1]), ("test", rows[1:])):
+        Path(f"{split}.jsonl").write_text("".join(json.dumps({"messages": row}) + "\n" for row in part))
+    data = {"train": "train.jsonl", "test": "test.jsonl"}
+    task = {"name": "t", "kind": "text-generation", "data": data, "generate": {"max_new_tokens": 4}}
+    results = run("base", task, max_length=None)
+    answer = from_card(clforget.export(results, to="model"))["answer"]
+    assert any(scored := predictions(results, "t")) and [answer(row[:-1]) for row in rows[1:]] == scored
 
 
 def save_gemma3(folder):
