@@ -12,7 +12,7 @@ from clforget.exporting.checking import check_export
 from clforget.exporting.destination import Destination, seal
 from clforget.exporting.registering import save_for_mlflow
 from clforget.exporting.saving import Scored, save_model
-from clforget.exporting.selection import load_base, load_learner, select_run, shared_source
+from clforget.exporting.selection import finding_base, load_learner, select_run, shared_source
 from clforget.hashing import digest
 from clforget.models.fetching import loading, silenced, trusting
 from clforget.models.image import load_processor
@@ -20,6 +20,7 @@ from clforget.models.saved import adapter_at
 from clforget.registry import Plugin
 from clforget.runner.base_files import as_recorded
 from clforget.runner.exportable import evident_obstacle
+from clforget.runner.loading import load_source
 from clforget.seeding import Stream
 from clforget.tracking.checkpoints import Checkpoint
 from clforget.tracking.courier import Courier
@@ -84,8 +85,7 @@ def export(
     with ExitStack() as stack:
         courier = stack.enter_context(Courier(results.folder)) if register else None
         stack.enter_context(trusting(trust_remote_code))
-        with as_recorded(results.folder, checkpoint.about(), source):
-            scored = _revived(results, run, checkpoint, task, source, plugins)
+        scored = _revived(results, run, checkpoint, task, source, plugins)
         if adapter and _is_adapter(source):
             raise UserError("the base model is an adapter, and PEFT puts none on another. Export it without --adapter.")
         origin = {
@@ -128,12 +128,13 @@ def _revived(
     source: dict[str, Any],
     plugins: Iterable[Plugin],
 ) -> Scored:
-    learner = load_learner(load_base(source), checkpoint, plugins, run.export_plugins or results.plugin_files)
+    with finding_base(source), as_recorded(results.folder, checkpoint.about(), source):
+        base, images = load_source(source), source["modality"] == "image"
+        processor = load_processor(source["id"], source["revision"], source["image_size"]) if images else None
+    learner = load_learner(base, checkpoint, plugins, run.export_plugins or results.plugin_files)
     task, kept = learner.task_called(name), checkpoint.after(name).about()
     if obstacle := evident_obstacle(learner, task):
         raise UserError(f"strategy {run.strategy!r} cannot be exported: {obstacle}.")
-    images = source["modality"] == "image"
-    processor = load_processor(source["id"], source["revision"], source["image_size"]) if images else None
     asking = results.asking.get(name) or kept["asking"]
     return Scored(learner, task, source, processor, asking, kept.get("transform") or "")
 

@@ -1,7 +1,8 @@
 """Finding one run's checkpoint in a command's folder, and bringing its model back."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -9,7 +10,6 @@ from clforget.errors import UserError, unknown
 from clforget.models.pretrained import Pretrained
 from clforget.recipe import Recipe
 from clforget.registry import Plugin, Registry
-from clforget.runner.loading import load_source
 from clforget.runner.reviving import check_origins, revive, starting_model
 from clforget.tracking.checkpoints import Checkpoint
 from clforget.tracking.results import Results, RunResult
@@ -36,11 +36,13 @@ def select_run(
     return runs[0]
 
 
-def load_base(source: dict[str, Any]) -> Pretrained:
+@contextmanager
+def finding_base(source: dict[str, Any]) -> Iterator[None]:
+    """A block that reads the base model. A failure names the flag that helps."""
     if is_local(source) and not Path(source["id"]).is_dir():
         raise UserError(f"the base model is not in {source['id']}. If it has moved, say where to with --model.")
     try:
-        return load_source(source)
+        yield
     except UserError as error:
         raise UserError(f"{error}\nIf the base model is elsewhere, name it with --model.") from error.__cause__
 
