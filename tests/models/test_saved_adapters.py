@@ -230,3 +230,20 @@ def test_our_own_exported_adapter_is_a_model(scenario, tmp_path):
     model = load("models/adapter")
     assert model.own_head.labels == ["a", "b"]
     assert_same(model.own_head(model.backbone(IDS)[0][:, 0]), stock(IDS).logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "auto_class", "targets"),
+    [
+        ("t5", "AutoModelForSeq2SeqLM", ["q", "lm_head"]),
+        ("masked bert", "AutoModelForMaskedLM", ["query", "decoder"]),
+        ("clip", "AutoModel", ["v_proj"]),
+    ],
+)
+def test_adapters_on_other_kinds_of_model(tmp_path, family, auto_class, targets):
+    tiny.load(tmp_path / "base", family)
+    base = getattr(transformers, auto_class).from_pretrained(tmp_path / "base")
+    tuned = tune(base, peft.LoraConfig(target_modules=targets))
+    further = {"t5": {"decoder_input_ids": IDS}, "clip": {"pixel_values": torch.randn(1, 3, 28, 28)}}.get(family, {})
+    model = load(modality="image" if family == "clip" else "text")
+    assert_same(model.backbone(input_ids=IDS, **further)[0], tuned(input_ids=IDS, **further)[0])
