@@ -21,6 +21,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 #: By the class that reads them, the files of which any one shows that a folder has its own.
 READER_FILES = {
     "AutoConfig": (),  # PEFT passes over one beside an adapter
@@ -109,6 +110,8 @@ class Adapter:
         """By their names in the model, without PEFT's prefix."""
         from peft import load_peft_weights  # slow to import
 
+        if not self.location.file(*ADAPTER_FILES):  # PEFT would look on the hub for the folder's name
+            raise UserError(f"{self.location.id} has an adapter_config.json and no {ADAPTER_FILES[0]}. Save it again.")
         weights = load_peft_weights(self.location.id, device="cpu", revision=self.location.revision)
         return {name.removeprefix("base_model.model."): weight for name, weight in weights.items()}
 

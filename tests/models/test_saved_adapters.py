@@ -247,3 +247,10 @@ def test_adapters_on_other_kinds_of_model(tmp_path, family, auto_class, targets)
     further = {"t5": {"decoder_input_ids": IDS}, "clip": {"pixel_values": torch.randn(1, 3, 28, 28)}}.get(family, {})
     model = load(modality="image" if family == "clip" else "text")
     assert_same(model.backbone(input_ids=IDS, **further)[0], tuned(input_ids=IDS, **further)[0])
+
+
+def test_an_adapter_without_weights_is_refused(tied):
+    tune(causal(tied), peft.LoraConfig())
+    Path("adapter/adapter_model.safetensors").unlink()
+    with pytest.raises(UserError, match=r"no adapter_model\.safetensors"):
+        load()
