@@ -12,6 +12,7 @@ class BitFit(Strategy):
     checkpoint_version = 1
     replayable = True
     selects_weights = True
+    acts_on = "backbone"
 
     lr: float = option(1e-3, "learning rate of the biases", at_least=0, search=(1e-4, 1e-2))
 

@@ -19,7 +19,8 @@ def check_can_act(learner: Learner, tasks: Sequence[Task]) -> None:
                 )
     # One with further hooks may add weights, or thaw them, as it goes.
     freezing = next((strategy for strategy in strategies if strategy.selects_weights and not strategy.needs_loop), None)
-    if freezing is None or learner.run.trainable(head=False):
+    towers = tuple(f"backbone.{path}." for path in learner.network.pretrained.towers)  # which no text reaches
+    if freezing is None or any(not name.startswith(towers) for name in learner.run.trainable(head=False)):
         return
     remedy = f"Put an adapter, such as lora, in the place of {freezing.name}"
     if all(task.kind.own_head(task.name) for task in tasks) and not list(learner.network.auxiliary.parameters()):
@@ -27,6 +28,8 @@ def check_can_act(learner: Learner, tasks: Sequence[Task]) -> None:
             f"nothing would train: in {tasks[0].kind.name} the model's own head answers, and {freezing.name} freezes "
             f"it. {remedy}. Every run has the scores of the model as it came."
         )
+    if freezing.acts_on == "backbone":
+        raise UserError(f"the tasks reach none of the weights that {freezing.name} trains. {remedy}.")
     shares_a_head = any(task.head == SHARED_HEAD for task in tasks)
     for strategy in strategies:
         if strategy.acts_on == "backbone" or (strategy.acts_on == "shared" and not shares_a_head):

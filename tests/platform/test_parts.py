@@ -74,7 +74,9 @@ def test_a_run_reads_trains_and_scores_with_a_plugins_parts(own, arrival, store)
 
 def test_the_table_is_printed_for_a_plugins_metric(own, cli):
     Path("s.yaml").write_text(json.dumps(own))
-    assert "errors are negated" in " ".join(cli("run", "s.yaml", "--plugin", "parts.py").out.split())
+    done = cli("run", "s.yaml", "--plugin", "parts.py")
+    (run,) = clforget.Results.load("runs/s").runs
+    assert f"{run.scores['far'][-1]:.1f}" in done.out
     assert "text-absolute" in cli("check", "s.yaml").err
 
 

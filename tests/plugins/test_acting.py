@@ -2,9 +2,11 @@
 
 import pytest
 import tiny
+import transformers
 
 import clforget
 from clforget import UserError
+from clforget.models.causal import CausalModel
 from clforget.recipe import Recipe
 from clforget.registry import Registry
 from clforget.runner.suitability import check_plan, protected
@@ -62,6 +64,16 @@ def test_one_that_acts_in_some_task_changes_the_weights(gpt2, text, sequence):
             learner.learn(tiny.task_for(gpt2, task.name, kind=task.kind.name, head=task.head, seed=number))
         ends.append(tiny.joined(tiny.weights_of(learner)))
     assert not ends[0].equal(ends[1])
+
+
+def test_biases_that_only_an_image_would_reach_do_not_count(tmp_path):
+    sizes = {**tiny.SIZES, "intermediate_size": 32}
+    text = {**sizes, "vocab_size": tiny.save_tokenizer(tmp_path), "num_key_value_heads": 2, "head_dim": 8}
+    vision = {**sizes, "image_size": 28, "patch_size": 14}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="reach none of the weights that bitfit trains"):
+        check_plan(*plan(CausalModel.load(str(tmp_path)), "bitfit", "per-task"))
 
 
 def test_the_refusal_comes_before_any_strategy_trains(scenario, tmp_path):

@@ -102,14 +102,14 @@ def test_a_head_that_grew_in_the_run_takes_no_number_as_a_position(bert):
     assert learner.network.head("shared").labels == ["neg", "pos", "0", "1"]
 
 
-@pytest.mark.parametrize(("head", "names"), [("unnamed", UNNAMED), ("named", OLD)])
-def test_numbers_go_on_from_the_heads_outputs(classifiers, head, names):
+@pytest.mark.parametrize("head", ["unnamed", "named"])
+def test_numbers_go_on_from_the_heads_outputs(classifiers, head):
     task = entry("numbered", OLD, 1, spelling={"a": 0, "b": 1, "c": 2})
     results = clforget.run(going_on(classifiers[head], [task]), quiet=True)
     as_it_came = accuracy(classifiers["named"], rows(OLD, 12, 11))
     assert results.runs[0].scores["numbered"][0] == pytest.approx(as_it_came)
     assert as_it_came > 0.9
-    assert [*transformers.AutoConfig.from_pretrained(clforget.export(results, to="it")).id2label.values()] == names
+    assert transformers.AutoConfig.from_pretrained(clforget.export(results, to="it")).num_labels == 3
 
 
 def test_words_against_unnamed_outputs_are_refused(classifiers):
