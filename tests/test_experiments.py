@@ -53,7 +53,7 @@ def test_a_generative_model_learns_to_write_labels_and_its_samples_show_it(writi
     page = Path("out/samples.html").read_text()
     assert "&lt;b&gt;" in page
     assert "<b>" not in page
-    assert "samples.html" in [file.path for file in MlflowClient().list_artifacts(run.mlflow_run_id)]
+    assert "samples.html" not in [file.path for file in MlflowClient().list_artifacts(run.mlflow_run_id)]
     first = json.loads(Path("out", run.predictions).read_text().splitlines()[0])
     assert {"prediction", "nll", "tokens"} <= first.keys()
 

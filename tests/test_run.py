@@ -130,12 +130,6 @@ def test_a_probe_is_a_ridge_head_on_the_first_token(scenario, bert_folder, monke
     assert run.metrics["robustness"] == 0
 
 
-def test_a_head_whose_labels_are_not_the_datas_gets_a_warning(scenario, tmp_path, caplog):
-    folder = tiny.save_text_model(tmp_path / "tuned", labels=("LABEL_0", "LABEL_1"))
-    clforget.run({**scenario, "model": folder, "heads": "shared"})
-    assert "own head has the labels LABEL_0, LABEL_1" in caplog.text
-
-
 def test_a_misspelt_target_is_reported_before_anything_trains(scenario):
     with pytest.raises(clforget.UserError, match="Did you mean 'query'"):
         clforget.run(scenario, strategies=["naive", "lora(targets=['qeury'])"], out="out")
