@@ -151,6 +151,9 @@ SENTENCES = {
     "shift_jis": ["注文した商品がまだ届きません", "返金をお願いします"],
     "gbk": ["我的订单还没有到", "请给我退款"],
     "cp1251": ["Где мой заказ?", "Отличное обслуживание"],
+    "cp866": ["Где мой заказ?", "Отличное обслуживание"],
+    "koi8-u": ["Де моє замовлення?", "Відмінний сервіс"],
+    "iso8859-2": ["Świetna obsługa", "Proszę o zwrot pieniędzy"],
     "cp1252": ["Où est ma commande?", "C’est déjà payé: 5 €"],
     "cp1250": ["Gdzie jest moje zamówienie?", "Proszę o zwrot pieniędzy"],
     "utf-16-le": ["Où est ma commande?", "Très bien"],
@@ -163,6 +166,12 @@ def test_other_encodings_are_recognised_however_late_they_show(encoding, plain_r
     texts = ["where is my parcel " * 6 + "now"] * plain_rows + SENTENCES[encoding]
     content = "text,label\n" + "".join(f"{text},a\n" for text in texts)
     assert [text for text, _ in read(content.encode(encoding))] == texts
+
+
+def test_too_little_text_to_tell_its_encoding_is_not_garbled():
+    with pytest.raises(UserError, match="it is not UTF-8, and could be"):
+        read("text,label\nありがとうございます 0,pos\n".encode("cp932"))
+    assert read("text,label\nIt cost £5 0,pos\n".encode("cp1252")) == [("It cost £5 0", "pos")]
 
 
 def test_an_encoding_that_is_in_doubt_is_asked_for():
