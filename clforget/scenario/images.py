@@ -89,15 +89,26 @@ def white_levels_of(splits: Iterable[Rows]) -> dict[str, int]:
     Such a type is seldom filled. All of a task's images decide together, so that a dark one stays dark.
     """
     peaks: dict[str, tuple[float, str]] = {}
+    colour = (0, "")
     for rows, position in ((split, position) for split in splits for position in range(len(split))):
         image = open_image(rows, position)
-        if image.mode.startswith(("I", "F")):
+        # Pillow reads only the high byte of colours that have 16 bits.
+        deep_colour = any(";16" in str(tile.args) for tile in getattr(image, "tile", ()))
+        if deep_colour and image.mode.startswith("RGB"):
+            with _decoding(rows, position):
+                colour = max(colour, (int(np.asarray(image)[..., :3].max()), rows.place(position)))
+        elif image.mode.startswith(("I", "F")):
             with _decoding(rows, position):
                 pixels = np.asarray(image)
             least, peak, place = float(pixels.min()), float(pixels.max()), rows.place(position)
             if not 0 <= least <= peak <= WHITE_LEVELS[-1]:
                 raise UserError(f"{place}: its pixels go from {least:g} to {peak:g}. {SCALE_THEM}")
             peaks[image.mode] = max(peaks.get(image.mode, (0, "")), (peak, place))
+    if colour[1] and colour[0] < 16:
+        raise UserError(
+            f"{colour[1]}: its colours use at most 12 of their 16 bits, so the images would be black. "
+            "Scale them so that white is 65535, or save them with 8 bits."
+        )
     levels = {}
     for mode, (peak, place) in peaks.items():
         levels[mode] = next(level for level in WHITE_LEVELS if peak <= level)

@@ -1,5 +1,7 @@
 import io
 import json
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -141,3 +143,18 @@ def test_numbers_in_no_known_range_are_refused(pixels):
     Image.fromarray(pixels.astype("float32")).save("a/cat/1.tiff")
     with pytest.raises(UserError, match="cat/1.tiff: .*Scale the images so that 0 is black"):
         task_of({"train": "a", "test": "a"}, kind="image-classification")
+
+
+def test_colours_that_leave_most_of_16_bits_empty_are_refused():
+    def png(value):
+        chunks = [b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)]
+        chunks += [b"IDAT" + zlib.compress(struct.pack(">B3H", 0, value, value, value)), b"IEND"]
+        framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+        return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+    Path("a/cat").mkdir(parents=True)
+    Path("a/cat/1.png").write_bytes(png(4095))
+    with pytest.raises(UserError, match="cat/1.png: .*would be black"):
+        seen({"train": "a", "test": "a"})
+    Path("a/cat/2.png").write_bytes(png(200 * 257))
+    assert seen({"train": "a", "test": "a"})["train"] == [(1, "cat"), (10, "cat")]
