@@ -3,7 +3,7 @@
 import logging
 import unicodedata
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -19,8 +19,11 @@ from clforget.tasks.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
-#: Up to this share of the answers may hold characters that the model cannot write. They are scored as its errors.
-MOST_UNWRITABLE = 0.01
+#: Real text has a long tail of rare characters, as in foreign names. A model gets those wrong in use too, so they count
+#: as its errors. A character is rare if at most this many of the answers hold it, or this share of them.
+RARE_ANSWERS, RARE_SHARE = 2, 0.01
+#: The share of the answers that may hold any such character.
+MOST_UNWRITABLE = 0.1
 
 
 @dataclass(frozen=True)
@@ -107,11 +110,12 @@ class Prompting(ABC):
         spelt = {text: self._spelt(text) for text in {text for texts in answers for text in texts}}
         lost = [set().union(*(spelt[text][1] for text in texts)) for texts in answers]
         if count := sum(map(bool, lost)):
+            uses = Counter(character for characters in lost for character in sorted(characters)).most_common(12)
             said = (
                 f"{count} of {len(encoded)} answers hold characters that the model cannot write, since they are "
-                f"unknown to its tokenizer: {' '.join(sorted(set().union(*lost))[:12])}"
+                f"unknown to its tokenizer: {' '.join(character for character, _ in uses)}"
             )
-            if count > MOST_UNWRITABLE * len(encoded):
+            if count > MOST_UNWRITABLE * len(encoded) or uses[0][1] > max(RARE_ANSWERS, RARE_SHARE * len(encoded)):
                 raise UserError(f"{said}. Spell them otherwise, remove those rows, or choose another model.")
             log.warning("%s. An output that lacks them is scored as wrong", said)
         scored = {text: trimmed(self.output_format.after_thought(back)) for text, (back, _) in spelt.items()}

@@ -144,6 +144,17 @@ def test_answers_that_the_model_cannot_write_are_refused_by_their_characters(ran
         letters_for_t5().encode(TrainSettings(), [prompt] * 2, [("a > 9",), ("a < {9",)])
 
 
+def test_a_long_tail_of_unknown_characters_counts_as_errors_and_a_common_one_is_refused():
+    def references(odd):
+        answers = [(f"a{character}",) for character in odd.ljust(100, "b")]
+        encoded = letters_for_t5().encode(TrainSettings(), [asking("a")] * 100, answers)
+        return [example.references for example in encoded[:4]]
+
+    assert references("ñōëë") == [("añ",), ("aō",), ("aë",), ("aë",)]
+    with pytest.raises(UserError, match=r"4 of 100 answers .*: < ñ\."):
+        references("ñ<<<")
+
+
 def test_a_line_break_that_the_tokenizer_reads_as_a_space_is_scored_as_one():
     assert letters_for_t5().encode(TrainSettings(), [asking("a")], [("a\nb",)])[0].references == ("a b",)
 
