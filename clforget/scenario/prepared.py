@@ -15,7 +15,7 @@ from clforget.scenario.identity import Identity
 from clforget.scenario.images import white_levels_of
 from clforget.scenario.labelling import check_labels, check_not_withheld, check_scored_labels, one_spelling, renamed
 from clforget.scenario.leaks import without_leaks
-from clforget.scenario.rows import Rows
+from clforget.scenario.rows import Rows, Sides
 from clforget.scenario.sources import read_splits
 from clforget.scenario.task_config import TaskConfig
 from clforget.tasks.labels import match_labels
@@ -99,11 +99,16 @@ def prepare(
     results of format 1 did, which may part a row from its repeats.
     """
     warnings: list[str] = []
+    shared: Sides = {}
+
+    def sides() -> Sides | None:
+        return None if split_by_row else {} if scenario.independent else shared
+
     with within(scenario.origin):
         left = [_what_is_left(config, scenario.folder, learnt) for config in scenario.tasks]
         read = [
             [
-                (config, _read(config, scenario.folder, data_root, warnings.append, by_row=split_by_row))
+                (config, _read(config, scenario.folder, data_root, warnings.append, sides()))
                 for config in filter(None, configs)
             ]
             for configs in (left, scenario.probes, scenario.references, scenario.pretraining)
@@ -113,9 +118,7 @@ def prepare(
             [
                 task
                 for config, splits in group
-                for task in _tasks(
-                    config, splits, warnings.append, validated=tuning and group is read[0], by_row=split_by_row
-                )
+                for task in _tasks(config, splits, warnings.append, sides(), validated=tuning and group is read[0])
             ]
             for group in read
         )
@@ -141,7 +144,7 @@ def _what_is_left(config: TaskConfig, folder: Path, learnt: Collection[str]) -> 
 
 
 def _read(
-    config: TaskConfig, folder: Path, data_root: Path | None, warn: Callable[[str], None], *, by_row: bool
+    config: TaskConfig, folder: Path, data_root: Path | None, warn: Callable[[str], None], sides: Sides | None
 ) -> Splits:
     with within(config.name):
         cut_by = [config.cut.column] if config.cut and config.cut.column else []
@@ -167,7 +170,7 @@ def _read(
         # Before any cut, so that a row is on the same side in every task.
         if "test" not in read and config.needs_test_rows:
             held_out = max(1, round(len(read["train"]) * config.data.holdout))
-            read["train"], read["test"] = read["train"].divide(len(read["train"]) - held_out, by_row=by_row)
+            read["train"], read["test"] = read["train"].divide(len(read["train"]) - held_out, sides)
         splits: Splits = {split: rows for split, rows in read.items() if split != "train" or config.reads_training_rows}
         for column, values in config.where.items():
             splits = select(splits, column, values)
@@ -177,14 +180,14 @@ def _read(
 
 
 def _tasks(
-    config: TaskConfig, splits: Splits, warn: Callable[[str], None], *, validated: bool, by_row: bool
+    config: TaskConfig, splits: Splits, warn: Callable[[str], None], sides: Sides | None, *, validated: bool
 ) -> list[TaskData]:
     with within(config.name):
         pieces = cut(config, splits)
         if validated and not config.limit.validation and "validation" not in splits and "train" in splits:
             config = _with_validation(config, min(len(piece.splits["train"]) for piece in pieces))
             warn(f"{config.name} has no validation rows, so {config.limit.validation} training rows are held out")
-        return [_sampled(piece, config, by_row=by_row) for piece in pieces]
+        return [_sampled(piece, config, sides) for piece in pieces]
 
 
 def _with_validation(config: TaskConfig, training_rows: int) -> TaskConfig:
@@ -192,7 +195,7 @@ def _with_validation(config: TaskConfig, training_rows: int) -> TaskConfig:
     return config.model_copy(update={"limit": config.limit.model_copy(update={"validation": count})})
 
 
-def _sampled(piece: Piece, config: TaskConfig, *, by_row: bool) -> TaskData:
+def _sampled(piece: Piece, config: TaskConfig, sides: Sides | None) -> TaskData:
     splits = as_asked(piece.splits, letters=config.letters) if config.ranks_choices else dict(piece.splits)
     zero_shot = config.task_kind.has_labels and config.uses_own_head
     class_prompts = _class_prompts(all_labels(splits), config) if zero_shot else {}
@@ -200,14 +203,14 @@ def _sampled(piece: Piece, config: TaskConfig, *, by_row: bool) -> TaskData:
         spare = len(splits["train"]) - config.limit.validation
         if spare < 1:
             raise UserError(f"limit.validation takes all {len(splits['train'])} training rows. Lower it.")
-        splits["train"], splits["validation"] = splits["train"].divide(spare, by_row=by_row)
+        splits["train"], splits["validation"] = splits["train"].divide(spare, sides)
     for split, rows in splits.items():
         if not rows and (split != "train" or config.needs_training_rows):
             raise UserError(f"{piece.name} has no {split} rows.")
         if config.limit.shots and split == "train":
             splits[split] = rows = rows.shots(config.limit.shots)
         if limit := getattr(config.limit, split):
-            splits[split] = rows = rows.sample(limit, every_label=by_row or split == "train")
+            splits[split] = rows = rows.sample(limit, every_label=sides is None or split == "train")
         if "text" in config.task_kind.forms and split == "train":
             splits[split] = rows.one_reference_each()
     white_levels = white_levels_of(splits.values()) if config.task_kind.modality == "image" else {}

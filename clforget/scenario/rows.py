@@ -11,16 +11,19 @@ from clforget.errors import UserError, within
 from clforget.hashing import digest
 from clforget.scenario import identity
 from clforget.scenario.cells import as_text, check_cells, is_total, names_in, numbers_in
+from clforget.scenario.giveaways import check_target_hidden
 from clforget.scenario.layouts import layout_of
 from clforget.scenario.prompts import read_prompts
 from clforget.scenario.sampling import proportional_sample, stratified_ranking
 from clforget.scenario.table import Table
 from clforget.scenario.task_config import TaskConfig
 from clforget.scenario.transforms import parse_transform
-from clforget.tasks.labels import fold, label_key
+from clforget.tasks.labels import label_key
 from clforget.tasks.prompt import ASSISTANT, Prompt, trimmed
 
 Text = str | tuple[str, ...] | Prompt
+#: By a file and the hash of an input in it, whether that was held out.
+Sides = dict[tuple[str, str], bool]
 
 
 class Row(NamedTuple):
@@ -165,18 +168,31 @@ class Rows:
         chosen = set(stratified_ranking(strata)[:count] if every_label else proportional_sample(strata, count))
         return self.keep(position in chosen for position in range(len(self)))
 
-    def divide(self, count: int, *, by_row: bool) -> tuple["Rows", "Rows"]:
-        """A stratified sample of about `count` rows, and the rest. Unless `by_row`, repeated rows stay together."""
+    def divide(self, count: int, sides: Sides | None) -> tuple["Rows", "Rows"]:
+        """A stratified sample of about `count` rows, and the rest.
+
+        Repeated rows stay together, and keep the side that they have in `sides`, as far as the count allows. Two tasks
+        that read one file would otherwise train on most of each other's test rows. Without `sides`, each row is alone.
+        """
         positions, strata = range(len(self)), self._strata
-        groups = [[position] for position in positions] if by_row else identity.groups(self.identities())
+        if sides is None:
+            groups, keys, sides = [[position] for position in positions], [("", "")] * len(self), {}
+        else:
+            identities = self.identities()
+            groups, keys = identity.groups(identities), [(self.table.origin, row[0]) for row in identities]
         if len(groups) == 1 < len(self):
             raise UserError(
                 f"{self.table.origin}: all rows have the same input, so none can be held out. Is input right?"
             )
+        ranking = [groups[number] for number in stratified_ranking([strata[group[0]] for group in groups])]
+        ranking.sort(key=lambda group: sides.get(keys[group[0]], 0.5))
+        firsts = set({strata[group[0]]: group[0] for group in reversed(ranking)}.values())
+        ranking.sort(key=lambda group: group[0] not in firsts)  # so that every label is still trained on
         chosen: set[int] = set()
-        for number in stratified_ranking([strata[group[0]] for group in groups])[:-1]:
+        for group in ranking[:-1]:
             if len(chosen) < count:
-                chosen.update(groups[number])
+                chosen.update(group)
+        sides.update((key, position not in chosen) for position, key in enumerate(keys))
         return self.keep(p in chosen for p in positions), self.keep(p not in chosen for p in positions)
 
     @property
@@ -190,11 +206,11 @@ def _columns(table: Table, config: TaskConfig) -> tuple[Sequence[Prompt | None],
     if kind.prompted:
         layout = layout_of(table, config)
         if layout.target and not layout.conversation:
-            _check_target_hidden(layout.inputs, layout.target, config)
+            check_target_hidden(table, layout.inputs, layout.target, config)
         prompts, answers = read_prompts(table, config)
         return prompts, [prompt is not None for prompt in prompts], answers
     if config.has_target:
-        _check_target_hidden(config.input_columns, config.target, config)
+        check_target_hidden(table, config.input_columns, config.target, config)
     for column in [*config.input_columns, config.target] if kind.modality == "text" else ():
         if table.has(column):
             check_cells(table, column)
@@ -206,14 +222,6 @@ def _columns(table: Table, config: TaskConfig) -> tuple[Sequence[Prompt | None],
         with within(f"column {' or '.join(config.input_columns)}"):
             filled = [any(map(as_text, cells)) for cells in zip(*inputs, strict=True)]
     return [None] * count, filled, targets
-
-
-def _check_target_hidden(inputs: Sequence[str], target: str, config: TaskConfig) -> None:
-    """A column that is one of several choices does not say that it is the right one."""
-    shown = {*map(fold, inputs)} - {*map(fold, config.choices or ())}
-    if any(f"{column}.".startswith(f"{fold(target)}.") for column in shown):
-        key = "prompt" if config.prompt and config.task_kind.prompted else "input"
-        raise UserError(f"{key} holds the target, {target}, so the model would read the answer. Take it out.")
 
 
 def _earlier_replies(prompt: Prompt | None) -> Iterator[identity.Identity]:

@@ -19,6 +19,8 @@ from clforget.scenario.data_config import DataConfig
 from clforget.scenario.fields import Template
 from clforget.scenario.section import Name, Names, Section, Train, listed, one_of, registered, registry_of
 from clforget.scenario.transforms import parse_transform
+from clforget.tasks import KINDS
+from clforget.tasks.choice import MultipleChoice
 from clforget.tasks.kind import TaskKind
 from clforget.tasks.metrics import Metric
 from clforget.tasks.settings import Decoding
@@ -133,11 +135,11 @@ class TaskConfig(Section):
 
     @property
     def ranks_choices(self) -> bool:
-        return self.kind == "multiple-choice"
+        return isinstance(self.task_kind, MultipleChoice)
 
     @property
     def has_target(self) -> bool:
-        return self.kind != "language-modeling"
+        return self.task_kind.prompted or not self.task_kind.per_token
 
     @property
     def uses_own_head(self) -> bool:
@@ -176,7 +178,7 @@ class TaskConfig(Section):
         self._kind = kind = known.kinds[self.kind]
         self._metrics = tuple(known.metrics[name] for name in dict.fromkeys(self.metrics or [kind.default_metric]))
         for key, kinds in KINDS_WITH_KEY.items():
-            if getattr(self, key) and self.kind not in kinds:
+            if getattr(self, key) and not isinstance(kind, tuple(type(KINDS[name]) for name in kinds)):
                 raise UserError(f"{key} is for kind: {' or '.join(kinds)}, and this is {self.kind}.")
         if self.prompt and not kind.prompted and not set(Template.parse(self.prompt).fields) <= {"", "label"}:
             raise UserError("a class prompt has one field, {label}.")

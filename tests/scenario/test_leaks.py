@@ -182,3 +182,27 @@ def test_a_run_scores_the_clean_rows_and_has_no_score_without_any(scenario):
     (run,) = clforget.run(scenario, out="leaking").runs
     assert run.scores == {"first": alone.scores["first"], "second": [None] * 3}
     assert run.scores["first"][-1] is not None
+
+
+def test_tasks_that_read_one_file_for_different_targets_hold_out_the_same_rows():
+    rows = [(f"w{row}", f"q{row % 2}", f"p{row % 7 % 3}") for row in range(100)]
+    first = entry("queue", ("text", "label", "priority"), {"limit": {"validation": 10}}, train=rows)
+    data = prepared(first, first | {"name": "priority", "target": "priority"})
+    assert [[len(rows) for rows in task.splits.values()] for task in data.tasks] == [[70, 20, 10]] * 2
+    for split in ("test", "validation"):
+        assert texts(data, split)["priority"] == texts(data, split)["queue"] == texts(prepared(first), split)["queue"]
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "keys"),
+    [
+        ("gold", ["0.0", "1.0"], {"input": ["text", "gold"]}),
+        ("label_text", ["even", "odd"], {"input": ["text", "label_text"]}),
+        ("gold", ["0", "1"], {"kind": "text-generation", "prompt": "{text} {gold}"}),
+    ],
+)
+def test_a_copy_of_the_target_in_the_input_is_refused(column, cells, keys):
+    rows, header = [(f"w{row}", row % 2, cells[row % 2]) for row in range(10)], ("text", "label", column)
+    with pytest.raises(UserError, match=f"holds {column}, which repeats the target"):
+        prepared(entry("t", header, keys, train=rows))
+    assert prepared(entry("t", header, keys, train=[*rows, ("a wrong guess", 0, cells[1])])).tasks
