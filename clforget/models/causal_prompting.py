@@ -22,7 +22,9 @@ class CausalPrompting(Prompting):
         super().__init__(config, tokenizer, generation_config)
         self._ends = tokenizer.convert_ids_to_tokens([end for end in self.end_ids if 0 <= end < len(tokenizer)])
         self._plain = PlainFormat(self._ends[0] if self._ends else "")
-        self._chat = chat = ChatFormat(tokenizer, self._ends) if tokenizer.chat_template else None
+        chat = ChatFormat(tokenizer, self._ends) if tokenizer.chat_template else None
+        #: By the template's variables, which may change its cue and how it writes a reply.
+        self._chats = {"": chat} if chat else {}
         if chat:
             ends = dict.fromkeys([*self.end_ids, *tokenizer.convert_tokens_to_ids(chat.end_tokens)])
             stops = (*self.stop_strings, *filter(None, [chat.closing]))
@@ -37,33 +39,41 @@ class CausalPrompting(Prompting):
         self._appends = len(wrapped) > len(self._leading) + len(bare)
 
     def chat_messages(self, settings: TrainSettings, prompt: Prompt) -> list[dict[str, Any]] | None:
-        return self._chat.template.conversation(prompt)[0] if self._chat and settings.chat else None
+        form = self._format(settings, prompt.variables)
+        return form.template.conversation(prompt)[0] if isinstance(form, ChatFormat) else None
 
     def asked(self, settings: TrainSettings, prompt: Prompt) -> tuple[str, bool]:
-        text = self._format(settings).ask(prompt)
+        text = self._format(settings, prompt.variables).ask(prompt)
         leading = self._before(settings, text)
         if self._appends:
             return self.tokenizer.decode(leading) + text, False
-        return text, self._format(settings) is self._plain and leading == self._leading
+        return text, not self._is_chat(settings) and leading == self._leading
 
     def prompt_ids(self, settings: TrainSettings, prompt: Prompt) -> list[int]:
-        text = self._format(settings).ask(prompt)
+        text = self._format(settings, prompt.variables).ask(prompt)
         return self._before(settings, text) + self._ids(text)
 
-    def _format(self, settings: TrainSettings) -> ChatFormat | PlainFormat:
-        return self._chat if self._chat and settings.chat else self._plain
+    def _is_chat(self, settings: TrainSettings) -> bool:
+        return bool(self._chats) and settings.chat
+
+    def _format(self, settings: TrainSettings, variables: str = "") -> ChatFormat | PlainFormat:
+        if not self._is_chat(settings):
+            return self._plain
+        if variables not in self._chats:
+            self._chats[variables] = ChatFormat(self.tokenizer, self._ends, variables)
+        return self._chats[variables]
 
     def _before(self, settings: TrainSettings, text: str) -> list[int]:
         """A chat template writes its own first token, and so may a user's."""
-        has_it = self._format(settings) is self._chat or text.startswith(self.tokenizer.decode(self._leading))
+        has_it = self._is_chat(settings) or text.startswith(self.tokenizer.decode(self._leading))
         return [] if has_it else self._leading
 
     def _offered(self, settings: TrainSettings, prompt: Prompt) -> list[Passage]:
-        offered = zip(self._format(settings).offer(prompt), prompt.choices, strict=True)
+        offered = zip(self._format(settings, prompt.variables).offer(prompt), prompt.choices, strict=True)
         return [self._passage(settings, *self._tokens(settings, written), choice)[0] for written, choice in offered]
 
     def _answered(self, settings: TrainSettings, prompt: Prompt, answer: str) -> Encoded:
-        form = self._format(settings)
+        form = self._format(settings, prompt.variables)
         if not (form.end_tokens if isinstance(form, ChatFormat) else self._ends):
             raise UserError("the model has no eos_token, with which an answer ends. Give its tokenizer one.")
         written, text = form.write(prompt, answer), form.ask(prompt)

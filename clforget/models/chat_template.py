@@ -14,6 +14,8 @@ from clforget.errors import UserError, first_line
 from clforget.tasks.prompt import ASSISTANT, DEVELOPER, SYSTEM, TOOL, USER, Prompt, Turn, arguments_of, json_text
 
 Message = dict[str, Any]
+#: What a template takes beside the messages: `tools` and `documents`.
+Given = dict[str, Any]
 
 #: Text that no template writes or alters.
 MARK = "7mark7of7clforget7"
@@ -31,15 +33,17 @@ def with_fixed_date(template: str) -> str:
 class ChatTemplate:
     """What the template can write is given to it as the data has it. Anything else gets the nearest form it has."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, variables: str = "") -> None:
         self._tokenizer = tokenizer
+        self._variables = json.loads(variables or "{}")
         self.source: str = tokenizer.get_chat_template()
 
-    def render(self, messages: Sequence[Message], tools: list[Any] | None = None, *, cue: bool = False) -> str:
-        template = with_fixed_date(self._tokenizer.get_chat_template(tools=tools))
+    def render(self, messages: Sequence[Message], given: Given | None = None, *, cue: bool = False) -> str:
+        given = self._variables | (given or {})
+        template = with_fixed_date(self._tokenizer.get_chat_template(tools=given.get("tools")))
         try:
             return self._tokenizer.apply_chat_template(
-                list(messages), tools=tools, chat_template=template, tokenize=False, add_generation_prompt=cue
+                list(messages), chat_template=template, tokenize=False, add_generation_prompt=cue, **given
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise UserError(
@@ -47,22 +51,26 @@ class ChatTemplate:
                 "Change the conversation, or set train.chat to false."
             ) from None
 
-    def tried(self, messages: Sequence[Message], tools: list[Any] | None = None, *, cue: bool = False) -> str:
+    def tried(self, messages: Sequence[Message], given: Given | None = None, *, cue: bool = False) -> str:
         """Empty if the template refuses it."""
         try:
-            return self.render(messages, tools, cue=cue)
+            return self.render(messages, given, cue=cue)
         except UserError:
             return ""
 
     def said(self, role: str, text: str, **details: Any) -> Message:
         return {"role": role, "content": text if self._takes_text else [{"type": "text", "text": text}], **details}
 
-    def conversation(self, prompt: Prompt, *replies: Turn) -> tuple[list[Message], list[Any] | None]:
-        """Its messages and tools. Each turn of the assistant's stays a message of its own."""
-        knows_tools = bool(prompt.tools) and (self._writes_tools or self._writes_calls)
+    def conversation(self, prompt: Prompt, *replies: Turn) -> tuple[list[Message], Given]:
+        """Its messages, and what goes with them. Each turn of the assistant's stays a message of its own."""
+        given = {}
+        if prompt.tools and (self._writes_tools or self._writes_calls):
+            given["tools"] = json.loads(prompt.tools)
+        if prompt.documents and self._writes_documents:
+            given["documents"] = json.loads(prompt.documents)
         turns: list[Turn] = []
         merges = False
-        for turn in (*(prompt.turns if knows_tools else prompt.with_tools_listed()), *replies):
+        for turn in (*prompt.listing(tools="tools" not in given, documents="documents" not in given), *replies):
             role = self._role(turn.role)
             recast = role == USER != turn.role
             # Templates that lack a role also want the user and the assistant to alternate.
@@ -74,7 +82,7 @@ class ChatTemplate:
         messages = list(map(self._message, turns))
         if any("tool_calls" in message for message in messages) and self._needs_ids:
             _number_calls(messages)
-        return messages, json.loads(prompt.tools) if knows_tools else None
+        return messages, given
 
     def _role(self, role: str) -> str:
         if role == DEVELOPER and not re.search(f"""["']{DEVELOPER}["']""", self.source):
@@ -123,6 +131,11 @@ class ChatTemplate:
         return MARK in self.tried([self.said(USER, "?")], _tools(MARK), cue=True)
 
     @cached_property
+    def _writes_documents(self) -> bool:
+        document = dict.fromkeys(["doc_id", "title", "text", "content"], MARK)
+        return MARK in self.tried([self.said(USER, "?")], {"documents": [document]}, cue=True)
+
+    @cached_property
     def _takes_arguments(self) -> bool:
         return MARK in self._tried_call({"key": MARK})
 
@@ -169,5 +182,5 @@ def _number_calls(messages: Sequence[Message]) -> None:
             message.setdefault("tool_call_id", waiting.pop(0))
 
 
-def _tools(name: str) -> list[Any]:
-    return [{"type": "function", "function": {"name": name, "description": "?", "parameters": _PARAMETERS}}]
+def _tools(name: str) -> Given:
+    return {"tools": [{"type": "function", "function": {"name": name, "description": "?", "parameters": _PARAMETERS}}]}

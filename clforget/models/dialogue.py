@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from clforget.errors import UserError
-from clforget.models.chat_template import MARK, ChatTemplate, Message
+from clforget.models.chat_template import MARK, ChatTemplate, Given, Message
 from clforget.tasks.prompt import ASSISTANT, CUE, USER, Prompt, Turn, json_text
 
 THOUGHT = ("<think>", "</think>")
@@ -58,8 +58,8 @@ class ChatFormat:
     searched, so a message that holds the template's own tokens moves no loss.
     """
 
-    def __init__(self, tokenizer: Any, end_tokens: Sequence[str]) -> None:
-        self.template = template = ChatTemplate(tokenizer)
+    def __init__(self, tokenizer: Any, end_tokens: Sequence[str], variables: str = "") -> None:
+        self.template = template = ChatTemplate(tokenizer, variables)
         question, reply = template.said(USER, MARK), template.said(ASSISTANT, MARK)
         asked = template.tried([question], cue=True)
         opening, _, closing = template.tried([question, reply]).rpartition(MARK)
@@ -87,18 +87,18 @@ class ChatFormat:
 
     def write(self, prompt: Prompt, answer: str) -> Written:
         reply = prompt.reply or Turn(ASSISTANT, answer)
-        messages, tools = self.template.conversation(prompt, reply)
-        text = self.template.render(messages, tools)
+        messages, given = self.template.conversation(prompt, reply)
+        text = self.template.render(messages, given)
         numbers = [number for number, message in enumerate(messages) if message["role"] == ASSISTANT]
         turns = [turn for turn in (*prompt.turns, reply) if turn.role == ASSISTANT]
         taught = [n for n, turn in zip(numbers, turns, strict=True) if turn.learnt and (turn.text or turn is reply)]
-        starts = [self._start(text, messages, tools, number) for number in taught]
-        ends, ended = zip(*(self._end(text, messages, tools, number) for number in taught), strict=True)
+        starts = [self._start(text, messages, given, number) for number in taught]
+        ends, ended = zip(*(self._end(text, messages, given, number) for number in taught), strict=True)
         text = text[: ends[-1]] + ("" if ended[-1] else self.end_tokens[0])
         written = Written(text, list(zip(starts, [*ends[:-1], len(text)], strict=True)))
         if messages[-2]["role"] == ASSISTANT:
             return written
-        return self._after(self.template.render(messages[:-1], tools, cue=True), written)
+        return self._after(self.template.render(messages[:-1], given, cue=True), written)
 
     def _after(self, asked: str, written: Written) -> Written:
         """Mistral's template writes the system turn only while the user's turn is the last. It must not be lost."""
@@ -111,28 +111,28 @@ class ChatFormat:
         moved = [(first + shift, last + shift) if first > shared else (first, last) for first, last in earlier]
         return Written(opening + text[start:], [*moved, (len(asked), end + shift)])
 
-    def _start(self, text: str, messages: list[Message], tools: list[Any] | None, number: int) -> int:
+    def _start(self, text: str, messages: list[Message], given: Given, number: int) -> int:
         """After the cue, or else after what the template writes before any reply in that place."""
         before, later, said = messages[:number], messages[number + 1 :], self.template.said
-        if (asked := self.template.tried(before, tools, cue=True)) and text.startswith(asked):
+        if (asked := self.template.tried(before, given, cue=True)) and text.startswith(asked):
             return len(asked)
         later = [said(USER, "?")] if any(message["role"] == USER for message in later) else later
         mark = _unused_mark(text)
-        opening, found, _ = self.template.render([*before, said(ASSISTANT, mark), *later], tools).partition(mark)
+        opening, found, _ = self.template.render([*before, said(ASSISTANT, mark), *later], given).partition(mark)
         start = shared_start(opening, text)
         if not found or len(opening) - start > self._cue_length:
             raise UserError(LEFT_OUT)
         return len(text[:start].rstrip(" "))
 
-    def _end(self, text: str, messages: list[Message], tools: list[Any] | None, number: int) -> tuple[int, bool]:
+    def _end(self, text: str, messages: list[Message], given: Given, number: int) -> tuple[int, bool]:
         """Where the turn ends, and whether it does with an end token."""
         mark, later = _unused_mark(text), messages[number + 1 :]
         marked = [*messages[:number], _marked(messages[number], mark)]
-        _, found, rest = self.template.render([*marked, *later], tools).rpartition(mark)
+        _, found, rest = self.template.render([*marked, *later], given).rpartition(mark)
         if not found:
             raise UserError(LEFT_OUT)
         # What follows the turn when it is the last is the template's alone.
-        alone = (self.template.tried(marked, tools).rpartition(mark)[2] if later else rest) or self.end_tokens[0]
+        alone = (self.template.tried(marked, given).rpartition(mark)[2] if later else rest) or self.end_tokens[0]
         closing = rest[: shared_start(alone, rest)]
         place, token = self._first_end(closing)
         return len(text) - len(rest) + (place + len(token) if token else len(closing.rstrip())), bool(token)

@@ -8,6 +8,8 @@ from clforget.scenario.cells import as_text
 from clforget.tasks.prompt import ASSISTANT, DEVELOPER, SYSTEM, TOOL, USER, Turn, json_text
 
 CALL = "function_call"
+#: The column in which TRL too looks for further variables of the chat template.
+VARIABLES = "chat_template_kwargs"
 ROLES = {
     **{role: role for role in (SYSTEM, DEVELOPER, USER, ASSISTANT, TOOL)},
     "human": USER,
@@ -28,6 +30,13 @@ def is_conversation(cell: Any) -> bool:
     return holds_records(cell) and speaker(cell[0]) in ROLES
 
 
+def is_conversation_in_json(cell: Any) -> bool:
+    try:
+        return isinstance(cell, str) and cell.startswith("[") and is_conversation(parsed(cell, "it"))
+    except UserError:
+        return False
+
+
 def parsed(cell: Any, what: str) -> Any:
     """A table of text holds lists and records as JSON."""
     try:
@@ -44,6 +53,22 @@ def tools_of(cell: Any) -> str:
     """As JSON, each in the wrapper that chat templates expect. Empty if there are none."""
     tools = _records(parsed(cell, "tools"), "each of the tools needs a schema, such as {name, parameters}.")
     return json_text([_wrapped(tool) for tool in tools]) if tools else ""
+
+
+def documents_of(cell: Any) -> str:
+    """As JSON, each a record as chat templates expect. Empty if there are none."""
+    listed = parsed(cell, "documents") if str(cell).startswith("[") else cell
+    documents = listed if isinstance(listed, list) else [listed]
+    records = [_present(one) if isinstance(one, dict) else {"text": as_text(one)} for one in documents if one]
+    return json_text(records) if records else ""
+
+
+def variables_of(cell: Any) -> str:
+    """A row's `chat_template_kwargs`, as JSON. Empty if there are none."""
+    variables = parsed(cell, VARIABLES) or {}
+    if not isinstance(variables, dict):
+        raise UserError(f"{VARIABLES} holds names and values, such as {{enable_thinking: false}}.")
+    return json_text(present) if (present := _present(variables)) else ""
 
 
 def speaker(message: dict[str, Any]) -> str:

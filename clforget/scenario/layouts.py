@@ -1,10 +1,11 @@
 """Which of a table's columns hold the prompt and the answer. Files in a well-known layout need no keys."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from clforget.errors import UserError
-from clforget.scenario.conversations import ROLES, is_conversation, speaker
+from clforget.scenario.conversations import ROLES, VARIABLES, is_conversation, is_conversation_in_json, speaker
 from clforget.scenario.fields import leaves
 from clforget.scenario.table import Table
 from clforget.scenario.task_config import TaskConfig
@@ -12,6 +13,8 @@ from clforget.tasks.prompt import ASSISTANT
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
 ANSWERS = ("output", "completion", "response")
+#: The columns that belong to a conversation.
+BESIDE_CONVERSATIONS = ("system", "tools", "functions", "documents", VARIABLES)
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Layout:
     inputs: Sequence[str]
     #: None where the answer is a conversation's last reply.
     target: str | None
-    #: Those of system, history and tools that belong to the prompt.
+    #: Further columns that belong to the prompt, such as system and tools.
     extras: Sequence[str] = ()
     conversation: bool = False
     #: The input is a whole prompt, which gets no cue.
@@ -40,13 +43,15 @@ def layout_of(table: Table, config: TaskConfig) -> Layout:
             raise UserError("the prompt holds every turn, and so the answer. Give the conversation's column as input.")
         layout = replace(layout, inputs=[_column(layout.inputs[0])])
     cells = table.columns[table.find(layout.inputs[0])]
+    if not config.prompt and len(layout.inputs) == 1 and cells and is_conversation_in_json(cells[0]):
+        cells = [json.loads(cell) for cell in cells if is_conversation_in_json(cell)]
     if config.prompt or len(layout.inputs) > 1 or not (layout.conversation or any(map(is_conversation, cells))):
         return layout
     # A column of completions follows a conversation. A column of labels does only if there is no reply to take.
     has_replies = (layout.conversation and not any(map(is_conversation, cells))) or any(map(_has_reply, cells))
     has_own = named or (table.has(target) and (layout.verbatim or not has_replies))
     answer = target if has_own and not _gathers_turns(table, target) else None
-    return Layout(layout.inputs, answer, _present(table, "system", "tools", "functions"), conversation=True)
+    return Layout(layout.inputs, answer, _present(table, *BESIDE_CONVERSATIONS), conversation=True)
 
 
 def _usual(table: Table, default: Layout) -> Layout:
@@ -54,9 +59,9 @@ def _usual(table: Table, default: Layout) -> Layout:
     # Alpaca's own file also has a column called text, with the answer in it.
     if table.has("instruction") and (default.target in ANSWERS or not table.has(default.inputs[0])):
         columns = _present(table, "instruction", "input", "context")
-        return Layout(columns, default.target, _present(table, "system", "history", "tools"))
+        return Layout(columns, default.target, _present(table, "system", "history", "tools", VARIABLES))
     if table.has("prompt") and default.target in ANSWERS:
-        return Layout(["prompt"], default.target, _present(table, "system", "tools"), verbatim=True)
+        return Layout(["prompt"], default.target, _present(table, "system", "tools", VARIABLES), verbatim=True)
     if (found := _present(table, *CONVERSATIONS)) and not (table.has(default.inputs[0]) and table.has(default.target)):
         return Layout(found[:1], default.target, conversation=True)
     return default

@@ -6,7 +6,17 @@ from typing import Any
 
 from clforget.errors import UserError, within
 from clforget.scenario.cells import as_text, check_cells, names_in
-from clforget.scenario.conversations import holds_records, is_conversation, parsed, tools_of, turns_of
+from clforget.scenario.conversations import (
+    VARIABLES,
+    documents_of,
+    holds_records,
+    is_conversation,
+    is_conversation_in_json,
+    parsed,
+    tools_of,
+    turns_of,
+    variables_of,
+)
 from clforget.scenario.fields import Template, indented, leaves, written_out
 from clforget.scenario.layouts import Layout, layout_of
 from clforget.scenario.table import Table
@@ -65,8 +75,13 @@ def _prompt(row: dict[str, Any], layout: Layout, template: Template | None, syst
     system = written_out(extras.get("system")) or system
     if system and turns[0].role not in (SYSTEM, DEVELOPER):
         turns.insert(0, Turn(SYSTEM, system))
-    tools = tools_of(extras.get("tools") or extras.get("functions"))
-    return Prompt(tuple(turns), templated=template is not None or layout.verbatim, tools=tools)
+    return Prompt(
+        tuple(turns),
+        templated=template is not None or layout.verbatim,
+        tools=tools_of(extras.get("tools") or extras.get("functions")),
+        documents=documents_of(extras.get("documents")),
+        variables=variables_of(extras.get(VARIABLES)),
+    )
 
 
 def _history(cell: Any) -> list[Turn]:
@@ -78,6 +93,8 @@ def _history(cell: Any) -> list[Turn]:
 
 
 def _answered(prompt: Prompt | None, target: Any, layout: Layout) -> tuple[Prompt | None, tuple[str, ...] | None]:
+    if layout.conversation and is_conversation_in_json(target):
+        target = parsed(target, "the target")
     if prompt and is_conversation(target):
         given, completion = _without_answer(prompt).turns, turns_of(target)
         # A completion may repeat the turns of its prompt.

@@ -63,6 +63,10 @@ class Prompt:
     tools: str = ""
     #: The turn that answers it, where that holds more than the target's text does.
     reply: Turn | None = None
+    #: The documents that the answer may draw on, as JSON.
+    documents: str = ""
+    #: Further variables of the chat template, such as `enable_thinking`, as JSON.
+    variables: str = ""
 
     @classmethod
     def from_json(cls, kept: dict[str, Any]) -> "Prompt":
@@ -71,18 +75,19 @@ class Prompt:
     def as_json(self) -> dict[str, Any]:
         return {"turns": [{"role": t.role, "content": t.text} for t in self.turns], "templated": self.templated}
 
-    def with_tools_listed(self) -> tuple[Turn, ...]:
-        """The turns for a model that has no format for tools, which are then listed in the system turn."""
-        if not self.tools:
+    def listing(self, *, tools: bool = True, documents: bool = True) -> tuple[Turn, ...]:
+        """The turns for a model that has no format for tools or documents, which are then listed in the system turn."""
+        given = {"Tools": tools and self.tools, "Documents": documents and self.documents}
+        if not (listed := "\n\n".join(f"{name}: {text}" for name, text in given.items() if text)):
             return self.turns
-        listed, (first, *rest) = f"Tools: {self.tools}", self.turns
+        first, *rest = self.turns
         if first.role in (SYSTEM, DEVELOPER):
             return (Turn(first.role, f"{first.content}\n\n{listed}"), *rest)
         return (Turn(SYSTEM, listed), *self.turns)
 
     def plain_turns(self) -> list[Turn]:
         """For a model without a chat template: each turn that says anything, as text alone."""
-        texts = ((turn, turn.text if self.templated else trimmed(turn.text)) for turn in self.with_tools_listed())
+        texts = ((turn, turn.text if self.templated else trimmed(turn.text)) for turn in self.listing())
         return [Turn(turn.role, text, learnt=turn.learnt) for turn, text in texts if text]
 
     def __str__(self) -> str:

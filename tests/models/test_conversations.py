@@ -242,3 +242,37 @@ def test_a_tokenizer_without_offsets_gives_the_same_loss():
 def test_what_cannot_be_read_is_refused_with_its_row(message, cause):
     with pytest.raises(UserError, match=f"row 0: .*{cause}"):
         read_and_taught(unmarked("chatml"), [user("a"), message, assistant("b")])
+
+
+def test_each_row_gives_the_template_its_own_variables_and_documents():
+    template = (
+        "{% for d in documents or [] %}[{{ d.title }}: {{ d.text }}]{% endfor %}"
+        "{% set cue = '<turn>assistant\\n' + ('' if enable_thinking is not false else '(no thought at all) ') %}"
+        "{% for m in messages %}{{ cue if m.role == 'assistant' else '<turn>' }}{{ m.content }}</turn>{% endfor %}"
+        "{{ cue if add_generation_prompt }}"
+    )
+    tokenizer, messages = byte_tokenizer(template), [user("a"), assistant("b"), user("c"), assistant("d")]
+    given = [({"enable_thinking": False}, None), (None, [{"title": "Oak", "text": "A tree."}]), ({}, [])]
+    rows = [{"messages": messages, "chat_template_kwargs": own, "documents": documents} for own, documents in given]
+    for (own, documents), example in zip(given, encoded(tokenizer, rows), strict=True):
+        options, (passage,) = {"documents": documents, **(own or {})}, example.passages
+        asked = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, **options)
+        assert example.prompt.tolist() == asked.input_ids
+        assert passage.ids.tolist() == tokenizer.apply_chat_template(messages, **options).input_ids[:-1]
+        assert tokenizer.decode(passage.targets) == "b</turn>d</turn>"
+
+
+@pytest.mark.parametrize("template", [unmarked("chatml"), None])
+def test_a_model_with_no_format_for_documents_reads_them_as_json(template):
+    read, _ = read_and_taught(template, [user("a"), assistant("b")], documents=["A tree."])
+    assert 'Documents: [{"text": "A tree."}]' in read
+
+
+@pytest.mark.parametrize(
+    "keys", [{"input": "chat"}, {"input": "ask", "target": "say"}, {"input": "ask", "target": "b"}]
+)
+def test_a_conversation_in_json_text_is_the_same_under_any_columns_name(keys):
+    messages, tokenizer = [user("a"), assistant("b")], byte_tokenizer(unmarked("chatml"))
+    row = {"chat": json.dumps(messages), "ask": json.dumps(messages[:1]), "say": json.dumps(messages[1:]), "b": "b"}
+    (example,) = encoded(tokenizer, [row], **keys)
+    assert example.passages[0].ids.tolist() == tokenizer.apply_chat_template(messages).input_ids[:-2]
