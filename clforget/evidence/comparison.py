@@ -94,7 +94,10 @@ def compare(results: Results | str | Path, *, baseline: str | None = None) -> Co
             metric: [row - theirs[metric][seed] for seed, row in seeds.items() if seed in theirs.get(metric, {})]
             for metric, seeds in values[strategy].items()
         }
-        earlier = [evidence[run.evidence].earlier_classes for run in own]
+        earlier = defaultdict(list)
+        for run in own:
+            for name, ends in evidence[run.evidence].earlier_classes.items():
+                earlier[name].append(ends)
         validated = mean_of_all(run.metrics.get("validation_average") for run in own)
         standings[strategy] = Standing(
             strategy,
@@ -106,7 +109,7 @@ def compare(results: Results | str | Path, *, baseline: str | None = None) -> Co
             max(run.state_bytes for run in own),
             max(run.trainable_parameters for run in own),
             own,
-            {name: np.mean([kept[name] for kept in earlier if name in kept], 0).tolist() for name in earlier[0]},
+            {name: np.mean(ends, 0).tolist() for name, ends in earlier.items()},
         )
     one_head = list(dict.fromkeys(name for kept in evidence.values() for name in kept.one_head))
     return Comparison(baseline, orders, standings, dict(failures), scales, one_head)

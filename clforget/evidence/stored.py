@@ -1,8 +1,10 @@
 """A run's file under `evidence/`."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from clforget.tasks.metrics import INVERSE_SCALE
@@ -11,6 +13,9 @@ from clforget.tracking.files import read_checked
 from clforget.tracking.results import Results, RunResult
 
 FORMAT = 2
+
+#: By task and probe, the rows of a predictions file.
+Rows = defaultdict[str, list[dict[str, Any]]]
 
 
 @dataclass
@@ -39,10 +44,8 @@ def read_evidence(results: Results, run: RunResult) -> Evidence:
 
 def _from_format_1(content: dict[str, Any], results: Results, run: RunResult) -> Evidence:
     """It has only the size of the smallest test set, so the rows are counted in the predictions, if those are there."""
-    sizes = Counter[str]()
-    if (file := results.folder / run.predictions).is_file():
-        with file.open(encoding="utf-8") as lines:
-            sizes.update(row["name"] for row in map(json.loads, lines) if row["after"] == len(run.order))
+    first, last = _predictions(results, run, 0), _predictions(results, run, len(run.order))
+    sizes = Counter({name: len(rows) for name, rows in last.items()})
 
     def rows_behind(metric: str) -> int:
         group = [name for name in run.scores if (name in run.order) != metric.endswith("robustness")]
@@ -56,4 +59,31 @@ def _from_format_1(content: dict[str, Any], results: Results, run: RunResult) ->
     }
     replicates = content["replicates"]
     examples: dict[str, float] = {metric: rows_behind(metric) for metric in replicates}
-    return Evidence(replicates, examples, scales, [], {}, content["changes"])
+    return Evidence(replicates, examples, scales, [], _earlier_classes(run, first, last), content["changes"])
+
+
+def _predictions(results: Results, run: RunResult, after: int) -> Rows:
+    found = defaultdict(list)
+    if (file := results.folder / run.predictions).is_file():
+        with file.open(encoding="utf-8") as lines:
+            for row in map(json.loads, lines):
+                if row["after"] == after:
+                    found[row["name"]].append(row)
+    return found
+
+
+def _earlier_classes(run: RunResult, first: Rows, last: Rows) -> dict[str, list[float]]:
+    """Format 1 does not say which probes are golden. One that came to give the tasks' labels shares their head."""
+
+    def labels(rows: Iterable[dict[str, Any]], key: str) -> set[str]:
+        return {row[key] for row in rows if isinstance(row.get(key), str)}
+
+    taught, found = labels((row for name in run.order for row in last[name]), "target"), {}
+    for name in run.scores.keys() - set(run.order):
+        base, final = (
+            [row for row in own[name] if labels([row], "target") - taught and "prediction" in row]
+            for own in (first, last)
+        )
+        if base and labels(final, "prediction") & taught - labels(base, "prediction"):
+            found[name] = [fmean(row["prediction"] == row["target"] for row in rows) for rows in (base, final)]
+    return found

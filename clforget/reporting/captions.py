@@ -7,6 +7,7 @@ from clforget.evidence.comparison import Comparison, probes_of, tasks_of, unfini
 from clforget.evidence.one_head import OVERALL
 from clforget.reporting.units import HEADINGS, Units, listed, metrics_of
 from clforget.retention.summary import OF_PROBES
+from clforget.tasks.labels import match_outputs, some
 from clforget.tasks.metrics import INVERSE_SCALE
 from clforget.tasks.scales import one_scale
 from clforget.tracking.results import Results
@@ -77,6 +78,11 @@ def shortfalls(results: Results, comparison: Comparison) -> Iterator[str]:
             f"There is no final score for {listed(gone)}, and so no mean over all tasks: what was forgotten there is "
             "unknown. List every task in the scenario with its test rows, and run again."
         )
+    if unwatched := _unwatched_labels(results):
+        yield (
+            f"No task or probe has {len(unwatched)} of the labels that the head came with ({some(unwatched)}), so what "
+            "was forgotten there is unknown. Add rows with those labels to a probe with head: model, and run again."
+        )
 
 
 def classes_by_tasks(labels: Mapping[str, Sequence[str]]) -> dict[tuple[str, ...], list[str]]:
@@ -88,6 +94,15 @@ def classes_by_tasks(labels: Mapping[str, Sequence[str]]) -> dict[tuple[str, ...
     for label, names in owners.items():
         classes[tuple(names)].append(label)
     return dict(classes)
+
+
+def _unwatched_labels(results: Results) -> list[str]:
+    sharing = [own for own in results.data.values() if own.get("head_came_with") and own["labels"]]
+    if not any(results.data.get(name) in sharing for name in tasks_of(results.runs)):
+        return []
+    labels = sharing[0]["head_came_with"]
+    watched = {output for own in sharing for output in match_outputs(own["labels"], labels).values()}
+    return [label for output, label in enumerate(labels) if output not in watched]
 
 
 def _unequal_runs(results: Results, comparison: Comparison) -> Iterator[str]:

@@ -178,6 +178,32 @@ def test_a_stored_average_across_scales_picks_no_winner():
     assert winner(results) is None
 
 
+@pytest.mark.parametrize(("answer", "can_win"), [("taught", False), ("other", True)])
+def test_a_stored_run_that_ruined_a_golden_probe_cannot_win(answer, can_win):
+    shutil.copytree(Path(__file__).parents[1] / "stored/format-1/out", "out")
+    results = clforget.Results.load("out")
+    (best,) = results.select(winner(results))
+    file, best.scores["golden"] = results.folder / best.predictions, [1.0, 0.0, 0.0]
+    results.score_metrics["golden"] = "accuracy"
+    # Only a probe on the tasks' own head can answer with one of their labels.
+    rows = [(0, "old"), (len(best.order), {"taught": "a", "other": "older"}[answer])]
+    lines = [{"name": "golden", "after": after, "target": "old", "prediction": label} for after, label in rows]
+    file.write_text(file.read_text() + "".join(json.dumps(line) + "\n" for line in lines))
+    for run in results.runs:
+        run.scores.setdefault("golden", [1.0] * 3)
+    assert winner(results) and (winner(results) == best.strategy) == can_win
+
+
+def test_a_golden_probe_with_only_some_of_the_earlier_labels_names_no_winner():
+    new, golden = task("new", ["d"] * 10, head="shared"), task("golden", ["a", "b"] * 5, head="shared")
+    for came_with, expected in [("ab", "naive"), ("abd", "naive"), ("abc", None)]:
+        about = {"test": 10, "leaked": 0, "cut": {}, "head": "shared", "head_came_with": list(came_with)}
+        data = {own.name: about | {"labels": list(own.labels)} for own in (new, golden)}
+        results = results_of([new], [golden], {"naive": [[None, 10], [10, 10]]}, data=data)
+        assert winner(results) == expected
+    assert all("labels that the head came with (c)" in text for text in shown(results).all)
+
+
 def test_a_small_probe_does_not_widen_the_tasks_intervals():
     values = {"good": GOOD, "poor": POOR}
     alone = clforget.compare(results_of([FIRST, SECOND], [], values)).standings["poor"]
