@@ -9,7 +9,7 @@ from clforget.models.families import DUAL_FAMILIES
 
 #: What earlier releases of transformers saved, and no model reads.
 LEFTOVERS = re.compile(
-    r"(masked_bias|attention\.bias|causal_mask|inv_freq|position_ids|token_type_ids|num_batches_tracked"
+    r"(^config|masked_bias|\.(attention|attn)\.bias|causal_mask|inv_freq|position_ids|token_type_ids|num_batches_tracked"
     r"|embeddings\.mask_token|embeddings\._weight)$"
 )
 #: What the heads of other tasks are called.

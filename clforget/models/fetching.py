@@ -45,9 +45,10 @@ def from_pretrained(auto_class: Any, model_id: str, revision: str | None = None,
     """What a PEFT adapter has no file for comes from its base model."""
     location = _located(auto_class.__name__, model_id, revision)
     # Left unsaid, transformers would ask on the terminal whether to run a model's code.
-    loaded = auto_class.from_pretrained(
-        location.id, revision=location.revision, trust_remote_code=_trusted.get(), **options
-    )
+    with without_hub_kernels() if "use_kernels" in options else nullcontext():
+        loaded = auto_class.from_pretrained(
+            location.id, revision=location.revision, trust_remote_code=_trusted.get(), **options
+        )
     if auto_class is transformers.AutoConfig and (adapter := adapter_at(model_id, revision)):
         return adapted_config(adapter, loaded)
     return loaded
@@ -69,9 +70,25 @@ def _located(reader: str, model_id: str, revision: str | None) -> Location:
 
 def from_weights(auto_class: Any, weights: Mapping[str, torch.Tensor], config: Any, **options: Any) -> Any:
     """`from_pretrained` for weights that are in memory. The auto classes take none, so one only picks the class."""
-    with torch.device("meta"):
-        empty = auto_class.from_config(config, trust_remote_code=_trusted.get())
-    return type(empty).from_pretrained(None, config=empty.config, state_dict=weights, **options)
+    with without_hub_kernels():
+        with torch.device("meta"):
+            empty = auto_class.from_config(config, trust_remote_code=_trusted.get())
+        return type(empty).from_pretrained(None, config=empty.config, state_dict=weights, **options)
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Some constructors, such as RWKV's on a GPU, fetch a kernel whatever `use_kernels` says, or else do without."""
+    from transformers.integrations import hub_kernels  # slow to import, and tokenizers need none of it
+
+    def refuse(name: str, *arguments: Any, **options: Any) -> Any:
+        raise FileNotFoundError(f"{name} is native code from the hub, which clforget does not fetch")
+
+    fetch, hub_kernels.get_kernel = hub_kernels.get_kernel, refuse
+    try:
+        yield
+    finally:
+        hub_kernels.get_kernel = fetch
 
 
 @contextmanager

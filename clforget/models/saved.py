@@ -53,7 +53,8 @@ class Location(NamedTuple):
         first = self.file(*WEIGHT_FILES)
         assert first is not None
         names = set(self.json(first.name)["weight_map"].values()) if first.suffix == ".json" else {first.name}
-        return {key: weight for name in names for key, weight in load_state_dict(str(self.file(name))).items()}
+        saved = (item for name in names for item in load_state_dict(str(self.file(name))).items())
+        return {key: weight for key, weight in saved if isinstance(weight, Tensor)}  # a pickle may hold settings too
 
 
 _bases: ContextVar[Mapping[str, Location]] = ContextVar("bases", default=MappingProxyType({}))

@@ -1,8 +1,10 @@
-"""One short pass through a model of text, to learn what its configuration does not say."""
+"""One short pass through a model, to learn what its configuration does not say."""
 
 import re
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -42,3 +44,21 @@ def mark_uncalled(model: Any) -> None:
     for layer, path in layers.items():
         if path not in called:
             setattr(layer, UNCALLED, True)
+
+
+@torch.no_grad()
+def mark_bypassed(module: nn.Module, outputs: Callable[[], Tensor]) -> None:
+    """Mark the layers whose weight is read, as by `F.linear(x, layer.weight)`, and that are not called.
+
+    A layer that the one input behind `outputs` does not reach at all may serve others.
+    """
+    layers: list[Any] = [layer for layer in module.modules() if is_layer(layer)]
+    with ExitStack() as spies:  # no hook would see a call of `forward` itself
+        calls = [spies.enter_context(patch.object(layer, "forward", wraps=layer.forward)) for layer in layers]
+        outputs()
+    for layer in (layer for layer, spy in zip(layers, calls, strict=True) if not spy.called):
+        weight = layer.weight.clone()
+        layer.weight.fill_(torch.nan)
+        if outputs().isnan().any():
+            setattr(layer, UNCALLED, True)
+        layer.weight.copy_(weight)

@@ -16,8 +16,10 @@ from clforget.models.plain import PlainModel
 from clforget.models.pretrained import Pretrained
 from clforget.models.seq2seq import Seq2SeqModel
 from clforget.models.text import TextModel
+from clforget.models.trial import mark_bypassed
 from clforget.scenario.experiences import first_input
 from clforget.scenario.streams import collator_of
+from clforget.seeding import Stream
 from clforget.tasks.prompt import Prompt
 from clforget.tracking.files import absolute_if_folder
 
@@ -31,7 +33,11 @@ def load_model(
     if isinstance(model, nn.Module):
         if reads_text or hasattr(model, "save_pretrained"):
             raise UserError("give a transformers model by its hub id, or by the folder it was saved to.")
-        return PlainModel(model, head, sample, collator_of(benchmark)), None
+        plain = PlainModel(model, head, sample, collator_of(benchmark))
+        with Stream("reading").active():  # the module and its collate_fn may draw random numbers
+            inputs = plain.collate([sample], pack=False, few_shapes=False)
+            mark_bypassed(plain.backbone, lambda: plain.read(plain.backbone, inputs).representation)
+        return plain, None
     if head is not None:
         raise UserError("head= names a part of an nn.Module. A transformers model has its stock head.")
     scenario = getattr(benchmark, "description", None)
