@@ -17,6 +17,7 @@ from transformers import TrainerCallback
 from clforget.adapting import NOTE, merge
 from clforget.auditing.subject import Examination, audited_scenario
 from clforget.errors import UserError
+from clforget.models.adapter_merging import unloaded
 from clforget.models.fetching import silenced
 from clforget.registry import Plugin
 from clforget.retention.scoring import score
@@ -123,5 +124,5 @@ class _ActiveRun:
 def _whole(model: Any) -> Any:
     """With any adapter merged into a copy, since its base need not be the scenario's model."""
     if isinstance(model, PeftModel) and not model.active_peft_config.is_prompt_learning:
-        return copy.deepcopy(model).merge_and_unload()
+        return unloaded(copy.deepcopy(model).float())  # bf16 would round the update away
     return merge(copy.deepcopy(model)) if hasattr(model, NOTE) else model

@@ -107,6 +107,18 @@ def find_on_classes(
     return find(part, role, old, new, limit)
 
 
+def find_per_base_token(task: Task, role: str, before: Predictions, after: Predictions, limit: float) -> list[Finding]:
+    """A tokenizer that splits the same text into more tokens lowers the loss for each, and so can hide a drop."""
+    if task.metrics[0].form != "likelihood":
+        return []
+    pairs = list(zip(before["likelihood"], after["likelihood"], strict=True))
+    if all(new["tokens"] <= old["tokens"] for old, new in pairs):
+        return []
+    counted = [new | {"tokens": min(old["tokens"], new["tokens"])} for old, new in pairs]
+    part = replace(task, name=f"{task.name} (in the base model's tokens)")
+    return [find(part, role, before, {**after, "likelihood": counted}, limit)]
+
+
 def _by_class(task: Task, before: Predictions, after: Predictions) -> list[dict[str, Any]]:
     hits = defaultdict(list)
     for example, old, new in zip(task.test, before["label"], after["label"], strict=True):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from clforget.auditing.findings import Audit, Finding, find, find_on_classes
+from clforget.auditing.findings import Audit, Finding, find, find_on_classes, find_per_base_token
 from clforget.auditing.limits import check_range, limits_for
 from clforget.auditing.loading import in_shape_of
 from clforget.auditing.pages import JSON, PAGE, PLOT, default_folder, remove_earlier, write_files
@@ -67,6 +67,7 @@ def audit(
     with trusting(trust_remote_code):
         examination = Examination(config, data_root)
         old, new = examination.base_subject(chosen_device), examination.tuned_subject(str(tuned), chosen_device)
+    old.match_through(new)
     faults = [
         f"the weight {weight} of {subject.model.name} is not finite"
         for subject, saved_as in ((old, None), (new, str(tuned)))
@@ -116,9 +117,11 @@ def _findings(
     whole = find(task, role, before, after, limit)
     findings = [replace(whole, cut=cut / max(1, len(task.test)), leaked=len(task.leaked))]
     known, learnt = (subject.heads_tasks.get(task.name, {}).keys() for subject in (old, new))
-    if limit is not None and before and after and learnt - known:
+    if limit is None or not before or not after:
+        return findings
+    if learnt - known:
         findings.append(find_on_classes(task, known, role, before, after, limit))
-    return findings
+    return findings + find_per_base_token(task, role, before, after, limit)
 
 
 def _finite(values: Mapping[str, float | None]) -> dict[str, float]:

@@ -1,34 +1,59 @@
 """A tuned model, as other tools save one: whole, with or without its tokenizer, or as a PEFT adapter."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+import transformers
 from torch import nn
 
 from clforget.errors import UserError
 from clforget.models.accounting import listed
-from clforget.models.fetching import loading
+from clforget.models.fetching import from_pretrained, loading
 from clforget.models.pretrained import Pretrained
 from clforget.models.saved import READER_FILES, Adapter, Location, adapter_at, based_on, location_for
+from clforget.models.stock import load_stock
+from clforget.models.text import TextModel
+from clforget.models.tokens import load_tokenizer, outside_base_model
 from clforget.runner.loading import load_source
 
 
-def load_tuned(name: str, base: Pretrained, source: dict[str, Any]) -> Pretrained:
-    """`source` is that of `base`."""
+def load_tuned(name: str, base: Pretrained, source: dict[str, Any], *, needs_head: bool) -> Pretrained:
+    """`source` is that of `base`. `needs_head` says that the head for tokens or prompts will be asked."""
     with tuned_from(name, base, source):
         with loading(name):
             has_tokenizer = location_for("AutoTokenizer", name, None).file(*READER_FILES["AutoTokenizer"])
-            dtype = "float32" if adapter_at(name) else source["dtype"]  # bf16 would round a merged update away
-        tokenizer = None if has_tokenizer else base.tokenizer
-        tuned = load_source(source | {"id": name, "revision": None, "dtype": dtype}, tokenizer)
-    # Only a model that was saved for another task may have dropped the head, and be given the base model's.
+            tokenizer = load_tokenizer(name, None) if has_tokenizer and base.tokenizer is not None else base.tokenizer
+            dtype = "float32" if adapter_at(name) else source["dtype"]  # bf16 would round an update away
+        place = {"id": name, "revision": None, "dtype": dtype}
+        tuned = load_source(source | place, tokenizer)
+        if needs_head and isinstance(tuned, TextModel) and base.head_paths and not tuned.head_paths:
+            _take_masked_head(tuned, place)
+    # Only a model that says it was saved for another task may have dropped the head, and be given the base model's.
     model: Any = tuned.backbone
-    if tuned.missing and not base.missing and type(model).__name__ in (model.config.architectures or []):
-        raise UserError(f"{name} came without {listed(tuned.missing)}. Save the whole model with save_pretrained.")
+    same_task = not model.config.architectures or type(model).__name__ in model.config.architectures
+    if tuned.missing and not base.missing and same_task:
+        raise _not_whole(name, tuned.missing)
     return tuned
+
+
+def _take_masked_head(tuned: TextModel, place: dict[str, Any]) -> None:
+    """Whatever class the checkpoint claims to be. The base model's head must not cover up one that it has."""
+    with loading(place["id"]):
+        config = from_pretrained(transformers.AutoConfig, place["id"])
+        masked, lacking = load_stock(transformers.AutoModelForMaskedLM, place["id"], config, None, place["dtype"])
+    paths = outside_base_model(masked)
+    own = {name for name, _ in masked.named_parameters() if name.partition(".")[0] in paths}
+    if not lacking:
+        tuned.backbone, tuned.head_paths = masked.eval(), paths
+    elif own - set(lacking):
+        raise _not_whole(tuned.name, lacking)
+
+
+def _not_whole(name: str, missing: Collection[str]) -> UserError:
+    return UserError(f"{name} came without {listed(missing)}. Save the whole model with save_pretrained.")
 
 
 @contextmanager

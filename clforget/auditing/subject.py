@@ -23,6 +23,7 @@ from clforget.scenario.benchmark import build_benchmarks
 from clforget.scenario.config import AuditScenario, Scenario
 from clforget.scenario.experiences import BenchmarkReader
 from clforget.scenario.file import load_scenario
+from clforget.tasks.labels import match_labels
 from clforget.tasks.task import SHARED_HEAD, Task
 from clforget.tracking.files import absolute_if_folder
 from clforget.training.learner import Learner
@@ -68,9 +69,9 @@ class Examination:
 
     def tuned_subject(self, name: str, device: torch.device) -> "Subject":
         """It reads through its own tokenizer or image processor, and through the base's if it has none."""
-        tuned = load_tuned(name, self.base, self._source)
-        lost_its_head = self.base.head_paths and (tuned.missing or not tuned.head_paths)
         needs_it = any(entry.config.uses_own_head for entry in self._prepared.entries)
+        tuned = load_tuned(name, self.base, self._source, needs_head=needs_it)
+        lost_its_head = self.base.head_paths and (tuned.missing or not tuned.head_paths)
         if lost_its_head and needs_it and (backbone := in_shape_of(self.base, tuned)):
             log.warning("%s has dropped the head that reads tokens or prompts, so it is given the base's", name)
             tuned.backbone, tuned.head_paths, tuned.missing = backbone, self.base.head_paths, self.base.missing
@@ -113,13 +114,22 @@ class Subject:
     """One model, with the questions in its own tokens."""
 
     def __init__(
-        self, learner: Learner, tasks: list[Task], probes: list[Task], heads_tasks: Mapping[str, Mapping[str, int]]
+        self, learner: Learner, tasks: list[Task], probes: list[Task], heads_tasks: dict[str, dict[str, int]]
     ) -> None:
         self.learner, self.probes = learner, probes
         self.model = learner.network.pretrained
         self.scored = [*tasks, *probes]
         #: The tasks that its classifier or regressor answers, with the output for each label.
         self.heads_tasks = heads_tasks
+
+    def match_through(self, tuned: "Subject") -> None:
+        """A head that grew from this one tells new classes from renamed ones, where a task has old and new."""
+        labels, grown = _labels_of(self.model), _labels_of(tuned.model)
+        outputs = {theirs: labels.index(label) for label, theirs in match_labels(labels, grown).items()}
+        if len(outputs) == len(labels) and not are_unnamed(labels):
+            for name, answered in tuned.heads_tasks.items():
+                if known := {label: outputs[theirs] for label, theirs in answered.items() if theirs in outputs}:
+                    self.heads_tasks.setdefault(name, known)
 
     def can_score(self, task: Task) -> bool:
         return bool(task.test) and (task.head != SHARED_HEAD or task.name in self.heads_tasks)

@@ -27,9 +27,8 @@ def merge_adapter(adapter: Adapter, model: Any) -> Any:
         if not hasattr(tuned.base_model, "merge_and_unload"):
             raise UserError(f"{unmergeable}. {remedy}")
         before = outputs_on_text(model.eval())
-        _untie(model)
         try:
-            merged = tuned.merge_and_unload()
+            merged = unloaded(tuned)
         except (RuntimeError, ValueError) as error:
             raise UserError(f"{unmergeable}. {remedy}\n  {first_line(error)}") from None
     if resized and _is_finite(*adapter.weights.values()) and not _is_finite(*merged.parameters()):
@@ -39,6 +38,15 @@ def merge_adapter(adapter: Adapter, model: Any) -> Any:
         )
     if (outputs_on_text(merged) - before).norm() > TOLERANCE * before.norm():
         raise UserError(f"{unmergeable}: that would change its outputs. {remedy}")
+    return merged
+
+
+@torch.no_grad()
+def unloaded(tuned: Any) -> Any:
+    """PEFT's `merge_and_unload`, for a model that may have tied weights."""
+    _untie(tuned)
+    with warnings.catch_warnings(action="ignore"):  # about those
+        merged = tuned.merge_and_unload()
     head = merged.get_output_embeddings()
     # In T5 the same setting also scales the outputs.
     if head and not merged.config.is_encoder_decoder and not head.weight.equal(merged.get_input_embeddings().weight):

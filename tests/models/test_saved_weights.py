@@ -55,6 +55,33 @@ def test_kernels_that_a_configuration_names_are_not_fetched(llama):
     assert torch.equal(CausalModel.load(llama).backbone(IDS).logits, expected)
 
 
+def test_a_constructor_fetches_no_kernel(tmp_path, monkeypatch):
+    from transformers.integrations import hub_kernels
+    from transformers.models.rwkv import modeling_rwkv
+
+    folder, fetched = tiny.save_generative_model(tmp_path, "rwkv", attention_hidden_size=16), []
+    monkeypatch.setattr(hub_kernels, "get_kernel_hub", lambda name, **options: fetched.append(name))
+    for condition in ("is_ninja_available", "is_torch_cuda_available"):
+        monkeypatch.setattr(modeling_rwkv, condition, lambda: True)
+    CausalModel.load(folder)
+    assert not fetched
+    transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert fetched
+
+
+def test_settings_in_a_pickle_and_an_old_attention_mask_are_passed_over(tmp_path):
+    folder = tiny.save_text_model(tmp_path / "deberta", "deberta", labels="xy")
+    weights = load_file(f"{folder}/model.safetensors")
+    torch.save(weights | {"config": {"hidden_size": 16}}, f"{folder}/pytorch_model.bin")
+    Path(folder, "model.safetensors").unlink()
+    task = {"data": {"test": tiny.write_csv(tmp_path / "rows.csv", tiny.text_rows(4, "xy"))}}
+    assert clforget.audit({"model": folder, "tasks": [task]}, tuned=folder, max_drop=0, diagnostics=False).passed
+    folder = tiny.save_generative_model(tmp_path / "gptj", "gptj", rotary_dim=4)
+    expected = CausalModel.load(folder).fingerprint
+    rewrite(folder, lambda weights: weights | {"transformer.h.0.attn.bias": torch.ones(1, 1, 8, 8)})
+    assert CausalModel.load(folder).fingerprint == expected
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [("", "_orig_mod."), ("", "module."), ("", "module._orig_mod."), ("mlp.", "mlp._checkpoint_wrapped_module.")],
@@ -191,8 +218,10 @@ def test_the_fingerprint_is_of_the_configuration_as_it_was_saved(llama):
     assert CausalModel.load(llama).fingerprint == fingerprint_of(stock)
 
 
-def test_audit_does_not_lend_its_head_to_a_language_model_that_lost_one(llama, tmp_path):
+@pytest.mark.parametrize("architectures", [["LlamaForCausalLM"], None])
+def test_audit_does_not_lend_its_head_to_a_language_model_that_lost_one(llama, tmp_path, architectures):
     tuned = rewrite(tiny.save_generative_model(tmp_path / "tuned", "llama"), without("lm_head"))
+    configure(tuned, architectures=architectures)
     rows = tiny.write_csv(tmp_path / "rows.csv", tiny.text_rows(4, "ab"))
     probe = {"name": "prose", "kind": "language-modeling", "input": "text", "data": {"test": rows}}
     with pytest.raises(UserError, match=r"came without lm_head\.weight"):

@@ -171,6 +171,15 @@ def test_new_classes_do_not_hide_a_drop_on_the_old_ones():
     assert [finding.breached for finding in found.findings] == [False, True]
 
 
+def test_a_task_with_some_old_classes_and_a_new_one_is_checked_on_the_old():
+    base = with_head("base", ["a", "b", "c"])
+    task = answered_by(base, ["new", "b", "new"])
+    found = audit(base, ruined(with_head("tuned", ["new", "a", "b", "c"])), task)
+    whole, old = found.findings
+    assert whole.tuned > whole.base == pytest.approx((logits_of(base).argmax(1) == 1).float().mean().item())
+    assert (old.base, old.tuned, found.passed) == (1, 0, False)
+
+
 def test_a_base_without_a_head_had_nothing_to_forget_there(scenario):
     tuned = with_head("tuned", ["no", "yes"])
     base, probes = tiny.save_text_model(Path("base"), initializer_range=0.5), scenario["probes"]
