@@ -1,5 +1,6 @@
 """Tables from Arrow, in which `datasets` and Parquet keep their rows."""
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -65,8 +66,22 @@ class _ArrowColumn(Sequence[Any]):
         return len(self._cells)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._cells[index].as_py()
+        return _as_written(self._cells[index].as_py(), self._cells.type)
 
     def __iter__(self) -> Iterator[Any]:
         for chunk in self._cells.chunks:
-            yield from chunk.to_pylist()
+            cells, kind = chunk.to_pylist(), chunk.type
+            is_plain = not (kind.num_fields or isinstance(kind, pa.JsonType))
+            yield from cells if is_plain else (_as_written(cell, kind) for cell in cells)
+
+
+def _as_written(value: Any, kind: pa.DataType, *, inner: bool = False) -> Any:
+    """Records that differ in their keys, as tool calls do, are stored as JSON, or with nulls for what each lacks."""
+    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_written(item, kind.value_type, inner=inner) for item in value]
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        kept = (field for field in kind if not inner or value[field.name] is not None)
+        return {field.name: _as_written(value[field.name], field.type, inner=True) for field in kept}
+    return value
