@@ -10,7 +10,14 @@ from itertools import islice
 from clforget.errors import UserError
 from clforget.scenario.cells import LONGEST_CELL, TOO_LONG
 from clforget.scenario.decoding import NOT_TEXT
-from clforget.scenario.grid import HEADER_SEARCH_LINES, Grid, as_table, likeness, refuse_late_header, unnamed_columns
+from clforget.scenario.grid import (
+    HEADER_SEARCH_LINES,
+    Grid,
+    as_table,
+    rank_as_header,
+    refuse_late_header,
+    unnamed_columns,
+)
 from clforget.scenario.table import Table
 
 SEPARATORS = ",\t;|"
@@ -66,7 +73,7 @@ def _find_header(lines: Sequence[str], wanted: Sequence[str]) -> tuple[str, int,
     ]
     if not candidates:
         raise UserError("the file is empty.")
-    best = max(candidates, key=lambda c: (*likeness(c[2], wanted), -c[1]))
+    best = max(candidates, key=lambda c: (*rank_as_header(c[2], wanted), -c[1]))
     names = [name.casefold() for name in wanted]
     later = (
         (number, _split(line, separator))

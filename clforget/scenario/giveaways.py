@@ -18,8 +18,12 @@ def check_target_hidden(table: Table, inputs: Sequence[str], target: str, config
             continue
         if f"{fold(column)}.".startswith(f"{fold(target)}."):
             raise UserError(f"{key} holds the target, {target}, so the model would read the answer. Take it out.")
-        # Alone, it is a task of copying.
-        if len(inputs) > 1 and table.has(column) and table.has(target) and _is_copy(table, column, target):
+        if not (table.has(column) and table.has(target)):
+            continue
+        # A copy that is the only input makes a task of copying.
+        if (len(inputs) > 1 and _is_copy(table, column, target)) or (
+            config.task_kind.per_token and _is_whole_example(table, column, target)
+        ):
             raise UserError(
                 f"{key} holds {column}, which repeats the target, {target}, in every row, so the model would read "
                 "the answer. Take it out."
@@ -39,6 +43,23 @@ def _is_copy(table: Table, column: str, target: str) -> bool:
         if len(labels) > 1 and (names_them or all(cell == label for cell, label in pairs)):
             return True
     return False
+
+
+def _is_whole_example(table: Table, column: str, target: str) -> bool:
+    """It is another column's text and then the answer, as Alpaca's column called text is."""
+    own = table.find(column), table.find(target)
+
+    def joins(other: str) -> bool:
+        rows = zip(*(table.columns[name] for name in (*own, other)), strict=True)
+        return all(
+            all(isinstance(cell, str) for cell in (whole, answer, question))
+            and whole.rstrip().endswith(answer.strip())
+            and bool(question.strip())
+            and question.strip() in whole.rstrip().removesuffix(answer.strip())
+            for whole, answer, question in rows
+        )
+
+    return len(table.places) > 1 and any(joins(other) for other in table.columns if other not in own)
 
 
 def _is_plain(cell: Any) -> bool:

@@ -8,6 +8,9 @@ from clforget.tasks.labels import fold
 
 #: The header is looked for among this many lines, which leaves room for a title and notes above it.
 HEADER_SEARCH_LINES = 50
+#: The columns by which a task without keys finds its prompts.
+CONVERSATIONS = ("messages", "conversations", "conversation")
+LAYOUT_COLUMNS = frozenset({*CONVERSATIONS, "instruction", "prompt"})
 
 #: Each with its line number.
 Grid = list[tuple[int, list[str]]]
@@ -16,6 +19,12 @@ Grid = list[tuple[int, list[str]]]
 def likeness(cells: Sequence[str], wanted: Sequence[str]) -> tuple[int, bool]:
     """How much a row looks like the header of a table with the `wanted` columns."""
     return len(set(map(fold, wanted)) & set(map(fold, cells))), sum(map(bool, cells)) > 1
+
+
+def rank_as_header(cells: Sequence[str], wanted: Sequence[str]) -> tuple[int | bool, ...]:
+    """A file in a well-known layout lacks the default columns, one of whose names a row may hold by chance."""
+    count, wide = likeness(cells, wanted)
+    return count == len(set(map(fold, wanted))), not LAYOUT_COLUMNS.isdisjoint(map(fold, cells)), count, wide
 
 
 def refuse_late_header(header: Sequence[str], later: Iterable[tuple[int, list[str]]], wanted: Sequence[str]) -> None:

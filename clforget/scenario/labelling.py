@@ -97,12 +97,13 @@ def check_labels(splits: Splits) -> None:
 
 
 def _with_several_tags(labels: Iterable[str]) -> str | None:
-    """A tag comes first in one label and later in another. In a path, such as pc|mouse, each keeps its place."""
+    """A tag is a label too, or is first in one and later in another. In a path such as pc|mouse each has its place."""
     tags = {label: [tag.strip(" []'\"") for tag in BETWEEN_TAGS.split(label)] for label in sorted(labels)}
     firsts, uses = {own[0] for own in tags.values()} - {""}, Counter(tag for own in tags.values() for tag in set(own))
     for label, own in tags.items():
         is_phrase = re.search(r"\w, ", label) and min(uses[tag] for tag in own) == 1  # as in "grouse, partridge"
-        if firsts.intersection(own[1:]) and not is_phrase:
+        extends_another = "," not in label and len(own) > 1 and own[0] in tags
+        if extends_another or (firsts.intersection(own[1:]) and not is_phrase):
             return label
     return None
 

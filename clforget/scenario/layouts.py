@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from clforget.errors import UserError
 from clforget.scenario.conversations import ROLES, VARIABLES, is_conversation, is_conversation_in_json, speaker
 from clforget.scenario.fields import leaves
+from clforget.scenario.grid import CONVERSATIONS
 from clforget.scenario.table import Table
 from clforget.scenario.task_config import TaskConfig
 from clforget.tasks.prompt import ASSISTANT
 
-CONVERSATIONS = ("messages", "conversations", "conversation")
 ANSWERS = ("output", "completion", "response")
 #: The columns that belong to a conversation.
 BESIDE_CONVERSATIONS = ("system", "tools", "functions", "documents", VARIABLES)

@@ -132,7 +132,10 @@ def _with_choices(
     if not columns:
         return prompts, answers
     with within(f"column {' or '.join(columns)}"):
-        cells = zip(*(_cells(table, column) for column in columns), strict=True)
+        lists = [_cells(table, column) for column in columns]
+        if len(lists) == 1:
+            lists = [[parsed(cell, "a list of choices") if str(cell).startswith("[") else cell for cell in lists[0]]]
+        cells = zip(*lists, strict=True)
         offered = [tuple(map(written_out, leaves(["" if cell is None else cell for cell in row]))) for row in cells]
     if table.find(config.target) in table.class_names:
         numbers = table.columns[table.find(config.target)]

@@ -9,7 +9,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 
 from clforget.errors import UserError, first_line, unknown
 from clforget.scenario.cells import as_text
-from clforget.scenario.grid import HEADER_SEARCH_LINES, Grid, as_table, likeness, refuse_late_header
+from clforget.scenario.grid import HEADER_SEARCH_LINES, Grid, as_table, likeness, rank_as_header, refuse_late_header
 from clforget.scenario.table import Table
 from clforget.scenario.unpacking import read_bytes
 from clforget.tasks.labels import fold, match_labels
@@ -60,5 +60,5 @@ def _grid(rows: list[list[Any]]) -> Grid:
 
 
 def _header(rows: Grid, wanted: Sequence[str]) -> tuple[int, list[str]]:
-    line, cells = max(rows[:HEADER_SEARCH_LINES], key=lambda row: (*likeness(row[1], wanted), -row[0]))
+    line, cells = max(rows[:HEADER_SEARCH_LINES], key=lambda row: (*rank_as_header(row[1], wanted), -row[0]))
     return line, [cell.strip() for cell in cells]

@@ -105,7 +105,7 @@ def test_labels_with_which_no_score_is_right_are_refused(train, test, keys, mess
         ("abc", "abccceee", {"cut": {"classes": [["a", "b"], ["c"]]}}),
         (["-1", "1", "C", "C#", "1.5", "15"], ["-1", "1", "C#", "1.5"], {}),
         (["partridge", "grouse, partridge"], ["partridge"] * 2, {}),
-        (["pc|mouse", "pc|screen", "pc"], ["pc", "pc|mouse"], {}),
+        (["pc|mouse", "pc|screen", "tv|screen"], ["tv|screen", "pc|mouse"], {}),
         (["a", "b", "a|b"], "ab", {"labels": {"a|b": "a|b"}}),
     ],
 )

@@ -215,3 +215,36 @@ def test_a_parquet_file_may_have_columns_of_any_type():
 
 def test_labels_are_ordered_by_value():
     assert natural_order(["1", "-1", "10", "0.5", "a10", "A2"]) == ["-1", "0.5", "1", "10", "A2", "a10"]
+
+
+def test_the_header_of_a_well_known_layout_is_found_whatever_the_rows_hold():
+    rows = read("instruction,output\nName a column,text\n", kind="text-generation")
+    assert [(str(prompt), answer) for prompt, answer in rows] == [("Name a column", ("text",))]
+
+
+def test_a_cell_holds_its_choices_as_json():
+    rows = read('text,choices,label\nq,"[""x"", ""y, z""]",B\n', kind="multiple-choice")
+    assert [(prompt.choices, answer) for prompt, answer in rows] == [(("x", "y, z"), "y, z")]
+
+
+def test_a_tag_beside_its_combinations_is_refused():
+    with pytest.raises(UserError, match="several tags, as in 'x.y'"):
+        read("text,label\na,x|y\nb,x\nc,z\n")
+
+
+def test_a_column_with_the_whole_example_is_no_input():
+    with pytest.raises(UserError, match="input holds text, which repeats the target"):
+        read("question,label,text\nWho?,Ann,Q: Who? A: Ann\nWhen?,Now,Q: When? A: Now\n", kind="text-generation")
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_tool_calls_in_parquet_have_only_their_own_arguments(as_json):
+    def conversation(**arguments):
+        call = {"type": "function", "function": {"name": "look", "arguments": arguments}}
+        return {"messages": [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [call]}]}
+
+    rows = [conversation(tree="oak"), conversation(year=7)]
+    features = datasets.Features({"messages": datasets.List(datasets.Json())}) if as_json else None
+    datasets.Dataset.from_list(rows, features).to_parquet("rows.parquet")
+    lines = "\n".join(map(json.dumps, rows))
+    assert read(None, "rows.parquet", kind="text-generation") == read(lines, "rows.jsonl", kind="text-generation")
