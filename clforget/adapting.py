@@ -20,6 +20,8 @@ from clforget.training.run import Run
 Model = TypeVar("Model", bound=nn.Module)
 #: The attribute in which an adapted model keeps what `merge` needs.
 NOTE = "_clforget_adapted"
+#: The key of a transformers configuration under which `adapt` leaves its arguments, so that a checkpoint has them.
+ARGUMENTS = "clforget_adapt"
 
 
 class _Borrowed(Pretrained):
@@ -34,17 +36,26 @@ class _Borrowed(Pretrained):
     collate = read = new_head = new_outputs = _not_ours
 
 
-def adapt(model: Model, strategy: str, *, head: str | Sequence[str] = (), plugins: Iterable[Plugin] = ()) -> Model:
+def adapt(
+    model: Model,
+    strategy: str,
+    *,
+    head: str | Sequence[str] = (),
+    seed: int | None = None,
+    plugins: Iterable[Plugin] = (),
+) -> Model:
     """Put an adapter on `model`, in place, and freeze the rest but for its head. Returns the model.
 
     Args:
         model: a transformers model, or any `nn.Module`.
         strategy: an adapter with its options, written as in a scenario.
         head: the submodules that train whole. A transformers model's task head is found without it.
+        seed: of the adapter's random weights. By default, torch's generator draws one.
         plugins: as for `run`.
     """
     if hasattr(model, NOTE):
         raise UserError("this model has an adapter already. Call clforget.merge(model) first.")
+    plugins = list(plugins)
     recipe = Recipe.parse(strategy, Registry(plugins).strategies)
     heads, kept = _heads(model)
     heads = [head] if isinstance(head, str) else list(head) or heads
@@ -62,7 +73,8 @@ def adapt(model: Model, strategy: str, *, head: str | Sequence[str] = (), plugin
         trained = {weight: weight.requires_grad for weight in model.parameters()}
         came_with = {*model.parameters(), *model.buffers()}
         hooks = Hooks(strategies)
-        hooks.reseed(int(torch.randint(2**31, ())), device=device)
+        seed = int(torch.randint(2**31, ())) if seed is None else seed
+        hooks.reseed(seed, device=device)
         try:
             hooks.call("adapt_model", run=run)
         except UserError:
@@ -75,6 +87,8 @@ def adapt(model: Model, strategy: str, *, head: str | Sequence[str] = (), plugin
             weight.data = weight.data.float()  # in bf16, small updates would round to nothing
     _leave_the_fused_path(model)
     setattr(model, NOTE, (run._layers if all(part.mergeable for part in strategies) else None, trained))
+    if hasattr(model, "base_model_prefix") and not plugins:  # whoever reads a checkpoint runs no code of the user's
+        setattr(model.config, ARGUMENTS, {"strategy": strategy, "head": heads, "seed": seed})
     return model.train(model.training)
 
 
@@ -99,6 +113,8 @@ def merge(model: Model) -> Model:
             layer.weight.copy_(weight)
     for leftover in (NOTE, "peft_config"):
         vars(model).pop(leftover, None)
+    if hasattr(config := getattr(model, "config", None), ARGUMENTS):
+        delattr(config, ARGUMENTS)
     _set_trainable(trained)
     return model
 

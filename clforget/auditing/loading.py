@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 from torch import nn
 
+from clforget.auditing.unmerged import merged_checkpoint
 from clforget.errors import UserError
 from clforget.models.accounting import listed
 from clforget.models.fetching import from_pretrained, loading
@@ -22,13 +23,14 @@ from clforget.runner.loading import load_source
 
 def load_tuned(name: str, base: Pretrained, source: dict[str, Any], *, needs_head: bool) -> Pretrained:
     """`source` is that of `base`. `needs_head` says that the head for tokens or prompts will be asked."""
-    with tuned_from(name, base, source):
+    with tuned_from(name, base, source), merged_checkpoint(name) as merged:
         with loading(name):
             has_tokenizer = location_for("AutoTokenizer", name, None).file(*READER_FILES["AutoTokenizer"])
             tokenizer = load_tokenizer(name, None) if has_tokenizer and base.tokenizer is not None else base.tokenizer
-            dtype = "float32" if adapter_at(name) else source["dtype"]  # bf16 would round an update away
-        place = {"id": name, "revision": None, "dtype": dtype}
+            dtype = "float32" if merged or adapter_at(name) else source["dtype"]  # bf16 would round an update away
+        place = {"id": merged or name, "revision": None, "dtype": dtype}
         tuned = load_source(source | place, tokenizer)
+        tuned.name = name
         if needs_head and isinstance(tuned, TextModel) and base.head_paths and not tuned.head_paths:
             _take_masked_head(tuned, place)
     # Only a model that says it was saved for another task may have dropped the head, and be given the base model's.

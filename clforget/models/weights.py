@@ -34,7 +34,7 @@ def load_weights(auto_class: Any, location: Location, config: Any, dtype: torch.
     """The model, and the weights of its head that were missing."""
     if adapter := adapter_at(*location):
         merged, weights = _merged(adapter, config)
-        stock, report = from_weights(auto_class, weights, **_options(merged.config, dtype))
+        stock, report = from_weights(auto_class, weights, **loading_options(merged.config, dtype))
         config = merged.config
     else:
         stock, report = _whole(auto_class, location, config, dtype)
@@ -52,7 +52,7 @@ def _merged(adapter: Adapter, config: Any) -> tuple[Any, dict[str, Tensor]]:
     """The model with the adapter in it, and those of its weights that either of the two had."""
     auto_class, base = trained_class(adapter, config), adapter.base
     if base == adapter.location:  # from which transformers would load the adapter too
-        model, report = from_weights(auto_class, base.weights(), **_options(config, torch.float32))
+        model, report = from_weights(auto_class, base.weights(), **loading_options(config, torch.float32))
     else:
         model, report = _whole(auto_class, base, config, torch.float32)
     as_saved = copy.copy(config)
@@ -65,16 +65,16 @@ def _merged(adapter: Adapter, config: Any) -> tuple[Any, dict[str, Tensor]]:
 
 
 def _whole(auto_class: Any, location: Location, config: Any, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
-    stock, report = from_pretrained(auto_class, *location, **_options(config, dtype))
+    stock, report = from_pretrained(auto_class, *location, **loading_options(config, dtype))
     if not any(map(WRAPPERS.search, report["unexpected_keys"])):
         return stock, report
     del stock
     # Not by transformers' key_mapping, which save_pretrained would undo in an export.
     weights = {WRAPPERS.sub("", name): weight for name, weight in location.weights().items()}
-    return from_weights(auto_class, weights, **_options(config, dtype))
+    return from_weights(auto_class, weights, **loading_options(config, dtype))
 
 
-def _options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
+def loading_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
     # transformers would fetch native code from the hub: by default on a GPU, and wherever a configuration names some.
     if config._attn_implementation != "eager":
         config._attn_implementation = None

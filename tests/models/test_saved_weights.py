@@ -113,7 +113,7 @@ def test_a_compiled_classifier_in_a_pickle_keeps_its_head(tmp_path):
         (lambda model: clforget.adapt(model, "vefa"), "q_proj.layer.weight"),
     ],
 )
-def test_an_unmerged_adapter_in_a_whole_checkpoint_is_refused_by_name(tmp_path, adapt, named):
+def test_an_unmerged_adapter_that_the_configuration_does_not_name_is_refused(tmp_path, adapt, named):
     base = tiny.save_generative_model(tmp_path / "base", "llama", tie_word_embeddings=True)
     tuned = tiny.save_generative_model(tmp_path / "tuned", "llama", tie_word_embeddings=True)
     state = adapt(transformers.AutoModelForCausalLM.from_pretrained(base)).state_dict()

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 import clforget
 from clforget import UserError
+from clforget.auditing.unmerged import merged_checkpoint
 
 TEXTS = ["a photo of x y z", "yes no user", "assistant yes"]
 
@@ -46,6 +47,30 @@ def spoilt(model):
 def drop(folder, part):
     weights = load_file(f"{folder}/model.safetensors")
     save_file({name: weight for name, weight in weights.items() if part not in name}, f"{folder}/model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("family", "strategy"), [("llama", "lora(rank=2, alpha=5)"), ("gpt2", "vefa"), ("mixtral", "vera(rank=2)")]
+)
+def test_a_checkpoint_under_adapt_gets_the_adapted_models_score(family, strategy):
+    base = tiny.save_generative_model(Path("base"), family)
+    model = spoilt(clforget.adapt(transformers.AutoModelForCausalLM.from_pretrained(base), strategy))
+    model.save_pretrained("checkpoint")
+    (finding,) = audit(prose(base), "checkpoint").findings
+    assert finding.tuned == pytest.approx(perplexity(model, base), rel=1e-4) != finding.base
+    drop("checkpoint", "norm.weight" if family != "gpt2" else "ln_f.weight")
+    with pytest.raises(UserError, match=r"does not fit the adapter .*(norm|ln_f)\.weight"):
+        audit(prose(base), "checkpoint")
+
+
+def test_a_classifier_under_adapt_keeps_its_head_and_its_renamed_layers():
+    auto_class, pixels = transformers.AutoModelForImageClassification, torch.randn(2, 3, 28, 28)
+    model = spoilt(
+        clforget.adapt(auto_class.from_pretrained(tiny.save_image_model("base", "vit", labels="ab")), "lora")
+    )
+    model.save_pretrained("checkpoint")
+    with merged_checkpoint("checkpoint") as merged:
+        torch.testing.assert_close(auto_class.from_pretrained(merged)(pixels).logits, model(pixels).logits)
 
 
 @pytest.mark.parametrize("architectures", [None, ["BertModel"], ["BertForMaskedLM"]])
