@@ -103,7 +103,7 @@ def test_independent_tasks_start_afresh_and_probe_one_another(tmp_path, cli):
     assert turned.metrics["robustness"] == turned.scores["plain"][1] - plain.scores["plain"][0]
 
     alone = {**scenario, "independent": False, "tasks": [{"name": "turned", "transform": "rotate"}]}
-    assert clforget.run(alone, strategies="vefa(lr=0.5)", out="out").runs[0].checkpoints == turned.checkpoints
+    assert clforget.run(alone, strategies="vefa(lr=0.5)", out="alone").runs[0].checkpoints == turned.checkpoints
 
 
 def test_strategies_start_from_what_pretraining_left(tmp_path):

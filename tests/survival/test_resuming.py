@@ -87,7 +87,7 @@ def test_a_task_goes_on_from_its_last_update_and_keeps_one_small_checkpoint(scen
     def look():
         (folder,) = inside()
         assert sorted(file.suffix for file in folder.iterdir()) == [".json", ".safetensors", ".safetensors"]
-        assert json.loads((folder / "checkpoint.json").read_text())["format"] == 1
+        assert json.loads((folder / "checkpoint.json").read_text())["format"] == 2
         assert all(name.endswith(".k") or "heads." in name for name in load_file(folder / "weights.safetensors"))
 
     assert broken_and_resumed(scenario, monkeypatch, "vefa+si", look) == 3
