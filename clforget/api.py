@@ -136,7 +136,7 @@ def _opened(
     with ExitStack() as stack:
         stack.enter_context(team.together(request.device))
         stack.enter_context(claimed(made(request.folder)))
-        team.agreed(lambda: begin(request.folder, request.arguments.defaults))
+        team.agreed(lambda: begin(request.folder))
         team.agreed(brought)
         courier = stack.enter_context(Courier(request.folder))
         study = request.study(prepared, courier.outbox(request.name))
@@ -152,12 +152,12 @@ def _go_on(
 ) -> Results:
     from clforget.runner import base_files
     from clforget.runner.collecting import run_all
-    from clforget.runner.continuing import find_starts
+    from clforget.runner.continuing import failed_before, find_starts
     from clforget.runner.history import History
 
     with within(f"--from {start}"):
         starts = find_starts(start, strategies, seeds, after)
-        pairs = []
+        failures, pairs = failed_before(start, starts if strategies else None), []
         for found in starts:
             (recipe,) = parse_recipes(found.strategy, request.config, request.known)
             recipe = recipe.with_defaults(found.checkpoint.about()["options"])
@@ -166,7 +166,7 @@ def _go_on(
     earlier, about = starts[0].checkpoint.out, starts[0].checkpoint.about()
     outlines = [outline for found in starts for outline in found.outlines]
     rows = {outline["rows"] for outline in outlines}
-    files = [f"{base_files.FOLDER}/{about['base_files']}", *(f"{INPUTS}/{own}.json" for own in rows)]
+    files = [f"{INPUTS}/{own}.json" for own in rows] + base_files.names_in(earlier, about["base_files"])
     with _opened(
         request,
         partial(copy_over, earlier, request.folder, files),
@@ -176,7 +176,7 @@ def _go_on(
         tuning=about["held_out"],
         defaults=about["defaults"],
     ) as (study, courier):
-        history = History(study, request.identity(), overwrite=overwrite)
+        history = History(study, request.identity(), overwrite=overwrite, inherited_failures=failures)
         plans = study.plan_from(pairs)
         if earlier.samefile(request.folder):
             history.check_all_go_on(plans)

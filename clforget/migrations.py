@@ -78,10 +78,11 @@ FORMAT_1_BEGINNINGS = {
 
 
 def is_from_format_1(file: Path) -> bool:
-    """A plot is known by the results that lie beside it, or above it."""
+    """A plot is known by the results or the audit that it was drawn for."""
     if file.suffix == ".png":
-        beside = [file.with_name("results.json"), file.with_name("audit.json"), file.parent.parent / "results.json"]
-        return any(other.is_file() and is_from_format_1(other) for other in beside)
+        folder = file.parent.parent if file.parent.name == "diagnostics" else file.parent
+        listing = folder / ("results.json" if file.name == "retention.png" or folder != file.parent else "audit.json")
+        return listing.is_file() and bool(re.match(rb'\{\s*"format": 1,', listing.read_bytes()))
     beginning = b"Traceback " if file.parent.name == "failures" else FORMAT_1_BEGINNINGS.get(file.name)
     with file.open("rb") as content:
         return bool(beginning and re.match(beginning, content.read(4096), re.DOTALL))
@@ -89,7 +90,13 @@ def is_from_format_1(file: Path) -> bool:
 
 def migrated_checkpoint(about: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint's description, with all that today's has."""
-    about = {"defaults": 1, "base_files": None, **facts_of_format_1(about.get("options", {})), **about}
+    about = {
+        "defaults": 1,
+        "base_files": None,
+        "new_head": False,
+        **facts_of_format_1(about.get("options", {})),
+        **about,
+    }
     added = {name: own for name, own in ADDED_OPTIONS.items() if about["origins"].get(name) == BUILT_IN}
     return {**about, "options": {name: added.get(name, {}) | own for name, own in about.get("options", {}).items()}}
 

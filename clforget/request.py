@@ -143,6 +143,8 @@ class Request:
         arguments, config = self.arguments, self.config
         former, make = DEFAULTS[arguments.defaults], self._model if _is_factory(self._model) else None
         place = {"id": config.model_source, "revision": config.model.revision} if config else {}
+        if isinstance(self._model, str | Path):  # given with a benchmark
+            place = {"id": str(self._model), "revision": None}
         with trusting(arguments.trust_remote_code), as_recorded(self.folder, vars(arguments) if place else {}, place):
             benchmarks = build_benchmarks(prepared) if prepared else {DEFAULT_ORDER: self._benchmark}
             load = partial(load_model, next(iter(benchmarks.values())), head=arguments.head)
@@ -150,8 +152,8 @@ class Request:
         if source:
             source["files"] = arguments.base_files or team.agreed(partial(keep_base_files, self.folder, source))
             source |= {"remote_code": True} if arguments.trust_remote_code else {}
-        if config and config.model.head == "new" and source:
-            model = with_new_head(model)
+        new_head = bool(config and config.model.head == "new" and source)
+        model = with_new_head(model) if new_head else model
         given = set(self._train).union(*([config.train, *(task.train for task in config.tasks)] if config else ()))
         train = {key: value for key, value in former.train.items() if not prepared and key not in given} | self._train
         shared_head = source is None and arguments.head is None
@@ -168,10 +170,12 @@ class Request:
             outbox,
             Reporter(quiet=arguments.quiet or not team.leads()),
             arguments.checkpoint_minutes,
+            new_head=new_head,
             held_out=_held_out(config, prepared) if prepared and config and arguments.tuning else {},
             defaults=arguments.defaults,
             base_files=source["files"] if source else None,
             origins=self.known.strategies.origins,
+            kind_origins=self.known.kinds.origins,
             examples=config.examples if config else "folder",
         )
         study = Study(self.name, setting, readers, self.known, config.diagnostics if config else [], source)

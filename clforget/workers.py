@@ -183,9 +183,14 @@ def _open(brief: Brief) -> Study:
     try:
         with chdir(brief.folder):
             request = Request(arguments)
-            return request.study(request.prepare(), Outbox(brief.outbox, request.name))
+            study = request.study(request.prepare(), Outbox(brief.outbox, request.name))
     finally:
         logging.disable(logging.NOTSET)
+    # A run records the plugin files that the user named, and not this worker's copies.
+    named = {str(arguments.plugins[n]): str(brief.arguments.plugins[n]) for n in brief.plugin_files}
+    for shelf in (study.known.strategies, study.known.kinds):
+        shelf.origins.update({name: named.get(origin, origin) for name, origin in shelf.origins.items()})
+    return study
 
 
 def _unpacked_plugins(brief: Brief) -> list[Any]:

@@ -65,6 +65,8 @@ def test_a_function_makes_the_model_under_each_seed():
         alone = clforget.run(benchmark, model=make(), seeds=[seed], out="one", **arguments)
         torch.testing.assert_close(final_weights(alone)[0], weights)
         assert not alone.seeded_model
+    loaded = make()
+    assert not clforget.run(benchmark, model=lambda: loaded, **arguments).seeded_model
 
 
 def test_lr_covers_all_of_a_plain_module():
@@ -126,7 +128,9 @@ def test_one_setting_keeps_texts_out_of_the_results_folder(writing):
         clforget.run(writing | {"examples": "none"}, strategies="replay", out="none")
 
 
-def test_a_new_head_takes_the_place_of_the_one_that_the_model_came_with(scenario, tmp_path):
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_a_new_head_takes_the_place_of_the_one_that_the_model_came_with(scenario, tmp_path, pretrained):
+    scenario["pretraining"] = [scenario["probes"].pop()] * pretrained
     model = {"id": tiny.save_text_model(tmp_path / "classifier", labels=["old", "older"]), "head": "new"}
     results = clforget.run(scenario | {"model": model, "heads": "shared"}, strategies="frozen")
     config = json.loads((clforget.export(results, to="model") / "config.json").read_text())
@@ -151,3 +155,35 @@ def test_rows_that_do_not_count_are_answered_in_their_places(scenario):
     answers = map(json.loads, (results.folder / results.runs[0].predictions).read_text().splitlines())
     marks = [(row["id"], "leaked" in row) for row in answers if (row["name"], row["after"]) == ("first", 1)]
     assert marks == [(f"test:{line}", line == 11) for line in range(2, 14)]
+
+
+def test_the_message_of_a_failure_keeps_no_text_in_the_folder_either(writing):
+    class Quoting(clforget.Strategy):
+        name = "quoting"
+
+        @clforget.hookimpl
+        def before_task(self, task):
+            raise ValueError(task.train[0].target)
+
+    with pytest.raises(clforget.RunsFailed, match="confidential"):
+        clforget.run(writing | {"examples": "none"}, strategies=["naive", "quoting"], plugins=[Quoting], out="out")
+    assert "before_task" in Path("out/failures/quoting.txt").read_text()
+    assert not [file for file in Path("out").rglob("*") if file.is_file() and b"confidential" in file.read_bytes()]
+
+
+def test_a_users_samples_page_stops_the_command_before_it_trains(writing):
+    Path("samples.html").write_text("mine")
+    with pytest.raises(UserError, match=r"samples\.html is not clforget's"):
+        clforget.run(writing, out=".")
+    assert not Path("checkpoints").exists()
+
+
+def test_replies_are_written_anew_once_the_model_ends_them_elsewhere(writing):
+    def replies():
+        return [sample["outputs"][-1] for sample in clforget.run(writing, strategies="naive").runs[0].samples["reply"]]
+
+    assert all(replies())
+    settings = json.loads((file := Path(writing["model"], "generation_config.json")).read_text())
+    every_token = range(json.loads(file.with_name("config.json").read_text())["vocab_size"])
+    file.write_text(json.dumps(settings | {"eos_token_id": [settings["eos_token_id"], *every_token]}))
+    assert not any(replies())

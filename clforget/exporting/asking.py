@@ -12,6 +12,7 @@ from clforget.scenario.fields import Template
 from clforget.tasks.prompt import ASSISTANT, SYSTEM, USER, Prompt, Turn
 from clforget.tasks.settings import Decoding
 from clforget.tasks.task import Task
+from clforget.validation import checked_options
 
 #: Stands for the user's text, to see what a format writes around it.
 MARK = "\ue000"
@@ -28,7 +29,7 @@ def decoding_of(kept: dict[str, Any] | None) -> Decoding:
     """With no number of tokens but the user's own. The one that scoring chose only goes by the references."""
     if not kept or not kept["decoding"]:
         return Decoding()
-    decoding = Decoding(**kept["decoding"])
+    decoding = Decoding(**checked_options(Decoding, kept["decoding"], "generate setting"))  # they go into code
     return decoding if kept.get("limited") else replace(decoding, max_new_tokens=None)
 
 

@@ -19,7 +19,7 @@ from clforget.models.image import load_processor
 from clforget.models.saved import adapter_at
 from clforget.registry import Plugin
 from clforget.runner.base_files import as_recorded
-from clforget.runner.exportable import evident_obstacle
+from clforget.runner.exportable import check_plugin_outputs, evident_obstacle
 from clforget.runner.loading import load_source
 from clforget.seeding import Stream
 from clforget.tracking.checkpoints import Checkpoint
@@ -135,6 +135,7 @@ def _revived(
     task, kept = learner.task_called(name), checkpoint.after(name).about()
     if obstacle := evident_obstacle(learner, task):
         raise UserError(f"strategy {run.strategy!r} cannot be exported: {obstacle}.")
+    check_plugin_outputs(learner, checkpoint.about().get("outputs"))
     asking = results.asking.get(name) or kept["asking"]
     return Scored(learner, task, source, processor, asking, kept.get("transform") or "")
 

@@ -6,13 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from clforget.errors import Damaged
 from clforget.hashing import digest
 from clforget.models.fetching import loading, recorded
 from clforget.models.saved import READER_FILES, location_for
-from clforget.tracking.files import replacing, write_json
+from clforget.tracking.files import read_json, replacing, write_json
 
 FORMAT = 1
-FOLDER = "base"
+FOLDER, LIST = "base", "files.json"
 CONFIG = "config.json"
 #: By the class that reads them. None is code.
 PATTERNS = {
@@ -31,11 +32,11 @@ def keep_base_files(out: Path, source: Mapping[str, Any]) -> str:
     """Returns the name of the copy, which is a hash of its content."""
     files = _files(source)
     folder = out / FOLDER / (key := _key(files))
-    if not (folder / "files.json").exists():
+    if not _is_whole(folder):
         for name, file in files.items():
             with replacing(folder / name) as temporary:
                 shutil.copyfile(file, temporary)
-        write_json(folder / "files.json", FORMAT, {"files": list(files)})
+        write_json(folder / LIST, FORMAT, {"files": list(files)})
     return key
 
 
@@ -44,7 +45,25 @@ def as_recorded(out: Path, about: Mapping[str, Any], source: Mapping[str, Any]) 
     key = source.get("files") or about.get("base_files")
     if not key or key == _key(_files(source)):
         return nullcontext()
-    return recorded(source["id"], out / FOLDER / Path(key).name)
+    if not _is_whole(folder := out / FOLDER / Path(key).name):
+        raise Damaged(
+            f"the configuration, tokenizer or processor of {source['id']} has changed since the run, and its copy "
+            f"in {folder} is missing or damaged. Restore either."
+        )
+    return recorded(source["id"], folder)
+
+
+def names_in(out: Path, key: str | None) -> list[str]:
+    """The files of one copy. Format 1 made none."""
+    files = (out / FOLDER / Path(key).name).rglob("*") if key else ()
+    return [file.relative_to(out).as_posix() for file in files if file.is_file()]
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return _key({name: folder / name for name in read_json(folder / LIST, FORMAT)["files"]}) == folder.name
+    except (Damaged, OSError):
+        return False
 
 
 def _key(files: Mapping[str, Path]) -> str:

@@ -16,7 +16,8 @@ from clforget.runner.history import History
 from clforget.runner.records import asking_of, describe_data
 from clforget.runner.sequence import SequenceRun
 from clforget.runner.study import Plan, Study
-from clforget.tracking.ownership import remove_ours, writing_ours
+from clforget.tracking.folder import keep_defaults
+from clforget.tracking.ownership import check_ours, remove_ours, writing_ours
 from clforget.tracking.results import PLOT, Results, RunResult
 
 if TYPE_CHECKING:  # a worker imports this module, and needs no MLflow
@@ -25,6 +26,7 @@ if TYPE_CHECKING:  # a worker imports this module, and needs no MLflow
 SAMPLES = "samples.html"
 #: What `report` wrote of the runs as they were.
 REPORT = ("report.html", "table.tex", "table.csv")
+DESCRIBED = ("tasks", "probes", "score_metrics", "scales", "asking", "data")
 
 
 class Finished(NamedTuple):
@@ -56,6 +58,8 @@ def run_all(study: Study, asked: Sequence[Plan], history: History, courier: Cour
     """
     history.sort_out(asked)
     setting, plans = study.setting, [*history.finished, *asked]
+    if setting.examples != "none" and any("text" in task.forms for task in study.sequence(asked[0]).scored):
+        team.agreed(lambda: check_ours(setting.out, [SAMPLES]))
     # The list of the runs that this command goes on from must last until all of them have gone on.
     in_place = any(plan.start and plan.start.checkpoint.out.samefile(setting.out) for plan in asked)
     needed = len(asked) if in_place else 1
@@ -69,8 +73,8 @@ def run_all(study: Study, asked: Sequence[Plan], history: History, courier: Cour
             setting.reporter.scored(plans[number].name, ends, found_done=not outcome.result.trained_tasks)
         results = _gathered(study, plans, outcomes, history, courier)
         if team.leads() and needed <= len(_asked_for(results, asked).runs) and len(outcomes) < len(plans):
-            _save(results, history)
-    if len(_asked_for(results, asked).runs) >= needed or (history.finished and not in_place):
+            _save(study, results, history)
+    if len(_asked_for(results, asked).runs) >= needed or (results.runs and not in_place):
         results = team.agreed(lambda: _finish(study, results, history, courier))
     results = _asked_for(results, asked)
     if failures := [outcome for _, outcome in sorted(outcomes.items()) if isinstance(outcome, Failure)]:
@@ -80,12 +84,12 @@ def run_all(study: Study, asked: Sequence[Plan], history: History, courier: Cour
 
 
 def _asked_for(results: Results, asked: Sequence[Plan]) -> Results:
+    """With all failures of their strategies, which count against them."""
     places = {(plan.recipe.text, plan.seed, plan.order): place for place, plan in enumerate(asked)}
     runs = {places.get((run.strategy, run.seed, run.order_name)): run for run in results.runs}
-    failed = [own for own in results.failed if (own["strategy"], own["seed"], own["order_name"]) in places]
-    return replace(
-        results, runs=[runs[n] for n in range(len(asked)) if n in runs], failed=failed, planned_runs=len(asked)
-    )
+    failed = [own for own in results.failed if any(own["strategy"] == plan.recipe.text for plan in asked)]
+    planned = len(places.keys() | {(own["strategy"], own["seed"], own["order_name"]) for own in failed})
+    return replace(results, runs=[runs[n] for n in range(len(asked)) if n in runs], failed=failed, planned_runs=planned)
 
 
 def _gathered(
@@ -94,19 +98,21 @@ def _gathered(
     """In the order of the plans, whatever that of their ends."""
     setting = study.setting
     results = Results(study.name, setting.model.name, [], [], {}, {}, [], setting.out, study.source, study.known.files)
-    results.examples, results.seeded_model, results.identity = setting.examples, bool(study.model_for), history.identity
+    results.examples, results.seeded_model, results.identity = setting.examples, study.seeded_model, history.identity
     results.planned_runs, results.failed = len(plans) + len(history.carried) + len(history.failed), [*history.failed]
     for number, outcome in sorted(outcomes.items()):
         plan, scenario_key = plans[number], history.scenario_key(plans[number].order)
         if isinstance(outcome, Failure):
-            about = {"strategy": plan.recipe.text, "seed": plan.seed, "order_name": plan.order, "cause": outcome.cause}
-            results.failed.append(about | {"scenario_key": scenario_key})
+            about = {"strategy": plan.recipe.text, "seed": plan.seed, "order_name": plan.order}
+            results.failed.append(about | {"cause": outcome.redacted or outcome.cause, "scenario_key": scenario_key})
             continue
         results.runs.append(run := outcome.result)
         run.mlflow_run_id, run.scenario_key = run.mlflow_run_id or courier.store.run_id(run.key), scenario_key
         _describe(results, outcome.about)
     for run, earlier in history.carried:
         results.runs.append(run if setting.examples != "none" else replace(run, samples={}))
+        if not results.tasks:  # no run has been scored
+            _describe(results, {name: getattr(earlier, name) for name in DESCRIBED})
         results.plugin_files = earlier.plugin_files | results.plugin_files
     results.runs = history.in_order(results.runs)
     return results
@@ -124,16 +130,17 @@ def _most_cut(data: Mapping[str, Any]) -> float:
     return max(data["cut"].values(), default=0.0)
 
 
-def _save(results: Results, history: History) -> None:
+def _save(study: Study, results: Results, history: History) -> None:
     if not history.lists_the_same(results):
         remove_ours(results.folder, REPORT)
     history.set_aside()
+    keep_defaults(results.folder, study.setting.defaults)
     results.save()
 
 
 def _finish(study: Study, results: Results, history: History, courier: Courier) -> Results:
     out, outbox, shared = results.folder, study.setting.outbox, results.examples == "mlflow"
-    _save(results, history)
+    _save(study, results, history)
     history.tidy(results)
     measured = [run for run in results.runs if all(run.key != carried.key for carried, _ in history.carried)]
     orders = list(dict.fromkeys(run.order_name for run in measured))

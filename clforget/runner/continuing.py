@@ -63,6 +63,12 @@ def find_starts(path: Path, strategies: Sequence[str], seeds: Sequence[int], aft
     return [replace(start, checkpoint=start.checkpoint.after(after)) for start in chosen]
 
 
+def failed_before(path: Path, chosen: Sequence[Start] | None) -> list[dict[str, Any]]:
+    """The runs there that cannot go on, of the `chosen` strategies or of all. The others alone would look too good."""
+    failed = [] if (path / MANIFEST).exists() else Results.load(path).failed
+    return [own for own in failed if chosen is None or any(start.is_called(own["strategy"]) for start in chosen)]
+
+
 def continued(sequence: TaskSequence, start: Start, known: Registry, *, numbered_heads: bool) -> TaskSequence:
     """The checkpoint's tasks, and then those of `sequence` that it has not learnt."""
     described, outlines = {task.name: task for task in sequence.tasks}, start.outlines

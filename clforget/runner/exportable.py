@@ -1,21 +1,24 @@
 """Whether a run's model could be exported, as far as that shows without writing it."""
 
 import copy
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 
-from clforget.errors import cause_of
+from clforget.errors import UserError, cause_of
 from clforget.models.causal import CausalModel
 from clforget.models.fetching import silenced
 from clforget.models.merging import adapted
-from clforget.runner.folding import folded_backbone
+from clforget.models.network import precision
+from clforget.runner.folding import TOLERANCE, any_outputs, folded_backbone
 from clforget.tasks.task import Task
 from clforget.training.learner import Learner
 
 BUILT_IN = "clforget_plugins."
+OUTPUTS_KEPT = 256
 
 
 def export_obstacle(learner: Learner) -> str | None:
@@ -46,6 +49,40 @@ def evident_obstacle(learner: Learner, task: Task) -> str | None:
     return None
 
 
+def plugin_outputs(learner: Learner, shaping: Collection[str]) -> dict[str, Any] | None:
+    """A few outputs of a model that a plugin shapes. They show whether a later edit of it changes the model."""
+    if not any(part.name in shaping for part in _foreign(learner)):
+        return None
+    try:
+        values = _some_outputs(learner)
+    except Exception:  # it has an obstacle too
+        return None
+    network = learner.network
+    kept = {"values": values.tolist(), "precision": precision(network.pretrained, network.device)}
+    return kept if values.isfinite().all() else None
+
+
+def check_plugin_outputs(learner: Learner, kept: Mapping[str, Any] | None) -> None:
+    if kept is None:
+        return
+    then, now = torch.tensor(kept["values"]), _some_outputs(learner)
+    if then.shape != now.shape or not (then - now).norm() <= TOLERANCE[kept["precision"]] * then.norm():
+        raise UserError(
+            "with the plugin as it is now, the model gives other outputs than when it was scored. "
+            "Give the plugin as it was then, or run the scenario again."
+        )
+
+
+def _some_outputs(learner: Learner) -> torch.Tensor:
+    with learner.scoring(learner.run.tasks[-1]) as network:
+        values = any_outputs(network)[0].flatten()
+    return values[torch.linspace(0, len(values) - 1, OUTPUTS_KEPT, dtype=torch.float64).long()].float().cpu()
+
+
+def _foreign(learner: Learner) -> list[Any]:
+    return [part for part in learner.hooks.strategies if not type(part).__module__.startswith(BUILT_IN)]
+
+
 def last_token_output(config: Any) -> str | None:
     """The name of the stock classifier's head, if there is one and it is a single matrix, as ours is."""
     if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
@@ -59,7 +96,7 @@ def last_token_output(config: Any) -> str | None:
 
 def _only_a_trial_shows(learner: Learner) -> bool:
     """It takes a copy of the model. The built-in adapters always fold, but for some on a grouped convolution."""
-    foreign = [part for part in learner.hooks.strategies if not type(part).__module__.startswith(BUILT_IN)]
+    foreign = _foreign(learner)
     layers = [layer for _, layer, _ in adapted(learner.network.backbone, learner.run._layers)]
     shapes = any(hasattr(part, "adapt_model") or hasattr(part, "eval_weights") for part in foreign)
     return shapes or bool(foreign and layers) or any(getattr(layer, "groups", 1) > 1 for layer in layers)

@@ -14,6 +14,7 @@ from clforget.errors import Diverged, Unwritable, UserError, cause_of
 from clforget.tracking.files import safe_name, write_text
 from clforget.tracking.folder import check_still_there
 from clforget.tracking.ownership import is_ours, remove_ours, writing_ours
+from clforget.tracking.redaction import redacted_error
 
 T = TypeVar("T")
 
@@ -29,12 +30,15 @@ class Failure:
     #: Whether the cause lies in the scenario, the data or the arguments.
     by_mistake: bool = False
     traceback: Path | None = None
+    #: What the results say in place of the cause, if that may not be written.
+    redacted: str | None = None
 
     def __str__(self) -> str:
         return f"{self.name}: {self.cause}" + (f" The traceback is in {self.traceback}." if self.traceback else "")
 
 
-def attempt(work: Callable[[], T], name: str, out: Path) -> T | Failure:
+def attempt(work: Callable[[], T], name: str, out: Path, *, texts: bool) -> T | Failure:
+    """Without `texts`, no message that may quote an example is written."""
     file = f"{FOLDER}/{safe_name(name)}.txt"
     try:
         try:
@@ -47,11 +51,12 @@ def attempt(work: Callable[[], T], name: str, out: Path) -> T | Failure:
         diverged, understood = isinstance(error, Diverged), isinstance(error, UserError)
         if team.size() > 1 and not diverged:  # the other processes may know nothing of it, and would wait
             raise
-        kept = None
+        kept, redacted = None, None if texts else redacted_error(error)
+        trace = "".join([*traceback.format_tb(error.__traceback__), redacted]) if redacted else traceback.format_exc()
         if not understood and (is_ours(out, file) or not (out / file).exists()):
             with writing_ours(out, [file]):
-                kept = write_text(out / file, traceback.format_exc())
-        failure = Failure(name, cause_of(error), diverged, understood and not diverged, kept)
+                kept = write_text(out / file, trace)
+        failure = Failure(name, cause_of(error), diverged, understood and not diverged, kept, redacted)
     else:
         team.agreed(lambda: remove_ours(out, [file]))
         return result

@@ -43,15 +43,20 @@ def agree(network: Network, scored: Tensor, found: Tensor) -> bool:
     return bool((scored.cpu().float() - found).norm() <= tolerance * found.norm().clamp_min(1))
 
 
-def _same_outputs(network: Network, plain: Any) -> bool:
-    inputs = _any_inputs(network.pretrained, plain.config)
+def any_outputs(network: Network) -> Any:
+    """The backbone's, for a made-up input that is the same every time."""
+    inputs = {name: x.to(network.device) for name, x in _any_inputs(network.pretrained).items()}
     with network.autocast(), network.without_dropout():
-        scored = network.backbone(**{name: x.to(network.device) for name, x in inputs.items()}, return_dict=True)
-    folded = plain(**inputs, return_dict=True)
+        return network.backbone(**inputs, return_dict=True)
+
+
+def _same_outputs(network: Network, plain: Any) -> bool:
+    scored, folded = any_outputs(network), plain(**_any_inputs(network.pretrained), return_dict=True)
     return all(agree(network, scored[name], output) for name, output in folded.items() if isinstance(output, Tensor))
 
 
-def _any_inputs(pretrained: Pretrained, config: Any) -> dict[str, Tensor]:
+def _any_inputs(pretrained: Pretrained) -> dict[str, Tensor]:
+    config: Any = pretrained.backbone.config
     inputs = {"input_ids": torch.arange(4, 12)[None]} if pretrained.tokenizer is not None else {}
     if getattr(config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = inputs["input_ids"]

@@ -19,29 +19,36 @@ from clforget.errors import Damaged, UserError
 from clforget.hashing import digest
 from clforget.recipe import Recipe
 from clforget.runner.continuing import Start
-from clforget.runner.reviving import check_origins, check_same_model
+from clforget.runner.reviving import check_origins
 from clforget.runner.sequence import SequenceRun
 from clforget.runner.study import Plan, Study, named
 from clforget.scenario.experiences import TaskSequence
-from clforget.tracking.checkpoints import metric_keys, training_key
+from clforget.tasks.settings import TrainSettings
+from clforget.tracking.checkpoints import Checkpoint, metric_keys, training_key
 from clforget.tracking.ownership import is_ours, remove_ours
 from clforget.tracking.results import FILE, Results, RunResult
 
 log = logging.getLogger(__name__)
 
+#: An entry of `Results.failed`.
+Failed = dict[str, Any]
+
 
 class History:
-    def __init__(self, study: Study, identity: Iterable[str], *, overwrite: bool) -> None:
+    def __init__(
+        self, study: Study, identity: Iterable[str], *, overwrite: bool, inherited_failures: Iterable[Failed] = ()
+    ) -> None:
+        self._inherited_failures = inherited_failures
         self._study, self._out, self.identity = study, study.setting.out, list(identity)
         self._listings = [] if overwrite else team.agreed(lambda: _listings(self._out))
         self._latest = next((listing for listing in self._listings if listing.file == FILE), None)
         self._scenario_keys: dict[str, str] = {}
         #: Finished runs that were not asked for again. They are scored as the scenario now is, and train nothing.
         self.finished: list[Plan] = []
-        #: Those whose plugin is not at hand, each with the results that it is from. They stay as they are.
+        #: Those whose plugin or checkpoints are gone, each with the results that it is from. They stay as they are.
         self.carried: list[tuple[RunResult, Results]] = []
         #: A failure counts against its strategy until that run is tried again.
-        self.failed: list[dict[str, Any]] = []
+        self.failed: list[Failed] = []
 
     def check_same_scenario(self, sequences: Sequence[TaskSequence], *, continued: bool = False) -> None:
         """Refuse to put another scenario's runs in the place of those that are there."""
@@ -75,12 +82,16 @@ class History:
                 if slot not in taken and self._keep(run, listing):
                     taken.add(slot)
         self.finished = named([*plans, *self.finished])[len(plans) :]
-        self.failed = [
-            failure
-            for failure in (self._latest.failed if self._latest else ())
-            if _slot(failure["strategy"], failure["seed"], failure["order_name"]) not in taken
-            if failure.get("scenario_key") in (None, self.scenario_key(failure["order_name"]))  # None in format 1
-        ]
+        earlier = [own for listing in self._listings for own in listing.failed if self._still_counts(own, listing)]
+        for failure in [*earlier, *self._inherited_failures]:
+            if (slot := _slot(failure["strategy"], failure["seed"], failure["order_name"])) not in taken:
+                self.failed.append(failure | {"scenario_key": self.scenario_key(failure["order_name"])})
+                taken.add(slot)
+
+    def _still_counts(self, failure: Failed, listing: Results) -> bool:
+        if "scenario_key" not in failure:  # as in format 1
+            return listing is self._latest
+        return failure["scenario_key"] == self.scenario_key(failure["order_name"])
 
     def scenario_key(self, order: str) -> str:
         """See `RunResult.scenario_key`."""
@@ -100,8 +111,8 @@ class History:
         """Earlier runs keep their places, unless the command asked for them all. The first is the baseline."""
         if not self._latest or not (self.finished or self.carried):
             return list(runs)
-        places = {strategy: n for n, strategy in enumerate(dict.fromkeys(run.strategy for run in self._latest.runs))}
-        return sorted(runs, key=lambda run: (places.get(run.strategy, len(places)), run.seed))
+        strategies = [run.strategy for run in [*self._latest.runs, *runs]]
+        return sorted(runs, key=lambda run: (strategies.index(run.strategy), run.seed))
 
     def lists_the_same(self, results: Results) -> bool:
         earlier = self._latest and ([run.scores for run in self._latest.runs], [run.key for run in self._latest.runs])
@@ -117,9 +128,9 @@ class History:
 
     def tidy(self, results: Results) -> None:
         """Remove the lists that add nothing to `results`, in whose runs an appended task's earlier ones go on."""
-        present = {(_slot(run.strategy, run.seed, ""), key) for run in results.runs for key in run.checkpoints}
+        present = {own for run in results.runs for key in run.checkpoints for own in _scored_at(run, key)}
         for listing in self._listings:
-            ends = {(_slot(run.strategy, run.seed, ""), run.checkpoints[-1]) for run in listing.runs}
+            ends = {own for run in listing.runs for own in _scored_at(run, run.checkpoints[-1])}
             if ends <= present:
                 remove_ours(self._out, [listing.file])
             elif listing is self._latest:
@@ -133,14 +144,21 @@ class History:
         try:
             plan = self._plan_of(run)
         except UserError:
-            if kept := run.scenario_key == self.scenario_key(run.order_name):
-                self.carried.append((replace(run, trained_tasks=[]), listing))
-            return kept
-        with suppress(UserError):  # as when its checkpoints are damaged, or it had other heads
-            if self._is_finished(plan, run):
+            return self._carry(run, listing)
+        with suppress(UserError):  # as when it had other heads
+            if plan.start is None and self._keys_of(plan) != run.checkpoints:
+                return False
+            if not all(Checkpoint(self._out, key).is_whole() for key in run.checkpoints):
+                return self._carry(run, listing)
+            if plan.start is None or self._went_on_alike(plan, plan.start):
                 self.finished.append(plan)
                 return True
         return False
+
+    def _carry(self, run: RunResult, listing: Results) -> bool:
+        if fits := run.scenario_key == self.scenario_key(run.order_name):
+            self.carried.append((replace(run, trained_tasks=[]), listing))
+        return fits
 
     def _plan_of(self, run: RunResult) -> Plan:
         study = self._study
@@ -150,17 +168,23 @@ class History:
         recipe = recipe.with_defaults(run.options) if start else recipe
         return study.resolved(Plan(run.order_name, replace(recipe, tuned_from=run.tuned_from), run.seed, start))
 
-    def _is_finished(self, plan: Plan, run: RunResult) -> bool:
+    def _keys_of(self, plan: Plan) -> list[str]:
         study = self._study.for_seed(plan.seed)
-        sequence = study.sequence(plan)
-        if plan.start:  # its keys are inherited, so only its tasks tell
-            asked = study.sequence(next((own for own in self._plans if own.order == plan.order), self._plans[0]))
-            same = [task.fingerprints["train"] for task in asked.tasks] == [own["rows"] for own in plan.start.outlines]
-            check_same_model(study.setting.model, plan.start.checkpoint.about())
-            return same and all(link.is_whole() for link in plan.start.checkpoint.chain())
-        again = SequenceRun(study.setting, sequence, plan.order, plan.recipe, plan.seed)
-        links = (again.checkpoint(position) for position in range(1, len(run.checkpoints) + 1))
-        return again.result.checkpoints == run.checkpoints and all(link.is_whole() for link in links)
+        return SequenceRun(study.setting, study.sequence(plan), plan.order, plan.recipe, plan.seed).result.checkpoints
+
+    def _went_on_alike(self, plan: Plan, end: Start) -> bool:
+        """Whether a run that went on from another has learnt what this command's will. Its keys do not tell."""
+        study, about = self._study.for_seed(plan.seed), end.checkpoint.about()
+        start = next((own for own in self._plans if own.order == plan.order), self._plans[0]).start
+        assert start is not None
+        tasks, new = study.sequence(replace(plan, start=start)).tasks, slice(len(start.outlines), None)
+        return (
+            about["model_fingerprint"].partition("-")[0] == study.setting.loaded_fingerprint.partition("-")[0]
+            and (about["pretraining"], about["defaults"]) == (study.setting.pretraining, study.setting.defaults)
+            and [task.fingerprints["train"] for task in tasks] == [own["rows"] for own in end.outlines]
+            and [task.settings for task in tasks[new]]
+            == [TrainSettings(**own["settings"]) for own in end.outlines[new]]
+        )
 
 
 def _listings(out: Path) -> list[Results]:
@@ -176,6 +200,12 @@ def _listings(out: Path) -> list[Results]:
 def _rows_learnt(results: Results) -> list[str]:
     outlines = (outline for run in results.runs for outline in Start.at_end_of(run, results.folder).outlines)
     return [digest(outline["name"], outline["rows"]) for outline in outlines]
+
+
+def _scored_at(run: RunResult, key: str) -> list[tuple[Any, ...]]:
+    """That the run has this checkpoint, and the tasks that it has scores for."""
+    scored = [name for name in run.order if run.scores[name][-1] is not None]
+    return [(_slot(run.strategy, run.seed, ""), key, name) for name in [None, *scored]]
 
 
 def _slot(strategy: str, seed: int, order: str) -> tuple[str, int, str]:

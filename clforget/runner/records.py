@@ -10,12 +10,13 @@ from typing import Any
 from clforget.evidence.stored import FORMAT
 from clforget.evidence.summaries import Series, evidence_of
 from clforget.models.generative import GenerativeModel
+from clforget.models.plain import PlainModel
 from clforget.models.pretrained import Pretrained
 from clforget.retention.inference import decoding_for
 from clforget.retention.scoring import Predictions
 from clforget.runner.diagnosis import spread
 from clforget.scenario.experiences import TaskSequence
-from clforget.tasks.task import Example, Task
+from clforget.tasks.task import SHARED_HEAD, Example, Task
 from clforget.tracking.files import safe_name, write_checked
 from clforget.tracking.results import RunResult, write_predictions
 
@@ -45,12 +46,14 @@ def has_texts(task: Task) -> bool:
 def describe_data(model: Pretrained, task: Task) -> dict[str, Any]:
     """See `Results.data`."""
     splits = {"train": task.train if type(task.train) is list else [], "test": task.test}  # its rows may be gone
+    uses_own = task.head == SHARED_HEAD and not isinstance(model, PlainModel)
     return {
         "test": len(task.test),
         "leaked": len(task.leaked),
         "cut": {split: fmean(map(model.was_cut, rows)) for split, rows in splits.items() if rows},
         "head": task.head,
         "labels": list(task.labels),
+        "head_came_with": list(model.own_head.labels) if model.own_head and uses_own else [],
     }
 
 

@@ -35,7 +35,7 @@ def starting_model(model: Pretrained, checkpoint: Checkpoint, known: Registry) -
     check_same_model(model, about)
     if about["pretraining"] is None:
         return under_defaults(model, about["defaults"])
-    return after_pretraining(model, Checkpoint(checkpoint.out, about["pretraining"]), known)
+    return after_pretraining(model, Checkpoint(checkpoint.out, about["pretraining"]), known, new_head=about["new_head"])
 
 
 def check_same_model(model: Pretrained, about: Mapping[str, Any]) -> None:
@@ -44,10 +44,13 @@ def check_same_model(model: Pretrained, about: Mapping[str, Any]) -> None:
             f"the checkpoint holds changes to {about['model']}, and {model.name} has other weights. "
             "Name the same model, in the same revision and dtype."
         )
-    if (was_new := about["model_fingerprint"].endswith(NEW_HEAD)) != model.fingerprint.endswith(NEW_HEAD):
-        raise UserError(f"the checkpoint was trained with model.head: {'new' if was_new else 'keep'}. Give the same.")
-    if model.fingerprint != about["model_fingerprint"]:
+    if model.fingerprint.removesuffix(NEW_HEAD) != about["model_fingerprint"].removesuffix(NEW_HEAD):
         log.warning("%s has the same weights as then, but its config.json or transformers has changed", model.name)
+
+
+def check_same_head(new_head: bool, about: Mapping[str, Any]) -> None:
+    if new_head != about["new_head"]:
+        raise UserError(f"the checkpoint was trained with model.head: {'keep' if new_head else 'new'}. Give the same.")
 
 
 def check_origins(about: Mapping[str, Any], known: Registry, names: Iterable[str]) -> None:
@@ -78,7 +81,7 @@ def headless(model: Pretrained) -> Pretrained:
     return model.trained_further(model.backbone, None, digest(model.fingerprint, "new head"))
 
 
-def after_pretraining(model: Pretrained, end: Checkpoint, known: Registry) -> Pretrained:
+def after_pretraining(model: Pretrained, end: Checkpoint, known: Registry, *, new_head: bool) -> Pretrained:
     network = revive(headless(model), [], end, known).network
     model = network.pretrained.trained_further(network.backbone, network.head(SHARED_HEAD), end.key)
-    return under_defaults(model, end.about()["defaults"])
+    return under_defaults(with_new_head(model) if new_head else model, end.about()["defaults"])

@@ -22,7 +22,7 @@ from clforget.recipe import Recipe
 from clforget.reporting.progress import Reporter
 from clforget.retention.scoring import Predictions, predict, score, validation_score
 from clforget.runner.diagnosis import Diagnosis
-from clforget.runner.exportable import export_obstacle
+from clforget.runner.exportable import export_obstacle, plugin_outputs
 from clforget.runner.memory import MemoryMeter
 from clforget.runner.records import asking_of, has_texts, keep_records
 from clforget.runner.refusals import KEEPS_EXAMPLES
@@ -65,13 +65,16 @@ class Setting:
     diagnosis: Diagnosis | None = None
     #: The key of the checkpoint at which pretraining ended.
     pretraining: str | None = None
+    #: Whether the head that the model came with, or has from pretraining, is dropped.
+    new_head: bool = False
     #: The overrides that say which validation rows were held out for tuning.
     held_out: Mapping[str, int] = field(default_factory=dict)
     #: The version of the defaults in force, and the name of the copy of the base model's small files.
     defaults: int = LATEST_DEFAULTS
     base_files: str | None = None
-    #: Where each strategy came from.
+    #: Where each strategy and each kind came from.
     origins: Mapping[str, str] = field(default_factory=dict)
+    kind_origins: Mapping[str, str] = field(default_factory=dict)
     #: Where examples' texts may be written.
     examples: str = "folder"
 
@@ -110,7 +113,10 @@ class SequenceRun:
             seed=seed,
             order=[task.name for task in self._tasks],
             order_name=order_name,
-            options={**recipe.options(), **_train_options(self._tasks)},
+            options={
+                **recipe.options(),
+                **_train_options(self._tasks, [Checkpoint(setting.out, k) for k in inherited]),
+            },
             device=setting.device.type,
             precision=precision(setting.model, setting.device),
             protected=protected(recipe, sequence),
@@ -124,7 +130,7 @@ class SequenceRun:
         self.folder = setting.out
         scored = [(task.fingerprints, task.name, metric_keys(task), task.decoding) for task in sequence.scored]
         # Texts are decoded and scored otherwise than in format 1, and MLflow cannot take a score back.
-        rescored = [SCORING] * any("text" in task.forms for task in sequence.scored)
+        rescored = [SCORING, setting.base_files] * any("text" in task.forms for task in sequence.scored)
         self.result.key = digest(self._keys[-1], recipe.text, order_name, scored, *rescored)
 
     def execute(self, name: str) -> RunResult:
@@ -164,6 +170,7 @@ class SequenceRun:
 
     def _train(self, position: int, title: str, *, known_done: bool) -> TaskRecord:
         result, task, checkpoint = self.result, self._tasks[position - 1], self.checkpoint(position)
+        team.agreed(partial(keep_training_inputs, self._setting.out, task))
         with checkpoint.locked():
             if known_done or checkpoint.is_usable():
                 record = checkpoint.record()
@@ -177,7 +184,6 @@ class SequenceRun:
                 about = self._about(learner, reshaped=record.reshaped)
                 if self._setting.examples == "none" and any(has_examples(s.state) for s in learner.hooks.strategies):
                     raise UserError(KEEPS_EXAMPLES)
-                team.agreed(partial(keep_training_inputs, self._setting.out, task))
                 checkpoint.save(record, learner.changed_weights(), learner.strategy_states(), about)
                 result.trained_tasks.append(task.name)
         result.trainable_parameters = max(result.trainable_parameters, record.trainable_parameters)
@@ -205,12 +211,14 @@ class SequenceRun:
             "model": self._setting.model.name,
             "model_fingerprint": self._setting.loaded_fingerprint,
             "pretraining": self._setting.pretraining,
+            "new_head": self._setting.new_head,
             "strategy": self._recipe.text,
             "options": self._recipe.options(),
             "shaping": shaping,
             "origins": self.result.origins,
             "keeps_examples": learner.keeps_examples(),
             "export_obstacle": export_obstacle(learner),
+            "outputs": plugin_outputs(learner, shaping),
             "defaults": self._setting.defaults,
             "base_files": self._setting.base_files,
             "seed": self.result.seed,
@@ -248,7 +256,8 @@ class SequenceRun:
             self.result.diagnostics.setdefault(name, [None] * len(self._keys))[position] = value
 
     def _predict(self, position: int, task: Task, split: str) -> Predictions | None:
-        checkpoint, key = self.checkpoint(position), digest(SCORING, scoring_key(task, split))
+        decoded_by = [self._setting.base_files] * ("text" in task.forms)  # they say where a reply ends
+        checkpoint, key = self.checkpoint(position), digest(SCORING, scoring_key(task, split), *decoded_by)
         with checkpoint.locked():
             if (scored := checkpoint.scored(key)) is None:
                 learner = self._learner_after(position, with_strategies=position > 0)
@@ -270,7 +279,8 @@ class SequenceRun:
         links = [self.checkpoint(position).about() for position in range(1, len(self._keys))]
         result.keeps_examples, result.export_obstacle = links[-1]["keeps_examples"], links[-1]["export_obstacle"]
         shaping = [result.origins.get(name, "") for link in links for name in link["shaping"]]
-        result.export_plugins = sorted({origin for origin in shaping if origin.endswith(".py")})
+        kinds = [self._setting.kind_origins.get(task.kind.name, "") for task in self._tasks]
+        result.export_plugins = sorted({origin for origin in shaping + kinds if origin.endswith(".py")})
 
     def _learner_after(self, position: int, *, with_strategies: bool = True) -> Learner:
         if self._learner is None:
@@ -308,10 +318,12 @@ def _versions() -> dict[str, str]:
     return {"clforget": __version__, "python": python_version()} | {name: version(name) for name in LIBRARIES}
 
 
-def _train_options(tasks: list[Task]) -> dict[str, Any]:
-    """The first task's settings, and under `tasks` the ways in which later ones differ."""
-    first = asdict(tasks[0].settings)
+def _train_options(tasks: list[Task], inherited: Sequence[Checkpoint]) -> dict[str, Any]:
+    """The first task's settings, and under `tasks` the ways in which later ones differ, as they were learnt."""
+    learnt = [link.about()["task"]["settings"] for link in inherited]
+    first, *_ = settings = learnt + [asdict(task.settings) for task in tasks[len(learnt) :]]
     differences = {
-        task.name: {key: value for key, value in asdict(task.settings).items() if value != first[key]} for task in tasks
+        task.name: {key: value for key, value in own.items() if value != first[key]}
+        for task, own in zip(tasks, settings, strict=True)
     }
     return {"train": {**first, "tasks": {name: own for name, own in differences.items() if own}}}

@@ -69,7 +69,8 @@ class Study:
         return ((number, self.attempt(work, plan)) for number, plan in enumerate(plans))
 
     def attempt(self, work: Callable[["Study", Plan], T], plan: Plan) -> T | Failure:
-        return attempt(lambda: work(self.for_seed(plan.seed), self.resolved(plan)), plan.name, self.setting.out)
+        out, texts = self.setting.out, self.setting.examples != "none"
+        return attempt(lambda: work(self.for_seed(plan.seed), self.resolved(plan)), plan.name, out, texts=texts)
 
     def for_seed(self, seed: int) -> "Study":
         if self.model_for is None:
@@ -77,6 +78,11 @@ class Study:
         model = self.model_for(seed)
         setting = replace(self.setting, model=model, loaded_fingerprint=model.fingerprint)
         return replace(self, setting=setting, model_for=None, _diagnoses={})
+
+    @cached_property
+    def seeded_model(self) -> bool:
+        """A function may also load the same weights under every seed."""
+        return self.for_seed(1).setting.model.fingerprint != self.setting.model.fingerprint
 
     def resolved(self, plan: Plan) -> Plan:
         """With the options that its task gives, and under those the defaults that the folder began with."""
@@ -102,9 +108,8 @@ class Study:
     def start_after(self, pretraining: str | None) -> None:
         """From now on, the model as it came is that of the checkpoint with this key."""
         if pretraining and self.setting.pretraining is None:
-            model = reviving.after_pretraining(
-                self.setting.model, Checkpoint(self.setting.out, pretraining), self.known
-            )
+            end = Checkpoint(self.setting.out, pretraining)
+            model = reviving.after_pretraining(self.setting.model, end, self.known, new_head=self.setting.new_head)
             self.setting = replace(self.setting, model=model, pretraining=pretraining)
 
     def plan_from(self, starts: Sequence[tuple[Start, Recipe]]) -> list[Plan]:
@@ -114,11 +119,20 @@ class Study:
             reviving.check_origins(start.checkpoint.about(), self.known, recipe.options())
         for seed, about in {start.seed: start.checkpoint.about() for start, _ in starts}.items():
             reviving.check_same_model(self.for_seed(seed).setting.model, about)
+            reviving.check_same_head(self.setting.new_head, about)
         ends, pretraining = [start.checkpoint for start, _ in starts], first.about()["pretraining"]
         ends += [Checkpoint(first.out, pretraining)] if pretraining else []
         team.agreed(lambda: [checkpoint.copied_to(out) for end in ends for checkpoint in end.chain()])
         self.start_after(pretraining)
         plans = [Plan(start.order or next(iter(self.orders)), recipe, start.seed, start) for start, recipe in starts]
+        learnt = {task.name for plan in plans for task in self.sequence(plan).tasks}
+        if left := [
+            task.name for own in self.orders.values() for task in own.read({}).tasks if task.name not in learnt
+        ]:
+            raise UserError(
+                f"no run would learn {left[0]}, since independent tasks follow no other. "
+                "Leave out --from, or remove independent from the scenario."
+            )
         self._try_out(plans := list(map(self.resolved, plans)))
         self._check_plans(plans)
         return named(plans)

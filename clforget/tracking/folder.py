@@ -7,7 +7,7 @@ from pathlib import Path
 from clforget.errors import Unwritable, UserError
 from clforget.migrations import DEFAULTS, LATEST_DEFAULTS
 from clforget.tasks.task import Task
-from clforget.tracking.files import read_if_whole, write_checked, writing
+from clforget.tracking.files import read_if_whole, replacing, write_checked
 from clforget.tracking.ownership import LEDGER
 
 FORMAT = 1
@@ -25,7 +25,12 @@ def defaults_of(out: Path) -> int:
     return kept["defaults"]
 
 
-def begin(out: Path, defaults: int) -> None:
+def begin(out: Path) -> None:
+    """Its defaults change only with its results, so that a command that is refused changes nothing."""
+    keep_defaults(out, defaults_of(out))
+
+
+def keep_defaults(out: Path, defaults: int) -> None:
     write_checked(out / BEGAN, FORMAT, {"defaults": defaults})
 
 
@@ -47,9 +52,8 @@ def training_inputs(out: Path, fingerprints: Iterable[str]) -> set[str]:
 
 
 def copy_over(earlier: Path, out: Path, names: Iterable[str]) -> None:
-    """Files or folders that are named by their content, so that one which is there already is the same."""
+    """Files that are named by their content, so that one which is there already is the same."""
     for name in names:
         if (earlier / name).exists() and not (out / name).exists():
-            with writing(out / name):
-                (out / name).parent.mkdir(parents=True, exist_ok=True)
-                (shutil.copytree if (earlier / name).is_dir() else shutil.copyfile)(earlier / name, out / name)
+            with replacing(out / name) as temporary:
+                shutil.copyfile(earlier / name, temporary)

@@ -9,6 +9,7 @@ from clforget.tasks.kind import TaskKind
 from clforget.tasks.metrics import Metric
 from clforget.tasks.settings import TrainSettings
 from clforget.tasks.task import Example, Task
+from clforget.validation import checked_options
 
 
 class _Gone(list[Example]):
@@ -53,7 +54,7 @@ def from_outline(kept: Mapping[str, Any], kinds: Mapping[str, TaskKind], metrics
         kind,
         kept["head"],
         tuple(kept["labels"]),
-        TrainSettings(**kept["settings"]),
+        TrainSettings(**checked_options(TrainSettings, kept["settings"], "train setting")),
         (metrics.get(kept["metric"]) or metrics[kind.default_metric],),
         class_prompts=tuple(kept["class_prompts"]),
         has_task_id=kept["has_task_id"],

@@ -50,6 +50,14 @@ def writing_ours(folder: Path, names: Sequence[str]) -> Iterator[None]:
                 _entry(folder, name).unlink(missing_ok=True)
 
 
+def note_plots_of_format_1(folder: Path) -> None:
+    """Before its results are written again, since nothing else tells them from a user's."""
+    plots = [*folder.glob("retention.png"), *folder.glob("diagnostics/*.png")]
+    names = [plot.relative_to(folder).as_posix() for plot in plots if is_from_format_1(plot)]
+    with writing_ours(folder, [name for name in names if is_ours(folder, name)]):
+        pass
+
+
 def remove_ours(folder: Path, names: Sequence[str]) -> None:
     """Any that are somebody else's stay."""
     ours = [name for name in names if is_ours(folder, name)]

@@ -10,7 +10,7 @@ from clforget.calls import parse_calls
 from clforget.errors import Damaged, UserError, unknown, within
 from clforget.migrations import facts_of_format_1
 from clforget.tracking.files import read_json, replacing, write_json
-from clforget.tracking.ownership import writing_ours
+from clforget.tracking.ownership import note_plots_of_format_1, writing_ours
 
 FORMAT = 2
 FILE = "results.json"
@@ -127,12 +127,19 @@ class Results:
         with within(f"strategy {strategy[:200]!r}"):
             alike = [text for text in texts if parse_calls(text) == parse_calls(strategy)]
         tuned = [run for run in self.runs if run.tuned_from and parse_calls(run.tuned_from) == parse_calls(strategy)]
-        if not (alike := alike or [run.strategy for run in tuned]):
-            raise UserError(f"{self.folder / self.file}: {unknown('strategy', strategy, texts)}")
+        if not alike and len(alike := list(dict.fromkeys(run.strategy for run in tuned))) > 1:
+            raise UserError(f"{strategy} was tuned several times. Choose among {', '.join(alike)}.")
+        if not alike:
+            aside = ", ".join(
+                sorted(str(file) for file in self.folder.glob("results-*.json") if file.name != self.file)
+            )
+            hint = f" Runs that no longer fit the scenario are in {aside}. Give such a file in place of the folder."
+            raise UserError(f"{self.folder / self.file}: {unknown('strategy', strategy, texts)}{hint * bool(aside)}")
         return [run for run in self.runs if run.strategy == (strategy if strategy in alike else alike[0])]
 
     def save(self) -> Path:
         content = {key: value for key, value in asdict(self).items() if key not in ("folder", "file")}
+        note_plots_of_format_1(self.folder)
         with writing_ours(self.folder, [self.file]):
             write_json(self.folder / self.file, FORMAT, content, indent=1, durable=True)
         return self.folder / self.file

@@ -10,6 +10,7 @@ from outcomes import written
 
 import clforget
 from clforget import Results, Strategy, UserError, hookimpl
+from clforget.training.learner import Learner
 
 
 class Mine(Strategy):
@@ -160,3 +161,66 @@ def test_a_plugin_does_not_stand_in_for_the_built_in_strategy_of_its_name(scenar
     assert theirs.origins == {"frozen": "Python"} and theirs.trainable_parameters
     with pytest.raises(UserError, match="frozen was from Python, and here it is built in"):
         clforget.run(scenario, start="jan", out="feb")
+
+
+def with_a_failed_seed(scenario, monkeypatch, out):
+    """Seed 0 of frozen finishes, and seed 1 fails."""
+    clforget.run(scenario, strategies="frozen", out=out)
+    with monkeypatch.context() as patch, pytest.raises(clforget.RunsFailed):
+        patch.setattr(Learner, "learn", lambda *arguments: 1 / 0)
+        clforget.run(scenario, strategies="frozen", seeds=[1], out=out)
+
+
+def test_a_failure_counts_in_the_runs_that_go_on_and_returns_with_its_scenario(scenario, monkeypatch):
+    with_a_failed_seed(only(scenario, 0), monkeypatch, "jan")
+    returned = clforget.run(scenario, start="jan", out="feb")
+    for epochs in (1, 2):
+        clforget.run(only(scenario, 0), strategies="vefa", train={"epochs": epochs}, out="jan")
+    for results, planned in ((returned, 2), (Results.load("feb"), 2), (Results.load("jan"), 3)):
+        assert [(own["strategy"], own["seed"]) for own in results.failed] == [("frozen", 1)]
+        assert results.planned_runs == planned
+
+
+def test_runs_whose_checkpoints_were_deleted_stay_in_the_comparison(scenario):
+    (earlier,) = clforget.run(scenario, strategies="frozen", out="out").runs
+    shutil.rmtree("out/checkpoints")
+    with pytest.raises(clforget.RunsFailed):
+        clforget.run(scenario, strategies="failing", plugins=[Failing], out="out")
+    assert Results.load("out").tasks == ["first", "second"]
+    clforget.run(scenario, strategies="vefa", out="out")
+    results = Results.load("out")
+    assert (listed(), results.runs[0].scores) == ([("frozen", 0), ("vefa", 0)], earlier.scores)
+    assert len(results.failed) == 1 and "frozen" in clforget.compare(results).standings
+
+
+def test_runs_that_go_on_one_by_one_add_up_unless_the_settings_differ(scenario):
+    scenario["pretraining"] = [{**scenario["probes"].pop(), "name": "general"}]
+    clforget.run(only(scenario, 0), strategies=["frozen", "vefa"], out="jan")
+    for strategy in ("frozen", "vefa"):
+        clforget.run(scenario, strategies=strategy, start="jan", out="feb")
+    assert listed("feb") == [("frozen", 0), ("vefa", 0)]
+    (run,) = clforget.run(scenario, strategies="vefa", overrides={"train.epochs": 1}, start="jan", out="feb").runs
+    assert listed("feb") == [("vefa", 0)]
+    assert (run.options["train"]["epochs"], run.options["train"]["tasks"]) == (2, {"second": {"epochs": 1}})
+    with pytest.raises(UserError, match=r"unknown strategy 'frozen'.*results-1\.json"):
+        clforget.export("feb", strategy="frozen", to="model")
+
+
+def test_scores_that_cannot_be_had_again_stay_listed(scenario):
+    (earlier,) = clforget.run(only(scenario, 0), strategies="frozen", out="out").runs
+    clforget.run(only(scenario, 1), start="out", out="out")
+    assert Results.load("out/results-1.json").runs[0].scores == earlier.scores
+
+
+def test_a_task_that_no_run_would_go_on_to_is_refused(scenario):
+    clforget.run(only(scenario, 0) | {"independent": True}, strategies="frozen", out="jan")
+    with pytest.raises(UserError, match="no run would learn second"):
+        clforget.run(scenario | {"independent": True}, start="jan", out="feb")
+
+
+def test_a_users_plot_beside_our_results_stays(scenario):
+    (plot := Path("diagnostics/layers.png")).parent.mkdir()
+    plot.write_text("mine")
+    with pytest.raises(UserError, match=r"layers\.png is not clforget's"):
+        clforget.run(only(scenario, 0) | {"diagnostics": ["layers"]}, strategies="naive", out=".")
+    assert plot.read_text() == "mine"

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import clforget
 from clforget.runner.sequence import SequenceRun
+from clforget.tracking.ownership import check_ours
 from clforget.training.optimizer import Optimizer
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -120,3 +121,19 @@ def test_every_strategy_finds_its_checkpoints(monkeypatch):
 def test_a_stored_export_is_made_again_with_the_same_weights():
     again = clforget.export(opened("v1-images"), strategy="vefa", task="first", to="again")
     torch.testing.assert_close(load_file(again / "model.safetensors"), load_file("export/model.safetensors"))
+
+
+def test_a_refused_command_leaves_a_folder_its_defaults():
+    opened("v1-chat")
+    with pytest.raises(clforget.UserError, match="momentum"):
+        clforget.run("scenario.yaml", strategies="naive+train(momentum=0.9)", out="out", overwrite=True)
+    assert not any(run.trained_tasks for run in clforget.run("scenario.yaml", out="out").runs)
+
+
+def test_its_plots_are_replaced_after_its_results_have_been(results):
+    plots = ["retention.png", "diagnostics/layers.png"]
+    Path("out/diagnostics").mkdir(exist_ok=True)
+    for plot in plots:
+        Path("out", plot).write_text("drawn")
+    results.save()
+    check_ours(results.folder, plots)
