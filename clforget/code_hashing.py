@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import CellType, CodeType
 from typing import Any
@@ -16,6 +16,7 @@ from clforget.hashing import digest
 from clforget.hookspecs import PROJECT
 
 PLAIN = (bool, int, float, str, bytes, tuple, list, dict)
+INSTALLED = ("site-packages", "dist-packages")
 
 
 def source_of(code: Callable[..., Any]) -> str:
@@ -31,9 +32,21 @@ def call_of(function: Callable[..., Any]) -> Any:
     if inspect.ismethod(function):
         return [call_of(function.__func__), _argument(vars(function.__self__))]
     if not inspect.isroutine(function) and not inspect.isclass(function):
-        return [source_of(type(function)), type(function).__qualname__, _argument(getattr(function, "__dict__", {}))]
+        return [_home_of(type(function)), type(function).__qualname__, _argument(getattr(function, "__dict__", {}))]
     captured = [_argument(cell.cell_contents) for cell in getattr(function, "__closure__", None) or () if _plain(cell)]
-    return [source_of(function), behaviour_of(function), getattr(function, "__qualname__", ""), captured]
+    return [_home_of(function), behaviour_of(function), getattr(function, "__qualname__", ""), captured]
+
+
+def _home_of(code: Callable[..., Any]) -> str:
+    """Following the imports of a library such as scikit-learn takes seconds, and reading all of it does not."""
+    package = sys.modules.get(str(getattr(code, "__module__", None)).partition(".")[0])
+    folder = Path(getattr(package, "__file__", None) or "").parent
+    return _package_in(folder) if folder.parent.name in INSTALLED else source_of(code)
+
+
+@cache
+def _package_in(folder: Path) -> str:
+    return digest(*(file.read_bytes() for file in sorted(folder.rglob("*.py"))))
 
 
 def _plain(cell: CellType) -> bool:
@@ -61,7 +74,7 @@ def files_of(code: Callable[..., Any]) -> str | None:
 
 def own_files(file: Path, root: Path, module: str = "") -> list[Path]:
     """`file`, and then those under `root` that it imports, at any remove. Other installed packages are not its own."""
-    installed = root.name in ("site-packages", "dist-packages")
+    installed = root.name in INSTALLED
     found = [file]
     for current in found:
         for level, parts in _imports(current.read_bytes()):

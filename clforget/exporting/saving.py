@@ -19,6 +19,7 @@ from clforget.models.image import shapes_made
 from clforget.models.tokens import TokenModel
 from clforget.runner.folding import folded_backbone
 from clforget.tasks.classification import Classification
+from clforget.tasks.labels import number_of
 from clforget.tasks.regression import Regression
 from clforget.tasks.task import Task
 from clforget.training.learner import Learner
@@ -99,11 +100,16 @@ def save_model(
 
 
 def _labels(scored: Scored, head: Head | None) -> list[str]:
-    """As the tasks spell them, which is how they were scored. The head that a model came with may say LABEL_0."""
+    """As the tasks spell them. The head that a model came with may say LABEL_0, but its real names beat numbers."""
     if head is None:
         return list(scored.task.labels)
     outputs = (scored.learner.network.outputs(task) for task in scored.sharing_its_head)
-    spellings = {output: label for known in outputs for label, output in known.items()}
+    spellings = {
+        output: label
+        for known in outputs
+        for label, output in known.items()
+        if number_of(label) is None or number_of(head.labels[output]) is not None
+    }
     return [spellings.get(output, label) for output, label in enumerate(head.labels)]
 
 

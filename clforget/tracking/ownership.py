@@ -1,5 +1,6 @@
 """Which files in a folder are ours to replace. Users point `--out` at folders that have files of their own."""
 
+import json
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,8 +31,18 @@ def is_ours(folder: Path, name: str) -> bool:
     entry = read_if_whole(_entry(folder, name), FORMAT)
     if entry and entry["crc32"] in (None, zlib.crc32(file.read_bytes())):
         return True
+    if entry is None:
+        return is_from_format_1(file)
     # Results that are damaged are written again, as long as they can be told from somebody else's.
-    return (entry is None or name == "results.json") and is_from_format_1(file)
+    return name == "results.json" and (is_from_format_1(file) or not _is_json(file))
+
+
+def _is_json(file: Path) -> bool:
+    try:
+        json.loads(file.read_bytes())
+    except ValueError as error:
+        return getattr(error, "msg", None) == "Extra data"  # as in JSON Lines
+    return True
 
 
 @contextmanager

@@ -108,13 +108,13 @@ def test_every_strategy_finds_its_checkpoints(monkeypatch):
     opened("v1-interrupted")
     stored, keys = json.loads(Path("keys.json").read_text()), {}
 
-    def note_the_key(run, name):
-        keys[run.result.strategy] = run.result.checkpoints[-1]
-        raise clforget.UserError("that is all")
+    def note_the_keys(study, plans, *rest):
+        for plan in plans:
+            run = SequenceRun(study.setting, study.sequence(plan), plan.order, plan.recipe, plan.seed)
+            keys[plan.recipe.text] = run.result.checkpoints[-1]
 
-    monkeypatch.setattr(SequenceRun, "execute", note_the_key)
-    with pytest.raises(clforget.RunsFailed):
-        clforget.run("scenario.yaml", strategies=list(stored), out="out")
+    monkeypatch.setattr("clforget.runner.collecting.run_all", note_the_keys)
+    clforget.run("scenario.yaml", strategies=list(stored), out="out")
     assert keys == stored
 
 
