@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import tiny
+import transformers
+from exports import from_card
 
 import clforget
 from clforget import UserError
@@ -70,3 +72,21 @@ def test_a_setting_in_the_results_does_not_become_code(tmp_path):
     with pytest.raises(UserError, match="no_repeat_ngram should be"):
         clforget.export("out", to="model")
     assert not Path("ran").exists()
+
+
+def test_the_card_gives_the_chat_template_documents_and_variables(tmp_path):
+    model = tiny.save_generative_model(tmp_path / "gpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.chat_template = (
+        "{{ tone }}{% for one in documents or [] %}{{ one.text }}{% endfor %}"
+        "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}{{ eos_token }}{% endfor %}"
+        "{{ 'assistant: ' if add_generation_prompt }}"
+    )
+    tokenizer.save_pretrained(model)
+    data = tiny.write_csv(tmp_path / "rows.csv", [(f"{n} in", f"out {n % 2}") for n in range(10)])
+    task = {"name": "reply", "kind": "text-generation", "data": {"train": data}, "train": {"epochs": 1}}
+    card = from_card(clforget.export(clforget.run({"model": model, "tasks": [task]}), to="model"))
+    turns, documents = [{"role": "user", "content": "in"}], [{"text": "read"}]
+    right = tokenizer.apply_chat_template(turns, documents=documents, tone="calm", add_generation_prompt=True)
+    found = card["prepare"](turns, documents=documents, chat_template_kwargs={"tone": "calm"})
+    assert found["input_ids"][0].tolist() == right["input_ids"]
