@@ -52,6 +52,9 @@ def _command(results: Results, standing: Standing) -> str:
     run, name = standing.runs[0], f"{safe_name(results.scenario, 40).lstrip('-')}-model"
     target = next(free for n in count(1) if not Path(free := name + f"-{n}" * (n > 1)).exists())
     place = results.folder if results.file == FILE else results.folder / results.file
+    shaping = Checkpoint(results.folder, run.checkpoints[-1]).about()["shaping"]
+    if any(run.origins.get(part) == "Python" for part in shaping):  # there is no file for --plugin to name
+        return f"clforget.export({str(place)!r}, strategy={run.strategy!r}, to={target!r}, plugins=plugins)"
     words = ["clforget", "export", str(place), "-s", run.strategy, "--task", run.order[-1], "--to", target]
     words += [word for plugin in run.export_plugins for word in ("--plugin", plugin)]
     return shlex.join(words + ["--trust-remote-code"] * bool((results.source or {}).get("remote_code")))

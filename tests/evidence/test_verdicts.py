@@ -1,6 +1,7 @@
 """The report names a winner only on whole evidence, and every table says what its numbers leave out."""
 
 import csv
+import html
 import json
 import math
 import re
@@ -244,6 +245,19 @@ def test_the_printed_export_command_works(scenario, cli):
     assert command[-1] + "-2" in shown(results).page
     shutil.rmtree(results.folder / "checkpoints")
     assert "clforget export" not in shown(results).page
+
+
+def test_a_plugin_from_python_is_exported_from_python(scenario):
+    class Still(clforget.Strategy):
+        name = "still"
+
+        @clforget.hookimpl
+        def adapt_model(self, run):
+            run.backbone.requires_grad_(False)
+
+    page = shown(clforget.run(scenario, strategies="still", plugins=[Still])).page
+    call = html.unescape(re.search(r"<code>(clforget\.export.*?)</code>", page)[1])
+    assert (eval(call, {"clforget": clforget, "plugins": [Still]}) / "config.json").exists()
 
 
 def test_a_real_run_reports_what_was_in_effect(scenario):
