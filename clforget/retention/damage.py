@@ -12,7 +12,7 @@ from clforget.models.merging import effective_weight
 from clforget.models.network import Network
 from clforget.models.pretrained import Pretrained
 from clforget.models.targets import adaptable
-from clforget.retention.layers import Damage, count_intruders, principal_basis
+from clforget.retention.layers import Damage, intruder_values, least_intrusion, principal_basis
 from clforget.tasks.task import Example
 
 #: By quantity, and then by the layer's path.
@@ -41,8 +41,9 @@ class LayerInspector:
             before, after = effective_weight(original, original), effective_weight(layer, original)
             if path not in self._bases:
                 self._bases[path] = principal_basis(before)
-            values["intruders"][path] = count_intruders(self._bases[path], after)
-            changes[path] = (original, after - before, self._bases[path])
+            intruders = intruder_values(self._bases[path], after)
+            values["intruders"][path] = len(intruders)
+            changes[path] = (original, after - before, self._bases[path], least_intrusion(before, intruders))
         for name, examples in inputs.items() if changes else ():
             damages = {path: Damage(*change) for path, change in changes.items()}
             for paths, x in received(untouched, damages, examples):
@@ -52,4 +53,5 @@ class LayerInspector:
                 if damage.total is not None and damage.intruder is not None:
                     values[f"damage/{name}"][path] = damage.total
                     values[f"intruder_damage/{name}"][path] = damage.intruder
+                    values[f"intruder_bound/{name}"][path] = damage.intruder_bound
         return dict(values)

@@ -1,8 +1,11 @@
 """What fine-tuning did to one layer: intruder dimensions and damage, as the VeFA paper defines them."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
+from clforget.models.layer_inputs import as_rows
 from clforget.models.merging import full_precision
 from clforget.models.targets import CONVOLUTIONS
 
@@ -14,30 +17,51 @@ INTRUDER_OVERLAP = 0.5
 
 def principal_basis(weight: Tensor) -> Tensor:
     """[outputs, r]: the fewest left singular vectors that hold `PRINCIPAL_SHARE` of Σσ²."""
+    return _principal(weight)[0]
+
+
+def intruder_values(basis: Tensor, tuned_weight: Tensor) -> Tensor:
+    """The singular values of the tuned weight's principal vectors that lie mostly outside span(basis)."""
+    tuned, values = _principal(tuned_weight)
+    with full_precision(tuned.device):
+        overlaps = (basis.to(tuned).T @ tuned).square().sum(0)
+    return values[overlaps < INTRUDER_OVERLAP]
+
+
+def least_intrusion(weight: Tensor, intruders: Tensor) -> float:
+    """Proposition 1's lower bound on the squared norm of the part of Δ outside the weight's principal subspace.
+
+    The paper counts all of the tuned weight's principal vectors, but its proof holds for the intruders alone.
+    """
+    if not len(intruders):
+        return 0.0
+    outside_after = math.sqrt((1 - INTRUDER_OVERLAP) * len(intruders)) * float(intruders.min())
+    outside_before = math.sqrt(1 - PRINCIPAL_SHARE) * float(weight.norm())
+    return max(0.0, outside_after - outside_before) ** 2
+
+
+def _principal(weight: Tensor) -> tuple[Tensor, Tensor]:
     vectors, values, _ = torch.linalg.svd(weight.detach().flatten(1).float(), full_matrices=False)
     power = values.cpu().double().square()
     held_before = power.cumsum(0) - power
-    return vectors[:, : int((held_before < PRINCIPAL_SHARE * power.sum()).sum())].contiguous()
-
-
-def count_intruders(basis: Tensor, tuned_weight: Tensor) -> int:
-    """How many of the tuned weight's principal vectors lie mostly outside span(basis)."""
-    tuned = principal_basis(tuned_weight)
-    with full_precision(tuned.device):
-        overlaps = (basis.to(tuned).T @ tuned).square().sum(0)
-    return int((overlaps < INTRUDER_OVERLAP).sum())
+    rank = int((held_before < PRINCIPAL_SHARE * power.sum()).sum())
+    return vectors[:, :rank].contiguous(), values[:rank]
 
 
 class Damage:
-    """Tr(Δ Σ Δᵀ) with Σ = E[xxᵀ], taken as E‖Δx‖² so that Σ is never formed."""
+    """Tr(Δ Σ Δᵀ) with Σ = E[xxᵀ], taken as E‖Δx‖² so that Σ is formed only for a bound above 0."""
 
-    def __init__(self, original: nn.Module, delta: Tensor, basis: Tensor) -> None:
+    def __init__(self, original: nn.Module, delta: Tensor, basis: Tensor, intrusion: float = 0.0) -> None:
+        """`intrusion` is from `least_intrusion`."""
         self._original = original
         self._delta = delta.detach().float()
         self._basis = basis.detach().to(self._delta)
         self._count = 0
         self._total = 0.0
         self._intruder = 0.0
+        # Each group of a convolution has a Σ of its own, which the proposition does not cover.
+        self._intrusion = intrusion if getattr(original, "groups", 1) == 1 else 0.0
+        self._moment: Tensor | float = 0.0
 
     def add(self, x: Tensor) -> None:
         """Take inputs as the layer received them. Each patch of a convolution counts as one."""
@@ -47,6 +71,9 @@ class Damage:
             outside = changes - changes @ self._basis @ self._basis.T
             self._total += float(changes.square().sum())
             self._intruder += float(outside.square().sum())
+            if self._intrusion:
+                rows = as_rows(self._original, x).double()
+                self._moment = self._moment + rows.T @ rows
         self._count += len(changes)
 
     @property
@@ -57,6 +84,13 @@ class Damage:
     def intruder(self) -> float | None:
         """The part of `total` outside span(basis)."""
         return self._intruder / self._count if self._count else None
+
+    @property
+    def intruder_bound(self) -> float:
+        """What Proposition 1 says that `intruder` is at least."""
+        if not isinstance(self._moment, Tensor):
+            return 0.0
+        return max(0.0, float(torch.linalg.eigvalsh(self._moment)[0])) / self._count * self._intrusion
 
     def _changes(self, x: Tensor) -> Tensor:
         """Δx, as [inputs seen, outputs]."""

@@ -15,7 +15,7 @@ from clforget.retention.damage import LayerInspector, LayerValues
 from clforget.retention.scoring import Predictions, agreement
 from clforget.scenario.experiences import TaskSequence
 from clforget.tasks.task import Example, Task
-from clforget.tracking.checkpoints import Checkpoint, scoring_key
+from clforget.tracking.checkpoints import SCORING, Checkpoint, scoring_key
 from clforget.tracking.files import safe_name
 from clforget.tracking.ownership import writing_ours
 from clforget.tracking.results import RunResult
@@ -87,7 +87,7 @@ class Diagnosis:
 
     def _layers(self, checkpoint: Checkpoint, learner: Callable[[], Learner]) -> LayerValues:
         subjects = self._sequence.probes or self._sequence.tasks
-        key = digest("layers", [scoring_key(task, "test") for task in subjects])
+        key = digest("layers", SCORING, [scoring_key(task, "test") for task in subjects])
         if (kept := checkpoint.scored(key)) is None:
             trained = learner()
             inputs = {task.name: spread(task.test, EXAMPLES_FOR_DAMAGE) for task in subjects}
@@ -99,7 +99,7 @@ class Diagnosis:
 
 def totals(layers: LayerValues) -> dict[str, float | None]:
     """Our own quantities add up over the layers. Of a strategy's, the largest is taken."""
-    added = ("intruders", "damage", "intruder_damage")
+    added = ("intruders", "damage", "intruder_damage", "intruder_bound")
     return {
         name: sum(by_layer.values()) if name.split("/")[0] in added else max(by_layer.values(), default=None)
         for name, by_layer in layers.items()

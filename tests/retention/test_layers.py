@@ -7,7 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from clforget.models.merging import effective_weight
-from clforget.retention.layers import Damage, count_intruders, principal_basis
+from clforget.retention.layers import Damage, intruder_values, least_intrusion, principal_basis
 from clforget_plugins.vefa import ScaledInputs, ScaledParts
 
 pytestmark = pytest.mark.filterwarnings("ignore:LoRA adapter added to ConvNd layer with groups")
@@ -111,7 +111,7 @@ def test_vectors_turned_mostly_out_of_the_subspace_are_intruders(overlaps, intru
     right, faint_right = orthogonal(6).split(3)
     values, kept = torch.tensor([5.0, 4, 3]), torch.tensor(overlaps)
     tuned = (inside * kept.sqrt() + outside * (1 - kept).sqrt()) * values @ right + 0.01 * faint @ faint_right
-    assert count_intruders(principal_basis(inside * values @ right), tuned) == intruders
+    assert len(intruder_values(principal_basis(inside * values @ right), tuned)) == intruders
 
 
 def assert_traces(damage, delta, basis, inputs):
@@ -157,5 +157,35 @@ def test_an_update_inside_the_column_space_brings_no_intruder(seed):
     delta, basis = weight * torch.randn(5), principal_basis(weight)
     damage = Damage(nn.Linear(5, 12), delta, basis)
     damage.add(torch.randn(20, 5))
-    assert count_intruders(basis, weight + delta) == 0
+    assert len(intruder_values(basis, weight + delta)) == 0
     assert 0 <= damage.intruder < 1e-10 * damage.total
+
+
+def bounded_damage(before, after, x, layer=None):
+    basis = principal_basis(before)
+    intrusion = least_intrusion(before, intruder_values(basis, after))
+    damage = Damage(layer or nn.Linear(*reversed(before.shape)), after - before, basis, intrusion)
+    for part in x.chunk(2):
+        damage.add(part)
+    return damage
+
+
+def test_the_bound_on_a_case_worked_by_hand():
+    """The second output is new, with σ = 6. Σ is diag(2, 1/2), and the weight's norm is 10."""
+    before, after = torch.tensor([[10.0, 0], [0, 0]]), torch.tensor([[10.0, 0], [0, 6]])
+    damage = bounded_damage(before, after, torch.tensor([[2.0, 0], [0, 1]]))
+    assert damage.intruder == pytest.approx(36 / 2)
+    assert damage.intruder_bound == pytest.approx((6 * 0.5**0.5 - 0.1 * 10) ** 2 / 2)
+
+
+@pytest.mark.parametrize("convolves", [False, True])
+def test_the_bound_is_never_above_the_damage_that_it_bounds(convolves):
+    torch.manual_seed(0)
+    layer, shape = (nn.Conv1d(2, 12, 3), (40, 2, 5)) if convolves else (nn.Linear(6, 12), (40, 6))
+    bounds = []
+    for size in torch.logspace(-2, 1, 20):
+        before = torch.randn(12, 2) @ torch.randn(2, 6)
+        damage = bounded_damage(before, before + size * torch.randn(12, 6), torch.randn(shape), layer)
+        assert damage.intruder_bound <= damage.intruder
+        bounds.append(damage.intruder_bound)
+    assert bounds[0] == 0 < bounds[-1]
