@@ -82,6 +82,7 @@ def asking_of(
         "system": prompt.turns[0].content if len(prompt.turns) > 1 else None,
         "messages": messages,
         "has_system_role": len(model.chat_messages(task, Prompt((Turn(SYSTEM, "?"), Turn(USER, "?")))) or ()) == 2,
+        "listed": _listed(model, task) if messages else [],
         "dated_template": with_fixed_date(chat_template) if "strftime_now" in chat_template else None,
         "text": _written(model, task, marked),
         "leading": leading,
@@ -97,6 +98,14 @@ def asking_of(
     if isinstance(model, CausalModel) and not task.kind.per_token:
         asking |= _before_a_choice(model, task, prompt)
     return {"prompt": text, "add_special_tokens": special, "stop": decoding.stop}, asking
+
+
+def _listed(model: GenerativeModel, task: Task) -> list[str]:
+    """What the chat template has no format for, and so is written into the messages."""
+    question = Prompt((Turn(USER, "?"),))
+    given = {"tools": replace(question, tools="[{}]"), "documents": replace(question, documents="[{}]")}
+    plain = model.chat_messages(task, question)
+    return [name for name, prompt in given.items() if model.chat_messages(task, prompt) != plain]
 
 
 def _written(model: GenerativeModel, task: Task, prompt: Prompt) -> str:

@@ -12,7 +12,7 @@ from clforget.errors import RunsFailed
 from clforget.reporting.html import write_page
 from clforget.reporting.plot import plot_retention
 from clforget.runner.failures import Failure, summary
-from clforget.runner.history import History
+from clforget.runner.history import ONLY_FAILED, History
 from clforget.runner.records import asking_of, describe_data
 from clforget.runner.sequence import SequenceRun
 from clforget.runner.study import Plan, Study
@@ -76,6 +76,8 @@ def run_all(study: Study, asked: Sequence[Plan], history: History, courier: Cour
             _save(study, results, history)
     if len(_asked_for(results, asked).runs) >= needed or (results.runs and not in_place):
         results = team.agreed(lambda: _finish(study, results, history, courier))
+    elif not results.runs:
+        team.agreed(replace(results, file=ONLY_FAILED).save)
     results = _asked_for(results, asked)
     if failures := [outcome for _, outcome in sorted(outcomes.items()) if isinstance(outcome, Failure)]:
         by_mistake = all(failure.by_mistake for failure in failures)

@@ -30,6 +30,8 @@ from clforget.tracking.results import FILE, Results, RunResult
 
 log = logging.getLogger(__name__)
 
+#: Lists the failures of commands in which no run finished, and which so leave `results.json` alone.
+ONLY_FAILED = "failures/runs.json"
 #: An entry of `Results.failed`.
 Failed = dict[str, Any]
 
@@ -189,11 +191,11 @@ class History:
 
 def _listings(out: Path) -> list[Results]:
     """The latest first."""
-    superseded = sorted(out.glob("results-*.json"), key=lambda file: (len(file.name), file.name), reverse=True)
+    superseded = sorted((file.name for file in out.glob("results-*.json")), key=lambda n: (len(n), n), reverse=True)
     listings = []
-    for file in [out / FILE, *superseded]:
+    for name in [FILE, *superseded, ONLY_FAILED]:
         with suppress(Damaged):
-            listings += [Results.load(file)] if is_ours(out, file.name) else []
+            listings += [replace(Results.load(out / name), folder=out, file=name)] if is_ours(out, name) else []
     return listings
 
 

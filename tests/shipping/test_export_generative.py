@@ -101,6 +101,27 @@ def test_the_card_gives_a_template_conversations_in_the_form_that_it_takes(name)
     assert any(scored := predictions(results, "t")) and [answer(row[:-1]) for row in rows[1:]] == scored
 
 
+@pytest.mark.parametrize("name", ["no system", "parts", "opened thought"])
+def test_the_card_lists_tools_and_documents_where_the_template_has_no_format_for_them(name):
+    tokenizer = byte_tokenizer(unmarked(name))
+    transformers.AutoModelForCausalLM.from_config(config_for(tokenizer)).save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    given = {"tools": [{"type": "function", "function": {"name": "fällen"}}], "documents": [{"text": "bark"}]}
+    rows = [
+        [*system, {"role": "user", "content": word}, {"role": "assistant", "content": "yes"}]
+        for word, system in (("oak", []), ("elm", []), ("ash", [{"role": "system", "content": "Be brief."}]))
+    ]
+    for split, part in (("train", rows[:1]), ("test", rows[1:])):
+        Path(f"{split}.jsonl").write_text("".join(json.dumps({"messages": row, **given}) + "\n" for row in part))
+    data = {"train": "train.jsonl", "test": "test.jsonl"}
+    task = {"name": "t", "kind": "text-generation", "data": data, "generate": {"max_new_tokens": 6}}
+    results = run("base", task, max_length=None)
+    card = from_card(clforget.export(results, to="model"))
+    assert "bark" in card["write"](rows[1][:-1], **given)
+    assert any(scored := predictions(results, "t"))
+    assert [card["answer"](row[:-1], **given) for row in rows[1:]] == scored
+
+
 def save_gemma3(folder):
     size, tower = tiny.save_tokenizer(folder), {**tiny.SIZES, "intermediate_size": 32}
     text = tower | {"vocab_size": size, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 256}

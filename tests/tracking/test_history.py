@@ -72,6 +72,14 @@ def test_a_failure_is_remembered_until_it_is_tried_again(scenario):
     assert ([own["strategy"] for own in results.failed], results.planned_runs) == (["failing"], 3)
 
 
+def test_failures_count_also_if_nothing_finished_beside_them(scenario):
+    with pytest.raises(clforget.RunsFailed):
+        clforget.run(scenario, strategies="failing", seeds=[0, 1], plugins=[Failing], out="out")
+    assert not Path("out/results.json").exists()
+    clforget.run(scenario, strategies="frozen", out="out")
+    assert [(own["strategy"], own["seed"]) for own in Results.load("out").failed] == [("failing", 0), ("failing", 1)]
+
+
 def test_a_command_that_would_forget_learnt_tasks_is_refused(scenario):
     clforget.run(only(scenario, 0), strategies=["frozen", "vefa"], out="jan")
     for strategy in ("frozen", "vefa"):
