@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/clforget run quickstart
 
 test: install
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
