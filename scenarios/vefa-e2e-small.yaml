@@ -1,6 +1,6 @@
 # vefa-e2e for 2 cores: distilgpt2, fewer rows, greedy decoding, and WikiText as one more probe.
 model: distilbert/distilgpt2
-train: {epochs: 1, batch_size: 8, label_smoothing: 0.1}
+train: {epochs: 1, batch_size: 8, max_length: 128, label_smoothing: 0.1}
 diagnostics: [layers]
 
 defaults:
