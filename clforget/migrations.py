@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 BUILT_IN = "built in"
+BUILT_IN_PACKAGE = "clforget_plugins."
 
 #: Options that built-in strategies have gained, with the values at which they do what they did before.
 ADDED_OPTIONS: dict[str, dict[str, Any]] = {"lwf": {"ask_own_head": False}, "nullspace": {"shared_head": False}}
@@ -111,5 +112,5 @@ def facts_of_format_1(options: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "keeps_examples": any(name in ("replay", "agem", "joint") for name in names),
         "export_obstacle": next((obstacles[name] for name in names if name in obstacles), None),
-        "origins": {n: BUILT_IN if (f"clforget_plugins.{n}", 1) in FORMAT_1_CODE else "a plugin" for n in names},
+        "origins": {n: BUILT_IN if (BUILT_IN_PACKAGE + n, 1) in FORMAT_1_CODE else "a plugin" for n in names},
     }

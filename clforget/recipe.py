@@ -9,13 +9,11 @@ from clforget.code_hashing import behaviour_of
 from clforget.conformance import RESERVED_NAME, check_combination
 from clforget.errors import UserError, unknown, within
 from clforget.hashing import digest
-from clforget.migrations import ADDED_OPTIONS, FORMAT_1_CODE
+from clforget.migrations import ADDED_OPTIONS, BUILT_IN_PACKAGE, FORMAT_1_CODE
 from clforget.registry import Shelf
 from clforget.strategy import Strategy
 from clforget.tasks.settings import TrainSettings
 from clforget.validation import checked_options, complete_options
-
-BUILT_IN_PACKAGE = "clforget_plugins."
 
 
 @dataclass(frozen=True)
@@ -79,9 +77,8 @@ def strategy_code(strategy: type[Strategy]) -> list[str]:
 
     def code_of(base: type) -> str:
         # A user's edited copy of a built-in strategy has its version too, and must still go by its source.
-        if (version := vars(base).get("checkpoint_version")) is None or not base.__module__.startswith(
-            BUILT_IN_PACKAGE
-        ):
+        version = vars(base).get("checkpoint_version")
+        if version is None or not base.__module__.startswith(BUILT_IN_PACKAGE):
             return vars(base)["_files"] or behaviour_of(base)  # in a notebook, a helper may have been defined again
         return FORMAT_1_CODE.get((base.__module__, version)) or f"{base.__qualname__} {version}"
 

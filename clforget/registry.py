@@ -15,6 +15,7 @@ from clforget import conformance
 from clforget.errors import UserError, first_line, unknown
 from clforget.hashing import digest
 from clforget.hookspecs import PLUGIN_HOOKS, PROJECT, PluginHooks
+from clforget.migrations import BUILT_IN
 from clforget.plugin_files import import_file
 from clforget.source import Source
 from clforget.strategy import Strategy
@@ -25,7 +26,6 @@ from clforget.tasks.metrics import METRICS, Metric
 log = logging.getLogger(__name__)
 
 Plugin = str | Path | ModuleType | type[Strategy] | Metric | TaskKind | type[Source]
-BUILT_IN = "built in"
 T = TypeVar("T")
 
 

@@ -21,10 +21,10 @@ from clforget.tasks.task import SHARED_HEAD
 from clforget.tracking.courier import Courier
 from clforget.tracking.files import claimed
 from clforget.tracking.ownership import writing_ours
-from clforget.tracking.results import Results, RunResult
+from clforget.tracking.results import REPORT, Results, RunResult
 from clforget.tracking.store import Store
 
-PAGE, LATEX, CSV = FILES = ("report.html", "table.tex", "table.csv")
+PAGE, LATEX, CSV = REPORT
 
 
 def report(results: Results | str | Path, *, baseline: str | None = None) -> Path:
@@ -39,7 +39,7 @@ def report(results: Results | str | Path, *, baseline: str | None = None) -> Pat
     comparison = compare(results, baseline=baseline)
     standings, folder = ranked(comparison), results.folder
     content = _content(results, comparison, standings)
-    with writing_ours(folder, FILES):
+    with writing_ours(folder, REPORT):
         page = write_page(folder / PAGE, **content)
         latex = write_latex(folder / LATEX, results, comparison, standings)
         files = [page, latex, write_csv(folder / CSV, results, comparison, standings)]

@@ -18,14 +18,12 @@ from clforget.runner.sequence import SequenceRun
 from clforget.runner.study import Plan, Study
 from clforget.tracking.folder import keep_defaults
 from clforget.tracking.ownership import check_ours, remove_ours, writing_ours
-from clforget.tracking.results import PLOT, Results, RunResult
+from clforget.tracking.results import PLOT, REPORT, Results, RunResult
 
 if TYPE_CHECKING:  # a worker imports this module, and needs no MLflow
     from clforget.tracking.courier import Courier
 
 SAMPLES = "samples.html"
-#: What `report` wrote of the runs as they were.
-REPORT = ("report.html", "table.tex", "table.csv")
 DESCRIBED = ("tasks", "probes", "score_metrics", "scales", "asking", "data")
 
 

@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 from clforget.errors import UserError, cause_of
+from clforget.migrations import BUILT_IN_PACKAGE
 from clforget.models.causal import CausalModel
 from clforget.models.fetching import silenced
 from clforget.models.merging import adapted
@@ -17,7 +18,6 @@ from clforget.runner.folding import TOLERANCE, any_outputs, folded_backbone
 from clforget.tasks.task import Task
 from clforget.training.learner import Learner
 
-BUILT_IN = "clforget_plugins."
 OUTPUTS_KEPT = 256
 
 
@@ -80,7 +80,7 @@ def _some_outputs(learner: Learner) -> torch.Tensor:
 
 
 def _foreign(learner: Learner) -> list[Any]:
-    return [part for part in learner.hooks.strategies if not type(part).__module__.startswith(BUILT_IN)]
+    return [part for part in learner.hooks.strategies if not type(part).__module__.startswith(BUILT_IN_PACKAGE)]
 
 
 def last_token_output(config: Any) -> str | None:

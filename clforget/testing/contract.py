@@ -1,8 +1,7 @@
 """What every strategy must do."""
 
-import random
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -10,14 +9,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest import SkipTest
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from clforget import conformance
 from clforget.errors import UserError
 from clforget.hashing import digest
-from clforget.seeding import Stream
+from clforget.seeding import Stream, seeded
 from clforget.strategy import Strategy
 from clforget.tasks import KINDS
 from clforget.testing.partners import SomeAdapter, SomeRegulariser
@@ -66,7 +64,7 @@ class StrategyContract:
     def test_is_repeatable(self) -> None:
         ends = []
         for seed in (1, 2):
-            with _other_generators_seeded(seed):
+            with seeded(seed), Stream("outside", seed).active():
                 trial = self._usual_trial(self.strategy)._finish()
                 ends.append(_outcome(trial))
         remedy = "between two runs with one seed. Draw random numbers with torch, and keep no global state"
@@ -222,16 +220,3 @@ def _expect_same(first: Mapping[str, str], second: Mapping[str, str], remedy: st
 def _expect(holds: Any, breach: str) -> None:
     if not holds:
         raise AssertionError(breach)
-
-
-@contextmanager
-def _other_generators_seeded(seed: int) -> Iterator[None]:
-    states = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        with Stream("outside", seed).active():
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])

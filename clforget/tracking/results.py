@@ -15,6 +15,7 @@ from clforget.tracking.ownership import note_plots_of_format_1, writing_ours
 FORMAT = 2
 FILE = "results.json"
 PLOT = "retention.png"
+REPORT = ("report.html", "table.tex", "table.csv")
 
 
 @dataclass
