@@ -47,6 +47,8 @@ class Bundle:
     ) -> None:
         state_tensors: dict[str, torch.Tensor] = {}
         layout, checksums = _flatten(state, state_tensors), {}
+        for leftover in self.folder.glob(".tmp*"):  # safetensors' own, from a write that was killed
+            leftover.unlink(missing_ok=True)
         for name, tensors in ((WEIGHTS, weights), (STATE, state_tensors)):
             with replacing(self.folder / name, durable=durable) as temporary:
                 save_file(_separate(tensors), temporary, {"format": "pt"})

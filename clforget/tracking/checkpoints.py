@@ -104,7 +104,6 @@ class Checkpoint(Bundle):
             if self.exists():
                 log.warning("%s is damaged, so its task is trained again", self.folder)
             _remove(file for file in self.folder.glob("[!.]*") if not file.name.startswith(INSIDE))
-            _remove(self.folder.glob(".tmp*"))  # safetensors' own
             return False
 
         return team.agreed(look)

@@ -22,7 +22,11 @@ log = logging.getLogger(__name__)
 
 LOCK = ".lock"
 UNFINISHED = ".unfinished-"
-WRITTEN_IN = (".", "predictions", "evidence", "diagnostics", "failures", "tuning/trials", "mlflow/**", "checkpoints/*")
+#: Where in a results folder we write. Its other folders are the user's, and another command may be at work in them.
+WRITTEN_IN = (
+    *(".", "predictions", "evidence", "diagnostics", "failures", "inputs"),
+    *("base/**", "checkpoints/**", "ledger/**", "mlflow/**", "tuning/**"),
+)
 #: What Windows keeps for its devices.
 DEVICE_NAMES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 

@@ -17,6 +17,8 @@ from processes import Command
 
 import clforget
 from clforget import Results
+from clforget.tracking.bundles import Bundle
+from clforget.tracking.files import claimed
 
 KILLS = int(os.environ.get("KILLS", 8))
 GROUPS = [
@@ -106,3 +108,21 @@ def test_a_command_that_is_killed_again_and_again_ends_as_an_unbroken_one(scenar
         if kills.total() == KILLS:
             break
     print(f"{number + 1} studies, {dict(kills)}")
+
+
+def test_what_a_kill_leaves_in_any_folder_that_is_written_to_is_cleared_away(scenario):
+    out = Path("out")
+    scenario |= {"diagnostics": ["geometry", "layers"]}
+    clforget.tune(scenario, strategies="lora", trials=1, out=out)
+    clforget.run(scenario, strategies="lora", out=out)
+    folders = {file.parent for file in out.rglob("*") if file.is_file()}
+    assert {out / "ledger", out / "inputs", out / "tuning" / "trials"} <= folders
+    for folder in [*folders, out / "mine"]:
+        folder.mkdir(exist_ok=True)
+        (folder / ".unfinished-0.json").touch()
+    features = next(out.glob("checkpoints/*/features-*"))
+    (features / "checkpoint.json").rename(features / ".tmp0")
+
+    with claimed(out):
+        Bundle(features).write({}, torch.ones(1), {})
+    assert [*out.rglob(".unfinished*"), *out.rglob(".tmp*")] == [out / "mine" / ".unfinished-0.json"]
