@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from clforget.errors import UserError, within
+from clforget.migrations import LATEST_DEFAULTS
 from clforget.models.dual import DualEncoder
 from clforget.models.families import DUAL_FAMILIES
 from clforget.models.merging import adapted, merged_weight
 from clforget.models.network import Network
-from clforget.models.pretrained import Pretrained
+from clforget.models.pretrained import ModelKind, Pretrained
 from clforget.recipe import Recipe
 from clforget.registry import Plugin, Registry
 from clforget.training.hooks import Hooks
@@ -29,6 +30,7 @@ class _Borrowed(Pretrained):
 
     def __init__(self, model: nn.Module, head_paths: Sequence[str]) -> None:
         self.name, self.backbone, self.head_paths = type(model).__name__, model, tuple(head_paths)
+        self.kind = _kind(model)
 
     def _not_ours(self, *arguments: Any, **options: Any) -> NoReturn:
         raise UserError("it needs clforget's own loop. Use clforget.run.")
@@ -88,7 +90,8 @@ def adapt(
     _leave_the_fused_path(model)
     setattr(model, NOTE, (run._layers if all(part.mergeable for part in strategies) else None, trained))
     if hasattr(model, "base_model_prefix") and not plugins:  # whoever reads a checkpoint runs no code of the user's
-        setattr(model.config, ARGUMENTS, {"strategy": strategy, "head": heads, "seed": seed})
+        arguments = {"strategy": strategy, "head": heads, "seed": seed, "defaults": LATEST_DEFAULTS}
+        setattr(model.config, ARGUMENTS, arguments)
     return model.train(model.training)
 
 
@@ -133,11 +136,23 @@ def _set_trainable(trained: dict[nn.Parameter, bool]) -> None:
         weight.requires_grad_(trains)
 
 
+def _kind(model: Any) -> ModelKind:
+    if not hasattr(model, "base_model_prefix"):
+        return "plain"
+    if model.config.model_type in DUAL_FAMILIES and hasattr(model, "logit_scale"):
+        return "dual-encoder"
+    if model.config.is_encoder_decoder:
+        return "encoder-decoder"
+    if model.can_generate():
+        return "causal"
+    return "image" if model.main_input_name == "pixel_values" else "text-encoder"
+
+
 def _heads(model: Any) -> tuple[list[str], Sequence[str]]:
     """Of the parts that follow the last hidden state: those that train, and those that stay as they came."""
     if not hasattr(model, "base_model_prefix"):
         return [], ()
-    if model.config.model_type in DUAL_FAMILIES and hasattr(model, "logit_scale"):
+    if _kind(model) == "dual-encoder":
         return [], [path for path, _ in model.named_modules() if path in DualEncoder.head_paths]
     layers, base = dict(model.named_modules()), model.base_model
     # Some models, such as T5, have no base model inside them, but an encoder and a decoder.

@@ -10,7 +10,15 @@ BUILT_IN = "built in"
 BUILT_IN_PACKAGE = "clforget_plugins."
 
 #: Options that built-in strategies have gained, with the values at which they do what they did before.
-ADDED_OPTIONS: dict[str, dict[str, Any]] = {"lwf": {"ask_own_head": False}, "nullspace": {"shared_head": False}}
+ADDED_OPTIONS: dict[str, dict[str, Any]] = {
+    "coai": {"radius": None, "rise": 0.05},
+    "lwf": {"ask_own_head": False},
+    "nullspace": {"shared_head": False},
+}
+FORMAT_1_OPTIONS = ADDED_OPTIONS | {
+    "coai": ADDED_OPTIONS["coai"] | {"epsilon": 0.1, "beta": 0.01, "gamma2": 0.3, "anchor": "pretrained"},
+    "vefa": {"targets": None, "lr": 0.01},
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,7 @@ class Defaults:
 
 
 DEFAULTS = {
-    1: Defaults({"max_length": 128}, ADDED_OPTIONS, split_by_row=True, plain_head_apart=True, own_head_apart=True),
+    1: Defaults({"max_length": 128}, FORMAT_1_OPTIONS, split_by_row=True, plain_head_apart=True, own_head_apart=True),
     2: Defaults(),
 }
 LATEST_DEFAULTS = max(DEFAULTS)

@@ -3,9 +3,14 @@
 With θ the backbone's trainable weights and g the gradient of the task loss L_ce:
 
     r     = ε g / ‖g‖₂, held constant; the auxiliary model is θ + r      (Eq. 8)
-    L_WOR = L_ce(θ + r) + β ‖θ + r − θ_pre‖²                              (Eq. 7)
+    L_WOR = L_ce(θ + r) + β ‖θ + r − θ_pre‖², with θ kept near θ_pre      (Eq. 7)
     L_CA  = contrast of the two models' representations, z^S and z^A     (Eq. 13)
     L     = L_ce + γ₁ L_WOR + γ₂ L_CA                                     (Eq. 14)
+
+‖g‖ differs a hundredfold between models, and between one model's tensors. So distances are set by what they do to
+the loss. For batches of n examples, and each tensor t of T, with means over the task so far:
+
+    ε = rise · L_ce / ‖g‖₂,      ‖θ_t − θ_pre,t‖₂ ≤ radius · mean(L_ce) / (T · mean(√n ‖g_t‖₂))
 
 docs/strategies.md gives the departures from the paper, and their reasons.
 """
@@ -19,6 +24,9 @@ from torch.nn.functional import normalize
 
 from clforget import Output, Run, Step, Strategy, hookimpl, option
 
+#: Where the loss is flat, no distance would raise it by `rise`.
+LARGEST_EPSILON = 1.0
+
 
 class CoAi(Strategy):
     """Align the model with a perturbed copy of itself that stays near the pre-trained weights."""
@@ -28,19 +36,17 @@ class CoAi(Strategy):
     acts_on = "backbone"
     replayable = True
 
-    epsilon: float = option(0.1, "ε, the length of the perturbation; 0 is the control", at_least=0, search=(0.01, 1))
+    radius: float | None = option(100.0, "how far θ may move from θ_pre; None lifts it", above=0, search=(20, 1000))
+    rise: float = option(0.05, "the share by which r raises the task loss", at_least=0, search=(0.01, 0.5))
+    epsilon: float | None = option(None, "a fixed ε, in place of rise; 0 is the control", at_least=0)
+    beta: float = option(0.0, "β, a penalty on the distance from θ_pre", at_least=0)
     gamma1: float = option(0.3, "γ₁, the weight of L_WOR", at_least=0)
-    gamma2: float = option(0.3, "γ₂, the weight of L_CA", at_least=0, search=(0.03, 1))
-    beta: float = option(1e-2, "β, the pull towards the anchor", at_least=0, search=(1e-4, 1))
+    gamma2: float = option(0.05, "γ₂, the weight of L_CA", at_least=0, search=(0.01, 0.5))
     tau: float = option(0.1, "τ, the temperature of the contrast", above=0)
     direction: Literal["ascent", "descent"] = option("ascent", "whether r goes up the loss or down it")
-    anchor: Literal["pretrained", "previous"] = option("pretrained", "θ_pre: as it came, or the last task's end")
+    anchor: Literal["pretrained", "previous"] = option("previous", "θ_pre: the base model, or the task's start")
     alignment: Literal["bounded", "paper", "kl"] = option("bounded", "L_CA: ours, Eq. 13, or Eq. 9")
     projector: bool = option(False, "pass z^A through a trained linear layer")
-
-    @property
-    def anchored(self) -> bool:  # type: ignore[override]
-        return self.anchor == "previous"
 
     @hookimpl
     def adapt_model(self, run: Run) -> None:
@@ -60,21 +66,39 @@ class CoAi(Strategy):
         if not self.theta_pre:
             anchor = theta if self.anchor == "previous" else step.run.initial_weights()
             self.theta_pre = [anchor[name].detach().to(step.run.device, copy=anchor is theta) for name in theta]
-        g = [step.gradient[name] for name in theta]
-        epsilon = self.epsilon if self.direction == "ascent" else -self.epsilon
-        scale = epsilon / step.total_norm(g).clamp_min(1e-12)
+            self.loss_sum, self.norm_sums = step.loss.new_zeros(()), step.loss.new_zeros(len(theta))
+        g, loss = [step.gradient[name] for name in theta], step.loss.detach().abs()
+        if self.radius is not None:
+            self.loss_sum += loss
+            self.norm_sums += len(step.batch) ** 0.5 * torch.stack(torch._foreach_norm(g))
+        if not (self.gamma1 or self.gamma2):
+            return
+
+        norm = step.total_norm(g).clamp_min(1e-12)
+        epsilon = (self.rise * loss / norm).clamp_max(LARGEST_EPSILON) if self.epsilon is None else self.epsilon
+        scale = (epsilon if self.direction == "ascent" else -epsilon) / norm
         perturbed = torch._foreach_addcmul(list(theta.values()), g, [scale] * len(g))  # θ + r
         auxiliary = step.forward(weights=dict(zip(theta, perturbed, strict=True)))
+        regret, alignment = auxiliary.loss, self.alignment_loss(step.output, auxiliary)
+        step.backward(self.gamma1 * regret + self.gamma2 * alignment)
 
-        task_loss, alignment = auxiliary.loss, self.alignment_loss(step.output, auxiliary)
-        step.backward(self.gamma1 * task_loss + self.gamma2 * alignment)
-
-        drift = [weight.detach() for weight in perturbed]
-        torch._foreach_sub_(drift, self.theta_pre)
-        step.add_gradient(dict(zip(theta, drift, strict=True)), 2 * self.gamma1 * self.beta)
-        distance = step.total_norm(drift)
-        step.log("wor", self.gamma1 * (task_loss + self.beta * distance.square()))
+        if self.beta:
+            drift = [weight.detach() for weight in perturbed]
+            torch._foreach_sub_(drift, self.theta_pre)
+            step.add_gradient(dict(zip(theta, drift, strict=True)), 2 * self.gamma1 * self.beta)
+            regret = regret + self.beta * step.total_norm(drift).square()
+        step.log("wor", self.gamma1 * regret)
         step.log("ca", self.gamma2 * alignment)
+
+    @hookimpl
+    def after_update(self, step: Step) -> None:
+        """Project each tensor back to within its bound. Under Adam, a penalty this tight makes the weights swing."""
+        if self.radius is not None and self.theta_pre:
+            theta = [weight.detach() for weight in step.run.trainable(head=False).values()]
+            drift = torch._foreach_sub(theta, self.theta_pre)
+            bounds = self.radius * self.loss_sum / (len(theta) * self.norm_sums)
+            excess = (1 - bounds / torch.stack(torch._foreach_norm(drift))).nan_to_num(0).clamp_min(0)
+            torch._foreach_addcmul_(theta, drift, excess.unbind(), value=-1)
 
     def alignment_loss(self, specific: Output, auxiliary: Output) -> Tensor:
         if self.alignment == "kl":

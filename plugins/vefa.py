@@ -14,6 +14,15 @@ from clforget import Run, Strategy, hookimpl, option
 
 from ._layers import Wrapper, matrix
 
+#: The default targets and learning rate. docs/vefa-and-coai.md says how they were chosen.
+BY_MODEL = {
+    "text-encoder": ("all-linear", 2e-2),
+    "image": ("all-linear", 1e-2),
+    "causal": ("all-linear", 1e-2),
+    "encoder-decoder": ("all-linear", 3e-2),
+}
+PAPER_LR = 1e-2
+
 
 class ScaledInputs(Wrapper):
     """A linear layer or a convolution whose inputs are multiplied by 1 + k."""
@@ -50,8 +59,8 @@ class VeFA(Strategy):
     replayable = True
     selects_weights = True
 
-    targets: list[str] | str | None = option(None, 'layer names, or "all"; None is query and value')
-    lr: float = option(1e-2, "learning rate of k", at_least=0, search=(1e-3, 1e-1))
+    targets: list[str] | str | None = option("auto", 'layer names, or "all"; None is query and value')
+    lr: float | None = option(None, "learning rate of k; None goes by the targets", at_least=0, search=(3e-3, 1e-1))
     weight_decay: float = option(0.0, "pulls k to 0, and so the layer back to W₀", at_least=0)
     max_scale: float | None = option(None, "bound on ‖k‖∞, and so on each layer's damage", at_least=0)
 
@@ -62,14 +71,17 @@ class VeFA(Strategy):
     @hookimpl
     def adapt_model(self, run: Run) -> None:
         run.backbone.requires_grad_(False)
+        targets, lr = self.targets, PAPER_LR
+        if targets == "auto":
+            targets, lr = BY_MODEL.get(run.model_kind, (None, PAPER_LR))
         self.scales = {}
-        for path, layer in run.target_layers(self.targets).items():
+        for path, layer in run.target_layers(targets).items():
             fused = run.fused_outputs(path)
-            parts = [outputs for part, outputs in fused.items() if self.targets or part != "key"]
+            parts = [outputs for part, outputs in fused.items() if targets or part != "key"]
             scaled = ScaledParts(layer, parts) if fused else ScaledInputs(layer)
             run.backbone.set_submodule(path, scaled)
             self.scales[path] = scaled.k
-        run.set_rate(self.scales.values(), lr=self.lr, weight_decay=self.weight_decay)
+        run.set_rate(self.scales.values(), lr=lr if self.lr is None else self.lr, weight_decay=self.weight_decay)
 
     @hookimpl
     def after_update(self) -> None:

@@ -15,8 +15,8 @@ probes:
 
 strategies:
   - naive
-  - coai(gamma2=0, beta=0)  # WP
-  - coai(beta=0)  # WP + CA
+  - coai(epsilon=1e-3, gamma2=0, radius=None)  # WP
+  - coai(epsilon=1e-3, gamma2=0.3, alignment='paper', radius=None)  # WP + CA
+  - coai(epsilon=1e-3, gamma2=0.3, alignment='paper')  # the whole
+  - coai(epsilon=0, gamma2=0.3, alignment='paper')  # the control: only dropout parts the two models
   - coai
-  - coai(epsilon=0)  # the control: only dropout parts the two models
-  - coai(alignment='paper')

@@ -32,8 +32,8 @@ tasks:
 
 strategies:
   - naive
-  - coai(epsilon=1e-3, gamma2=0, beta=0)  # WP
-  - coai(epsilon=1e-3, alignment='paper', beta=0)  # WP + CA
-  - coai(epsilon=1e-3, alignment='paper')  # the whole
-  - coai(epsilon=0, alignment='paper')  # the control: only dropout parts the two models
+  - coai(epsilon=1e-3, gamma2=0, radius=None)  # WP
+  - coai(epsilon=1e-3, gamma2=0.3, alignment='paper', radius=None)  # WP + CA
+  - coai(epsilon=1e-3, gamma2=0.3, alignment='paper')  # the whole
+  - coai(epsilon=0, gamma2=0.3, alignment='paper')  # the control: only dropout parts the two models
   - coai

@@ -26,4 +26,5 @@ probes:
 
 strategies:
   - naive
-  - coai  # without labels, this is Eq. 13
+  - coai(epsilon=1e-3, gamma2=0.3, alignment='paper')  # the paper's settings
+  - coai

@@ -23,5 +23,5 @@ probes:
 
 strategies:
   - naive
-  - coai(epsilon=1e-3, alignment='paper')  # as the paper writes it
+  - coai(epsilon=1e-3, gamma2=0.3, alignment='paper')  # the paper's settings
   - coai

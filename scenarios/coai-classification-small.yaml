@@ -13,5 +13,5 @@ tasks:
 
 strategies:
   - naive
-  - coai(alignment='paper')
+  - coai(epsilon=1e-3, gamma2=0.3, alignment='paper')  # the paper's settings
   - coai

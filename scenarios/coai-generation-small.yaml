@@ -29,4 +29,5 @@ tasks:
 
 strategies:
   - naive
-  - coai  # without labels, this is Eq. 13
+  - coai(epsilon=1e-3, gamma2=0.3, alignment='paper')  # the paper's settings
+  - coai

@@ -33,5 +33,5 @@ tasks:
 strategies:
   - naive
   - lora(lr=4e-4)+train(head_lr=4e-4)
-  - coai(epsilon=1e-3, alignment='paper')  # as the paper writes it
+  - coai(epsilon=1e-3, gamma2=0.3, alignment='paper')  # the paper's settings
   - coai

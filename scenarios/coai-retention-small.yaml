@@ -24,5 +24,5 @@ probes:
 
 strategies:
   - naive
-  - coai(alignment='paper')
+  - coai(epsilon=1e-3, gamma2=0.3, alignment='paper')  # the paper's settings
   - coai

@@ -1,4 +1,4 @@
-# Digits seen upright, rotated, then inverted and mirrored. Downloads no data.
+# Digits seen upright, rotated, then inverted and mirrored. The probe is of shapes, which no task trains. Downloads no data.
 model: {id: facebook/dinov2-small, image_size: 42}
 train: {epochs: 2, batch_size: 16}
 
@@ -13,5 +13,10 @@ tasks:
     transform: rotate(degrees=90)
   - name: inverted
     transform: invert+mirror
+
+probes:
+  - name: shapes
+    data: {builtin: shapes}
+    limit: {train: 160}
 
 strategies: [naive, lora, vefa, ewc, coai]

@@ -34,4 +34,4 @@ probes:
 
 strategies:
   - lora(rank=4, alpha=32, dropout=0.1, lr=1e-3, weight_decay=0.01)
-  - vefa(lr=3e-2, weight_decay=0.01)
+  - vefa(targets=None, lr=3e-2, weight_decay=0.01)  # on the query and the value

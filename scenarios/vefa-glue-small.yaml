@@ -9,4 +9,6 @@ tasks:
     input: sentence
     limit: {train: 4000}
 
-strategies: [vefa(weight_decay=0.05), lora]
+strategies:
+  - vefa(targets=None, weight_decay=0.05)  # the paper adapts the query and the value
+  - lora

@@ -42,4 +42,4 @@ tasks:
     train: {epochs: 50, head_lr: 4e-3, head_weight_decay: 0.1}
     options: {vefa: {lr: 4e-3, weight_decay: 0.1}}
 
-strategies: [vefa, lora(lr=4e-4)]
+strategies: [vefa(targets=None), lora(lr=4e-4)]  # the paper adapts the query and the value

@@ -27,4 +27,4 @@ probes:
     head: model
     data: {hub: ylecun/mnist}
 
-strategies: [naive, lora, vefa]
+strategies: [naive, lora, vefa(targets=None)]

@@ -26,4 +26,4 @@ probes:
     head: model
     data: {hub: ylecun/mnist}
 
-strategies: [naive, lora, vefa]
+strategies: [naive, lora, vefa(targets=None)]

@@ -46,7 +46,7 @@ def test_the_fingerprint_follows_the_meaning_and_not_the_spelling():
         ("ewc+joint", "joint resets them"),
         ("nullspace+joint", "both decide how the weights are set back"),
         (KNOWN["ewc"](), "Pass its class as plugins"),
-        ("joint+coai(anchor='previous')", "joint resets them"),
+        ("joint+l2sp", "joint resets them"),
         ("ewc+" * 999, "longer than 2000"),
     ],
 )

@@ -19,6 +19,8 @@ from clforget.tasks.task import Task
 
 
 class CausalModel(CausalText):
+    kind = "causal"
+
     def __init__(self, stock: Any, tokenizer: Any, missing: Sequence[str], classifier: Any = None) -> None:
         config = stock.config
         super().__init__(stock, tokenizer)

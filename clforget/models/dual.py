@@ -36,6 +36,7 @@ class _WithPrompts(Sequence[Prompted]):
 
 
 class DualEncoder(Pretrained):
+    kind = "dual-encoder"
     head_paths = ("visual_projection", "text_projection", "vision_model.head", "text_model.head")
 
     def __init__(self, stock: Any, tokenizer: Any) -> None:

@@ -22,6 +22,8 @@ from clforget.tasks.task import Task
 
 
 class ImageModel(StockModel):
+    kind = "image"
+
     def __init__(self, stock: Any, missing: Sequence[str]) -> None:
         self._family = family_of(stock.config, IMAGE_FAMILIES, "image")
         super().__init__(stock, self._family, missing)

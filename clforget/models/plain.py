@@ -39,6 +39,7 @@ class PlainModel(Pretrained):
     A dynamic classifier of Avalanche's is the head without being named.
     """
 
+    kind = "plain"
     replayable = False
 
     def __init__(self, module: nn.Module, head: str | None, sample: Any, collator: Collator | None = None) -> None:

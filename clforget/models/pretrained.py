@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from clforget.errors import UserError
 from clforget.models.head import Head
 from clforget.tasks.task import Example, Task
+
+ModelKind = Literal["text-encoder", "image", "causal", "encoder-decoder", "dual-encoder", "plain"]
 
 
 class Reading(NamedTuple):
@@ -36,6 +38,7 @@ class Pretrained(ABC):
     """How to feed one model, what its heads read, and how they are made."""
 
     name: str
+    kind: ModelKind
     backbone: nn.Module
     representation_size: int
     #: A hash of its weights and configuration.

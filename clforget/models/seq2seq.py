@@ -25,6 +25,7 @@ DECODER_BUCKET = 32
 
 
 class Seq2SeqModel(GenerativeModel):
+    kind = "encoder-decoder"
     head_paths = ("lm_head",)
     _padding_side = "right"
     prompting: Seq2SeqPrompting

@@ -48,14 +48,13 @@ def find_targets(
     attention = {path: layer for path, layer in layers.items() if path.split(".")[-1] in QUERY_AND_VALUE}
     if targets is None:
         found = attention or layers
-    elif targets == "all":
+    elif targets in ("all", "all-linear"):
         # A transformer's only convolution is its patch embedding, which is no more a target than a word's.
         found = {path: layer for path, layer in layers.items() if not attention or is_linear(layer)}
-        if experts := _stacked_experts(backbone):
-            names = list(dict.fromkeys(path.split(".")[-1] for path in found))
+        if targets == "all" and (experts := _stacked_experts(backbone)):
             raise UserError(
                 f'targets="all" would leave out this mixture\'s experts, such as {experts[0]}: they are stacked '
-                f"weights, on which no adapter goes. Write targets={names} for all other layers."
+                "weights, on which no adapter goes. Write targets='all-linear' for all other layers."
             )
     else:
         found = {}

@@ -22,6 +22,8 @@ MASKED_SHARE = 0.15
 
 
 class TextModel(StockModel, TokenModel):
+    kind = "text-encoder"
+
     def __init__(self, stock: Any, tokenizer: Any, missing: Sequence[str], masked: Any = None) -> None:
         """With `masked`, the same checkpoint as an `AutoModelForMaskedLM`, that is the backbone."""
         config = stock.config

@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from clforget.errors import UserError
+from clforget.scenario.built_in import DATA_SETS
 from clforget.scenario.locating import is_lost
 from clforget.scenario.section import Name, Names, Section, one_of, registered, registry_of
 from clforget.source import Source
@@ -52,7 +53,7 @@ class DataConfig(Section):
     hub: Name | None = None
     config: Name | None = None
     revision: Name | None = None
-    builtin: Annotated[str, one_of("built-in data set", "digits")] | None = None
+    builtin: Annotated[str, one_of("built-in data set", *DATA_SETS)] | None = None
     source: Annotated[str, registered("sources")] | None = None
     options: dict[str, Any] = {}
     train: Paths | None = None

@@ -1,18 +1,15 @@
 """From a task's `data` key to a table for each split."""
 
-import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache
 from pathlib import Path
 from typing import Any
-
-from PIL import Image
 
 from clforget import hub
 from clforget.errors import UserError, first_line, unknown, within
 from clforget.scenario.arrow import from_arrow, read_saved
+from clforget.scenario.built_in import DATA_SETS
 from clforget.scenario.data_config import SPLITS, DataConfig
 from clforget.scenario.files import from_python, readable
 from clforget.scenario.locating import is_saved, locate, saved_splits, splits_of, subfolders
@@ -30,7 +27,7 @@ def read_splits(
     """The splits that exist. `wanted` are the columns that will be read, and for `images` the first holds them."""
     named = {split: names[0] for split, names in data.splits.items()}
     if data.builtin:
-        return _pick({"train": _digits()}, named)
+        return _pick({"train": DATA_SETS[data.builtin]()}, named)
     if data.plugin:
         with within(f"source {data.source}"):
             return _pick(_from_plugin(data.plugin, folder), named)
@@ -140,17 +137,3 @@ def _quiet(datasets: Any, *, bars: bool) -> Iterator[None]:
     finally:
         if hide:
             datasets.enable_progress_bars()
-
-
-@cache
-def _digits() -> Table:
-    """The 1,797 handwritten digits of 8×8 pixels that ship with scikit-learn (Alpaydin and Kaynak, 1998)."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    images = []
-    for pixels in (digits.images * 255 / 16).round().astype("uint8"):
-        encoded = io.BytesIO()
-        Image.fromarray(pixels).save(encoded, "PNG")
-        images.append({"bytes": encoded.getvalue()})
-    return Table("digits", {"image": images, "label": digits.target.tolist()}, range(len(images)))

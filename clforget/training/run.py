@@ -16,6 +16,7 @@ from clforget.models.layer_inputs import as_rows, received
 from clforget.models.merging import adapted, merged_weight
 from clforget.models.network import Network
 from clforget.models.output import Output
+from clforget.models.pretrained import ModelKind
 from clforget.models.targets import CONVOLUTIONS, adaptable, find_targets, fused_outputs
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
 from clforget.training.moments import add_products, of_all_processes, own_chunks
@@ -49,6 +50,11 @@ class Run:
     def backbone(self) -> nn.Module:
         """The model without its heads, for `adapt_model` to change in place."""
         return self._network.backbone
+
+    @property
+    def model_kind(self) -> ModelKind:
+        """For defaults that differ between kinds of model. "plain" is any other `nn.Module`."""
+        return self._network.pretrained.kind
 
     @property
     def representation_size(self) -> int:
@@ -136,7 +142,8 @@ class Run:
         """The layers for an adapter, by their path in the backbone.
 
         None means the query and value projections or, in a model without attention, every linear layer and
-        convolution. "all" is every linear layer. A list gives the ends of paths, such as `output.dense`.
+        convolution. "all" is every linear layer, and is refused if a mixture's experts cannot be among them.
+        "all-linear" then leaves those out. A list gives the ends of paths, such as `output.dense`.
         """
         return find_targets(self.backbone, targets, self._network.pretrained.head_paths)
 

@@ -1,5 +1,6 @@
 """Which options of a strategy are searched, and between what values."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
@@ -79,7 +80,9 @@ def _distribution(values: list[Any], default: Any, *, is_range: bool) -> tuple[B
         raise UserError("a range is two numbers, the lower first.")
     low, high = values
     kind: Any = IntDistribution if isinstance(low, int) else FloatDistribution
-    return kind(low, high, log=0 < low <= high / 10), min(max(default or low, low), high)
+    if default is None:  # the strategy works its own value out
+        default = type(low)(math.sqrt(low * high) if low > 0 else (low + high) / 2)
+    return kind(low, high, log=0 < low <= high / 10), min(max(default, low), high)
 
 
 def _around(rate: float) -> Span | None:

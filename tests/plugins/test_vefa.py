@@ -6,6 +6,7 @@ import torch
 import transformers
 from peft import IA3Config, inject_adapter_in_model
 
+import clforget
 from clforget.models.text import TextModel
 from clforget_plugins.vefa import ScaledInputs
 
@@ -14,7 +15,7 @@ def scaled_layers(learner):
     return {path: layer for path, layer in learner.run.backbone.named_modules() if isinstance(layer, ScaledInputs)}
 
 
-@pytest.mark.parametrize(("family", "text"), [("bert", "vefa"), ("roberta", "vefa(targets='all')"), ("resnet", "vefa")])
+@pytest.mark.parametrize(("family", "text"), [("bert", "vefa(targets=None)"), ("roberta", "vefa"), ("resnet", "vefa")])
 def test_vefa_is_pefts_ia3_with_scales_of_one_plus_k(tmp_path, family, text):
     model = tiny.load(tmp_path, family)
     learner, task = tiny.learner_for(model, text), tiny.task_for(model)
@@ -47,7 +48,8 @@ def test_the_model_starts_unchanged(bert):
 def test_roberta_bases_shape_has_the_papers_count_of_weights():
     config = transformers.RobertaConfig(vocab_size=32, intermediate_size=8)
     model = TextModel(transformers.RobertaForSequenceClassification(config), tokenizer=None, missing=[])
-    assert sum(k.numel() for k in tiny.learner_for(model, "vefa").run.trainable(head=False).values()) == 18_432
+    scales = tiny.learner_for(model, "vefa(targets=None)").run.trainable(head=False)
+    assert sum(k.numel() for k in scales.values()) == 18_432
 
 
 def test_max_scale_bounds_k(bert):
@@ -69,7 +71,7 @@ def test_weight_decay_pulls_k_to_zero_at_vefas_own_rate(steady_bert):
 
 def test_a_fused_projections_query_and_value_each_get_their_own_k(tmp_path):
     model = tiny.load(tmp_path, "deberta")
-    learner = tiny.learner_for(model, "vefa")
+    learner = tiny.learner_for(model, "vefa(targets=None)")
     assert learner.learn(tiny.task_for(model)).trainable_parameters == 2 * 2 * 16
     path, x = "encoder.layer.0.attention.self", torch.randn(1, 5, 16)
     attention, original = learner.run.backbone.get_submodule(path), model.backbone.get_submodule(path).in_proj
@@ -81,3 +83,28 @@ def test_a_fused_projections_query_and_value_each_get_their_own_k(tmp_path):
     assert not torch.allclose(k_query, k_value)
     expected = [parts(original(x * (1 + k)))[index] for index, k in enumerate([k_query, 0, k_value])]
     torch.testing.assert_close(list(parts(attention.in_proj(x))), expected)
+
+
+ALL_OF_BERT = {"query", "key", "value", "dense"}
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "layers", "lr"),
+    [
+        ("bert", "vefa", ALL_OF_BERT, 0.02),
+        ("dinov2", "vefa", {"q_proj", "k_proj", "v_proj", "o_proj", "fc1", "fc2"}, 0.01),
+        ("llama", "vefa", {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}, 0.01),
+        ("t5", "vefa", {"q", "k", "v", "o", "wi", "wo"}, 0.03),
+        ("clip", "vefa", {"q_proj", "v_proj"}, 0.01),
+        ("bert", "vefa(lr=0.5)", ALL_OF_BERT, 0.5),
+        ("bert", "vefa(targets=None)", {"query", "value"}, 0.01),
+    ],
+)
+def test_its_defaults_go_by_the_kind_of_model_also_in_a_users_loop(tmp_path, family, text, layers, lr):
+    model = tiny.load(tmp_path, family)
+    learner = tiny.learner_for(model, text)
+    assert {path.split(".")[-1] for path in scaled_layers(learner)} == layers
+    assert {rate.lr for rate in learner.run._rates.values()} == {lr}
+    adapted = clforget.adapt(copy.deepcopy(model.backbone), text.replace("lr=0.5", ""))
+    assert {p.split(".")[-1] for p, layer in adapted.named_modules() if isinstance(layer, ScaledInputs)} >= layers
+    assert sum(isinstance(layer, ScaledInputs) for layer in adapted.modules()) == len(scaled_layers(learner))
