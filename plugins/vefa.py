@@ -76,7 +76,8 @@ class VeFA(Strategy):
             targets, lr = BY_MODEL.get(run.model_kind, (None, PAPER_LR))
         self.scales = {}
         for path, layer in run.target_layers(targets).items():
-            fused = run.fused_outputs(path)
+            # By default a fused layer gets one k, which is faster and can be exported as IA3.
+            fused = {} if self.targets == "auto" else run.fused_outputs(path)
             parts = [outputs for part, outputs in fused.items() if targets or part != "key"]
             scaled = ScaledParts(layer, parts) if fused else ScaledInputs(layer)
             run.backbone.set_submodule(path, scaled)

@@ -94,6 +94,7 @@ ALL_OF_BERT = {"query", "key", "value", "dense"}
         ("bert", "vefa", ALL_OF_BERT, 0.02),
         ("dinov2", "vefa", {"q_proj", "k_proj", "v_proj", "o_proj", "fc1", "fc2"}, 0.01),
         ("llama", "vefa", {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}, 0.01),
+        ("gpt2", "vefa", {"c_attn", "c_proj", "c_fc"}, 0.01),
         ("t5", "vefa", {"q", "k", "v", "o", "wi", "wo"}, 0.03),
         ("clip", "vefa", {"q_proj", "v_proj"}, 0.01),
         ("bert", "vefa(lr=0.5)", ALL_OF_BERT, 0.5),
