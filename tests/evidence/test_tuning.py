@@ -41,7 +41,8 @@ def test_every_built_in_space_holds_its_default_and_gives_a_text_that_runs():
     for name in known:
         space = space_of(name)
         assert space.distributions
-        assert Recipe.parse(space.text(space.defaults), known).options() == Recipe.parse(name, known).options()
+        written = "vefa(lr=0.017)" if name == "vefa" else name  # its rate goes by the model, so take the range's middle
+        assert Recipe.parse(space.text(space.defaults), known).options() == Recipe.parse(written, known).options()
 
 
 def test_a_search_goes_on_where_it_stopped_and_never_sees_test_rows(small):

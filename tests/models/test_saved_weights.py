@@ -110,7 +110,7 @@ def test_a_compiled_classifier_in_a_pickle_keeps_its_head(tmp_path):
         (lambda model: peft.get_peft_model(model, peft.LoraConfig()).get_base_model(), "q_proj.base_layer.weight"),
         (lambda model: peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"])).model, "lm_head.lora_A"),
         (lambda model: clforget.adapt(model, "lora"), "q_proj.lora_A"),
-        (lambda model: clforget.adapt(model, "vefa"), "q_proj.layer.weight"),
+        (lambda model: clforget.adapt(model, "vefa"), "down_proj.layer.weight"),
     ],
 )
 def test_an_unmerged_adapter_that_the_configuration_does_not_name_is_refused(tmp_path, adapt, named):

@@ -64,7 +64,7 @@ def test_trainer_moves_the_scales_and_a_new_head_and_nothing_else(tmp_path, fami
     moved = {name for name, weight in model.state_dict().items() if not torch.equal(weight, before[name])}
     assert moved == trained(model)
     assert {name.rpartition(".")[0] for name in moved if not name.endswith(".k")} == head
-    assert sum(name.endswith(".k") for name in moved) == (4 if family == "bert" else 2)
+    assert sum(name.endswith(".k") for name in moved) == 2 * (6 if family == "bert" else 4)
 
 
 def test_gradients_reach_the_scales_in_bf16_under_checkpointing(tmp_path):

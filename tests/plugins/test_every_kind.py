@@ -171,7 +171,7 @@ def test_a_protected_reference_moves_less_in_the_first_task(models, kind):
 
 
 def test_vefa_gives_gpt2s_query_and_value_a_scale_each_and_leaves_its_key(models):
-    learner = tiny.learner_for(models["gpt2"], "vefa")
+    learner = tiny.learner_for(models["gpt2"], "vefa(targets=None)")
     learner.learn(tiny.task_for(models["gpt2"], **GENERATION))
     scaled = learner.run.backbone.transformer.h[0].attn.c_attn
     query, key, value = scaled.layer.weight.split(16, dim=1)

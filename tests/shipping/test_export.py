@@ -49,7 +49,8 @@ def register_strategies(register):
         ("roberta", "isolated(lr=0.05)", "LORA"),
         ("deberta-v2", "nullspace(rank=2)", "LORA"),
         ("mpnet", "ewc", None),
-        ("gpt2", "vefa", "LORA"),
+        ("gpt2", "vefa", "IA3"),
+        ("gpt2", "vefa(targets=None)", "LORA"),
         ("t5", "frozen", "IA3"),
     ],
 )
