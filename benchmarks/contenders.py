@@ -17,15 +17,15 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from workloads import LR, WARMUP, Workload
 
-from clforget.calls import parse_calls
-from clforget.registry import Registry
-from clforget.retention.scoring import predict, score
-from clforget.runner.memory import MemoryMeter
+from clforget.evaluation.scoring import predict, score
+from clforget.plugin_system.registry import Registry
 from clforget.tasks.task import Task
-from clforget.training.device import pick_device
 from clforget.training.learner import Learner
 from clforget.training.loop import Loop
-from clforget.training.passes import batch_size_for
+from clforget.training.no_grad_passes import batch_size_for
+from clforget.utils.call_syntax import parse_calls
+from clforget.utils.device import pick_device
+from clforget.utils.peak_memory import MemoryMeter
 
 DEVICE = pick_device("auto")
 ON_GPU = DEVICE.type == "cuda"
@@ -194,7 +194,7 @@ def avalanche_sequence(workload: Workload, seed: int, *, strategy: str, **option
         from avalanche import training
         from avalanche.training.plugins import EvaluationPlugin
 
-        from clforget.scenario.avalanche_bridge import AvalancheDataset, TaskLabels, scenario_of
+        from clforget.scenario.avalanche.imports import AvalancheDataset, TaskLabels, scenario_of
 
     def collate(rows: Sequence[Any]) -> list[Tensor]:
         batch = padded([row[0] for row in rows])

@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 import clforget
-from clforget.process import tune_process
 from clforget.tracking.results import Results, RunResult
+from clforget.utils.process import tune_process
 
 SCENARIOS = {file.stem: file for file in sorted(Path(__file__).with_name("goals").glob("*.yaml"))}
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import clforget
 from clforget import Example, Run, Strategy, hookimpl
-from clforget.process import tune_process
+from clforget.utils.process import tune_process
 
 SEQUENCES = ["text-sequence", str(Path(__file__).with_name("pairs-sequence.yaml"))]
 CANDIDATES = {

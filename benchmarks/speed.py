@@ -20,7 +20,7 @@ import typer
 import workloads
 from contenders import DEVICE, ON_GPU, Timing, Timings
 
-from clforget.process import tune_process
+from clforget.utils.process import tune_process
 
 Contender = Callable[[workloads.Workload, int], Timings]
 

@@ -10,12 +10,12 @@ import torch
 import transformers
 
 import clforget
-from clforget.models.passages import Encoded, Passage, tokens
-from clforget.models.pretrained import Pretrained
-from clforget.models.text import TextModel
+from clforget.models.base import Pretrained
+from clforget.models.hf.encoder import TextModel
+from clforget.models.text.tokenized import Encoded, TokenSequence, tokens
 from clforget.tasks import KINDS
-from clforget.tasks.metrics import METRICS
-from clforget.tasks.settings import TrainSettings
+from clforget.tasks.config import TrainSettings
+from clforget.tasks.metrics.scores import METRICS
 from clforget.tasks.task import Example, Task
 
 ENCODER, WRITER = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
@@ -47,12 +47,12 @@ class Workload:
         """The same tokens, as `Trainer` takes them."""
         rows = []
         for example in examples:
-            (passage,) = example.input.passages
+            (token_sequence,) = example.input.token_sequences
             if self.task.kind.per_token:
-                ids = [*passage.ids.tolist(), int(passage.targets[-1])]
-                labels: Any = [-100] * (len(ids) - len(passage.targets)) + passage.targets.tolist()
+                ids = [*token_sequence.ids.tolist(), int(token_sequence.targets[-1])]
+                labels: Any = [-100] * (len(ids) - len(token_sequence.targets)) + token_sequence.targets.tolist()
             else:
-                ids, labels = passage.ids.tolist(), self.task.labels.index(example.target)
+                ids, labels = token_sequence.ids.tolist(), self.task.labels.index(example.target)
             rows.append({"input_ids": ids, "labels": labels})
         return rows
 
@@ -68,8 +68,8 @@ class Workload:
 
 
 def real(name: str, updates: int, batch_size: int, scored: int) -> Workload:
-    from clforget.runner.loading import load_model
-    from clforget.scenario.experiences import BenchmarkReader
+    from clforget.runner.model_loading import load_model
+    from clforget.scenario.avalanche.from_benchmark import BenchmarkReader
 
     writes = "kind" in TASKS[name]
     entry = TASKS[name] | {"limit": {"train": updates * batch_size, "test": scored}}
@@ -102,7 +102,7 @@ def shaped(name: str, updates: int, batch_size: int, scored: int, **sizes: int) 
         texts = [
             [0, *(10 + 20 * y + generator.integers(30, size=n - 2)), 2] for y, n in zip(labels, lengths, strict=True)
         ]
-        inputs = [Encoded((Passage(tokens(text)),)) for text in texts]
+        inputs = [Encoded((TokenSequence(tokens(text)),)) for text in texts]
         setattr(task, split, task.examples(inputs, list(map(str, labels)), list(map(str, range(count)))))
     return Workload(name, model, lambda: copy.deepcopy(original), task)
 

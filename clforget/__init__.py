@@ -9,50 +9,52 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from clforget.adapting import adapt, merge
     from clforget.api import benchmark, check, run, tune
-    from clforget.auditing.callback import ProbeCallback
-    from clforget.auditing.gate import audit
+    from clforget.commands.audit.audit import audit
+    from clforget.commands.catalog import catalog
+    from clforget.commands.export.export import export
+    from clforget.commands.scaffold import new_plugin, new_scenario
     from clforget.errors import RunsFailed, UserError
-    from clforget.evidence.comparison import compare
-    from clforget.exporting.folder import export
     from clforget.hookspecs import hookimpl
-    from clforget.listing import catalog
+    from clforget.integrations.adapters import adapt, merge
+    from clforget.integrations.trainer_callback import ProbeCallback
     from clforget.models.output import Output
     from clforget.options import option
+    from clforget.plugin_system.source import Source
     from clforget.reporting.report_page import report
-    from clforget.scaffold import new_plugin, new_scenario
-    from clforget.source import Source
+    from clforget.reporting.stats.comparison import compare
     from clforget.strategy import Strategy
-    from clforget.tasks.classification import Classification
-    from clforget.tasks.kind import TaskKind
-    from clforget.tasks.metrics import Metric
-    from clforget.tasks.regression import Regression
+    from clforget.tasks.kinds.base import TaskKind
+    from clforget.tasks.kinds.classification import Classification
+    from clforget.tasks.kinds.regression import Regression
+    from clforget.tasks.metrics.retention_metric import Retention
+    from clforget.tasks.metrics.scores import Metric
     from clforget.tasks.task import Batch, Example, Task
     from clforget.tracking.results import Results
     from clforget.training.run import Run
     from clforget.training.step import Step
 
 _HOMES = {
-    "adapting": ["adapt", "merge"],
     "api": ["benchmark", "check", "run", "tune"],
-    "auditing.callback": ["ProbeCallback"],
-    "auditing.gate": ["audit"],
+    "commands.audit.audit": ["audit"],
+    "commands.catalog": ["catalog"],
+    "commands.export.export": ["export"],
+    "commands.scaffold": ["new_plugin", "new_scenario"],
     "errors": ["RunsFailed", "UserError"],
-    "evidence.comparison": ["compare"],
-    "exporting.folder": ["export"],
     "hookspecs": ["hookimpl"],
-    "listing": ["catalog"],
+    "integrations.adapters": ["adapt", "merge"],
+    "integrations.trainer_callback": ["ProbeCallback"],
     "models.output": ["Output"],
     "options": ["option"],
+    "plugin_system.source": ["Source"],
     "reporting.report_page": ["report"],
-    "scaffold": ["new_plugin", "new_scenario"],
-    "source": ["Source"],
+    "reporting.stats.comparison": ["compare"],
     "strategy": ["Strategy"],
-    "tasks.classification": ["Classification"],
-    "tasks.kind": ["TaskKind"],
-    "tasks.metrics": ["Metric"],
-    "tasks.regression": ["Regression"],
+    "tasks.kinds.base": ["TaskKind"],
+    "tasks.kinds.classification": ["Classification"],
+    "tasks.kinds.regression": ["Regression"],
+    "tasks.metrics.retention_metric": ["Retention"],
+    "tasks.metrics.scores": ["Metric"],
     "tasks.task": ["Batch", "Example", "Task"],
     "tracking.results": ["Results"],
     "training.run": ["Run"],
@@ -68,6 +70,7 @@ __all__ = [
     "ProbeCallback",
     "Regression",
     "Results",
+    "Retention",
     "Run",
     "RunsFailed",
     "Source",

@@ -1,6 +1,6 @@
 """Running, tuning and checking a scenario, from Python. The commands of the same names call these functions.
 
-Heavy libraries are imported inside the functions, after the input has been checked, so a slip is reported fast.
+Heavy libraries are imported inside the functions, after the input has been checked, so an error is reported fast.
 """
 
 from __future__ import annotations
@@ -14,24 +14,25 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from clforget import team
 from clforget.errors import UserError, unknown, within
 from clforget.migrations import LATEST_DEFAULTS
-from clforget.registry import Plugin, Registry
-from clforget.request import Arguments, Request, distinct_seeds, distinct_texts, parse_recipes, prepare_data
-from clforget.scenario.file import load_scenario
-from clforget.tracking.files import claimed, made
+from clforget.plugin_system.registry import Plugin, Registry
+from clforget.runner.request import Arguments, Request, distinct_seeds, distinct_texts, parse_specs, prepare_data
+from clforget.scenario.loader import load_scenario
+from clforget.tracking.atomic_io import claimed, made
 from clforget.tracking.folder import INPUTS, begin, copy_over, defaults_of, training_inputs
 from clforget.tracking.ownership import check_ours
 from clforget.tracking.results import FILE, PLOT
+from clforget.utils import distributed
+from clforget.utils.extras import require
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from clforget.commands.tune.search import Tuned
     from clforget.runner.study import Study
-    from clforget.tracking.courier import Courier
+    from clforget.tracking.mlflow.uploader import MlflowUploader
     from clforget.tracking.results import Results
-    from clforget.tuning.search import Tuned
 
 log = logging.getLogger(__name__)
 
@@ -95,73 +96,75 @@ def run(
     if start is not None:
         if tune:
             raise UserError("a run goes on with the options that it began with, so --from cannot be tuned.")
-        return _go_on(request, Path(start), distinct_texts(strategies), list(map(int, seeds or ())), after, overwrite)
+        return _resume(request, Path(start), distinct_texts(strategies), list(map(int, seeds or ())), after, overwrite)
     if after is not None:
         raise UserError("--after says where in an earlier run to go on from. Name that run with --from.")
     if tune < 0:
         raise UserError("--tune takes a number of trials.")
-    recipes = parse_recipes(strategies, request.config, request.known)
+    if tune:
+        require("tune")
+    specs = parse_specs(strategies, request.config, request.known)
     chosen_seeds = distinct_seeds((0,) if seeds is None else seeds)
     check_ours(request.folder, [FILE, PLOT])
     defaults = LATEST_DEFAULTS if overwrite else defaults_of(request.folder)
-    with _opened(request, tuning=bool(tune), defaults=defaults) as (study, courier):
-        from clforget.runner.collecting import run_all
+    with _opened(request, tuning=bool(tune), defaults=defaults) as (study, uploader):
         from clforget.runner.history import History
+        from clforget.runner.run_all import run_all
 
         history = History(study, request.identity(), overwrite=overwrite)
         history.check_same_scenario([study.reader(order).read({}) for order in study.orders])
         if tune:
-            from clforget.tuning.search import Search
+            from clforget.commands.tune.search import Search
 
-            found = Search(study, chosen_seeds[:1], {}, probes=False).tune(recipes, tune)
+            found = Search(study, chosen_seeds[:1], {}, probes=False).tune(specs, tune)
             written = {tuned.best: tuned.strategy for tuned in found}
-            best = parse_recipes(list(written), request.config, request.known)
-            recipes = [replace(recipe, tuned_from=written[recipe.text]) for recipe in best]
-        return run_all(study, study.plan(recipes, chosen_seeds), history, courier)
+            best = parse_specs(list(written), request.config, request.known)
+            specs = [replace(spec, tuned_from=written[spec.text]) for spec in best]
+        return run_all(study, study.plan(specs, chosen_seeds), history, uploader)
 
 
 @contextmanager
 def _opened(
     request: Request, brought: Callable[[], None] = lambda: None, **purpose: Any
-) -> Iterator[tuple[Study, Courier]]:
+) -> Iterator[tuple[Study, MlflowUploader]]:
     """With the data read, the model loaded and the results folder claimed. `brought` puts files into it."""
     request.arguments = replace(request.arguments, **purpose)
     if request.arguments.defaults != LATEST_DEFAULTS:
         log.warning("these runs began under an earlier release, and keep its defaults: see CHANGELOG.md")
     prepared = request.prepare()
 
-    import_module("clforget.scenario.avalanche_bridge")  # now: in a process group, Avalanche imports only on rank 0
-    from clforget.tracking.courier import Courier
+    import_module("clforget.scenario.avalanche.imports")  # now: in a process group, Avalanche imports only on rank 0
+    from clforget.tracking.mlflow.uploader import MlflowUploader
 
     with ExitStack() as stack:
-        stack.enter_context(team.together(request.device))
+        stack.enter_context(distributed.process_group(request.device))
         stack.enter_context(claimed(made(request.folder)))
-        team.agreed(lambda: begin(request.folder))
-        team.agreed(brought)
-        courier = stack.enter_context(Courier(request.folder))
-        study = request.study(prepared, courier.outbox(request.name))
+        distributed.run_on_main(lambda: begin(request.folder))
+        distributed.run_on_main(brought)
+        uploader = stack.enter_context(MlflowUploader(request.folder))
+        study = request.study(prepared, uploader.outbox(request.name))
         if request.has_workers:
-            from clforget import workers
+            from clforget.runner import dask_workers
 
-            study.workers = stack.enter_context(workers.started(request, study.setting.outbox))
-        yield study, courier
+            study.workers = stack.enter_context(dask_workers.started(request, study.setting.outbox))
+        yield study, uploader
 
 
-def _go_on(
+def _resume(
     request: Request, start: Path, strategies: list[str], seeds: list[int], after: str | None, overwrite: bool
 ) -> Results:
     from clforget.runner import base_files
-    from clforget.runner.collecting import run_all
-    from clforget.runner.continuing import failed_before, find_starts
     from clforget.runner.history import History
+    from clforget.runner.resume_from import failed_before, find_starts
+    from clforget.runner.run_all import run_all
 
     with within(f"--from {start}"):
         starts = find_starts(start, strategies, seeds, after)
         failures, pairs = failed_before(start, starts if strategies else None), []
         for found in starts:
-            (recipe,) = parse_recipes(found.strategy, request.config, request.known)
-            recipe = recipe.with_defaults(found.checkpoint.about()["options"])
-            pairs.append((found, replace(recipe, tuned_from=found.tuned_from)))
+            (spec,) = parse_specs(found.strategy, request.config, request.known)
+            spec = spec.with_defaults(found.checkpoint.about()["options"])
+            pairs.append((found, replace(spec, tuned_from=found.tuned_from)))
     check_ours(request.folder, [FILE, PLOT])
     earlier, about = starts[0].checkpoint.out, starts[0].checkpoint.about()
     outlines = [outline for found in starts for outline in found.outlines]
@@ -175,13 +178,13 @@ def _go_on(
         base_files=about["base_files"],
         tuning=about["held_out"],
         defaults=about["defaults"],
-    ) as (study, courier):
+    ) as (study, uploader):
         history = History(study, request.identity(), overwrite=overwrite, inherited_failures=failures)
         plans = study.plan_from(pairs)
         if earlier.samefile(request.folder):
             history.check_all_go_on(plans)
         history.check_same_scenario([study.sequence(plan) for plan in plans], continued=True)
-        return run_all(study, plans, history, courier)
+        return run_all(study, plans, history, uploader)
 
 
 def tune(
@@ -214,18 +217,19 @@ def tune(
         probes: add the probes' mean change, on their validation rows, to the average.
         seeds: a trial's score is the mean over these, and over the orders. The other arguments are `run`'s.
     """
-    from clforget.tuning.space import check_asked
+    require("tune")
+    from clforget.commands.tune.space import check_asked
 
     request = Request(Arguments.among(locals()))
-    recipes, chosen_seeds = parse_recipes(strategies, request.config, request.known), distinct_seeds(seeds)
+    specs, chosen_seeds = parse_specs(strategies, request.config, request.known), distinct_seeds(seeds)
     if trials < 1:
         raise UserError("give at least one trial.")
-    check_asked(search or {}, recipes)
+    check_asked(search or {}, specs)
 
     with _opened(request, tuning=True, defaults=defaults_of(request.folder)) as (study, _):
-        from clforget.tuning.search import Search
+        from clforget.commands.tune.search import Search
 
-        return Search(study, chosen_seeds, search or {}, probes=probes).tune(recipes, trials)
+        return Search(study, chosen_seeds, search or {}, probes=probes).tune(specs, trials)
 
 
 def check(
@@ -238,10 +242,10 @@ def check(
     """Validate a scenario, read its data, and say what was read. No model is loaded."""
     known = Registry(plugins)
     config = load_scenario(scenario, overrides, known)
-    parse_recipes(None, config, known)
+    parse_specs(None, config, known)
     prepared = prepare_data(config, data_root)
 
-    from clforget.scenario.inspection import describe
+    from clforget.scenario.check import describe
 
     return describe(prepared)
 
@@ -259,6 +263,6 @@ def benchmark(
     if order is not None and order not in prepared.orders:
         raise unknown("order", order, prepared.orders)
 
-    from clforget.scenario.benchmark import build_benchmarks
+    from clforget.scenario.avalanche.to_benchmark import build_benchmarks
 
     return build_benchmarks(prepared)[order or next(iter(prepared.orders))]

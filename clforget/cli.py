@@ -17,7 +17,7 @@ from rich.console import Console
 import clforget
 from clforget import __version__
 from clforget.errors import RunsFailed, UserError, printable, within
-from clforget.process import tune_process
+from clforget.utils.process import tune_process
 
 app = typer.Typer(
     help="Measure and mitigate what a pre-trained model forgets over a sequence of tasks.",
@@ -96,7 +96,7 @@ def run(
         overwrite=overwrite,
         after=after,
     )
-    from clforget.reporting.tables import results_tables
+    from clforget.reporting.terminal import results_tables
 
     results = clforget.Results.load(results.folder)  # with the scenario's earlier runs
     _show(results_tables(results))
@@ -173,7 +173,7 @@ def export(
     order: Annotated[str | None, typer.Option(help="The first by default.")] = None,
     after: After = None,
     register: Annotated[str | None, typer.Option(metavar="NAME", help="Log it to MLflow's registry too.")] = None,
-    model: Annotated[str | None, typer.Option(help="Where the model as it came is, if it has moved.")] = None,
+    model: Annotated[str | None, typer.Option(help="Where the base model is, if it has moved.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in --to.")] = False,
     plugins: Plugins = None,
     trust_remote_code: Trust = False,
@@ -225,7 +225,7 @@ def audit(
         device=device,
         trust_remote_code=trust_remote_code,
     )
-    from clforget.auditing.pages import findings_table
+    from clforget.commands.audit.pages import findings_table
 
     _show([findings_table(found)])
     _say(f"{found.outcome}. audit.html and audit.json, with the classes and examples, are in {found.folder}.")
@@ -245,7 +245,7 @@ def check(
     if as_json:
         print(json.dumps(found, indent=1))
     else:
-        from clforget.reporting.tables import check_table
+        from clforget.reporting.terminal import check_table
 
         _show([check_table(found)])
 
@@ -253,7 +253,7 @@ def check(
 @app.command("list")
 def list_all(plugins: Plugins = None) -> None:
     """Show the strategies, scenarios, metrics, kinds and sources, with their options and where each is from."""
-    from clforget.reporting.tables import catalog_tables
+    from clforget.reporting.terminal import catalog_tables
 
     _show(catalog_tables(clforget.catalog(plugins=plugins or ())))
 
@@ -295,7 +295,7 @@ def _pairs(flag: str, assignments: list[str] | None) -> Iterator[tuple[str, str]
 
 
 def _overrides(assignments: list[str] | None) -> dict[str, Any]:
-    from clforget.scenario.file import parse_yaml
+    from clforget.scenario.loader import parse_yaml
 
     overrides = {}
     for key, value in _pairs("--set", assignments):
@@ -305,7 +305,7 @@ def _overrides(assignments: list[str] | None) -> dict[str, Any]:
 
 
 def _span(key: str, values: str) -> Any:
-    from clforget.scenario.file import parse_yaml
+    from clforget.scenario.loader import parse_yaml
 
     with within(f"--search {key}={values}"):
         return tuple(values.split(":")) if ":" in values else parse_yaml(f"[{values.strip('[]')}]")
@@ -334,14 +334,14 @@ def main() -> None:
     handler.setFormatter(_Formatter("warning: %(message)s"))
     logging.getLogger("clforget").addHandler(handler)
     logging.getLogger("clforget").propagate = False
-    if int(os.environ.get("RANK", 0)) and "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun's leader speaks for all
+    if int(os.environ.get("RANK", 0)) and "TORCHELASTIC_RUN_ID" in os.environ:  # the main process speaks for all
         sys.stdout = io.StringIO()
         handler.setLevel(logging.ERROR)
     try:
         app()
     except UserError as error:
         if isinstance(error, RunsFailed) and error.results and error.results.runs:
-            from clforget.reporting.tables import results_tables
+            from clforget.reporting.terminal import results_tables
 
             _show(results_tables(error.results))
         print(printable(f"error: {error}"), file=sys.stderr)

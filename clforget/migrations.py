@@ -15,7 +15,8 @@ ADDED_OPTIONS: dict[str, dict[str, Any]] = {
     "lwf": {"ask_own_head": False},
     "nullspace": {"shared_head": False},
 }
-FORMAT_1_OPTIONS = ADDED_OPTIONS | {
+FORMAT_1_OPTIONS: dict[str, dict[str, Any]] = {
+    **ADDED_OPTIONS,
     "coai": ADDED_OPTIONS["coai"] | {"epsilon": 0.1, "beta": 0.01, "gamma2": 0.3, "anchor": "pretrained"},
     "vefa": {"targets": None, "lr": 0.01},
 }

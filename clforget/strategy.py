@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, dataclass_transform
 
-from clforget.code_hashing import files_of
 from clforget.hookspecs import STRATEGY_HOOKS
+from clforget.utils.code_hashing import files_of
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True)

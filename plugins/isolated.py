@@ -39,7 +39,7 @@ class Isolated(LoRA):
 
     @hookimpl
     def eval_weights(self, run: Run, task: Task) -> dict[str, Tensor]:
-        """A probe, or a task that is yet to come, gets the model as it came."""
+        """A probe, or a task that is yet to come, gets the base model."""
         return self.state.get(task.name) or self.untrained(run)
 
     def untrained(self, run: Run) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from clforget import Example, Run, Strategy, hookimpl
 
 
 class Joint(Strategy):
-    """At each task, start again from the model as it came and train on all tasks so far."""
+    """At each task, start again from the base model and train on all tasks so far."""
 
     name = "joint"
     checkpoint_version = 1

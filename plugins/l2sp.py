@@ -6,7 +6,7 @@ from clforget import Run, Step, Strategy, hookimpl, option
 
 
 class L2SP(Strategy):
-    """Hold every weight alike near the model as it came."""
+    """Hold every weight alike near the base model."""
 
     name = "l2sp"
     checkpoint_version = 1

@@ -12,15 +12,13 @@ from clforget import Run, Strategy, Task, UserError, hookimpl, option
 
 
 class WiSEFT(Strategy):
-    """Score with weights part of the way back to the model as it came."""
+    """Score with weights part of the way back to the base model."""
 
     name = "wise_ft"
     checkpoint_version = 1
     replayable = True
 
-    alpha: float = option(
-        0.5, "α: 0 is the model as it came, and 1 the trained one", at_least=0, at_most=1, search=(0.2, 1)
-    )
+    alpha: float = option(0.5, "α: 0 is the base model, and 1 the trained one", at_least=0, at_most=1, search=(0.2, 1))
 
     @hookimpl
     def check_task(self, run: Run) -> None:

@@ -1,4 +1,4 @@
-# CoAi paper, Tables 2 and 5: T5 on SQuAD, WMT16 and XSum, and its agreement with the model as it came.
+# CoAi paper, Tables 2 and 5: T5 on SQuAD, WMT16 and XSum, and its agreement with the base model.
 # The rate, the batch size, ε and γ are points of the paper's grids. Ours: the epochs, prompts, lengths and beams.
 model: google-t5/t5-small
 independent: true

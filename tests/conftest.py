@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from clforget.cli import main
-from clforget.process import tune_process
+from clforget.utils.process import tune_process
 
 tune_process()
 torch.set_num_threads(1)  # tiny models lose more to a second thread than they gain
@@ -40,8 +40,8 @@ def _blank_plot(request, monkeypatch):
         Image.new("1", (1, 1)).save(path)
         return path
 
-    if "clforget.runner.collecting" in sys.modules and not request.node.get_closest_marker("plots"):
-        monkeypatch.setattr("clforget.runner.collecting.plot_retention", blank)
+    if "clforget.runner.run_all" in sys.modules and not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("clforget.runner.run_all.plot_retention", blank)
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ import tiny
 import torch
 from PIL import Image
 
-from clforget.retention import inference
+from clforget.evaluation import inference
 
 TRAIN = {"epochs": 1, "batch_size": 6, "lr": 1e-2, "max_length": 12}
 

@@ -14,9 +14,14 @@ from multiprocessing import forkserver
 from pathlib import Path
 
 PRELOADED = [
-    *("clforget.api", "clforget.runner.collecting", "clforget.runner.loading", "clforget.reporting.tables"),
+    *("clforget.api", "clforget.runner.run_all", "clforget.runner.model_loading", "clforget.reporting.terminal"),
     *("mlflow.store.tracking.sqlalchemy_store", "peft", "transformers.models.bert.modeling_bert"),
-    *("clforget.workers", "clforget.tuning.search", "sklearn.metrics", "transformers.models.auto.tokenization_auto"),
+    *(
+        "clforget.runner.dask_workers",
+        "clforget.commands.tune.search",
+        "sklearn.metrics",
+        "transformers.models.auto.tokenization_auto",
+    ),
 ]
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(PRELOADED)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from clforget import Strategy, UserError, hookimpl
-from clforget.registry import Registry
+from clforget.plugin_system.registry import Registry
 from clforget.tasks import KINDS
 from clforget.testing import train
 

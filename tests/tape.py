@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from clforget.seeding import Stream
+from clforget.utils.rng import Stream
 
 
 class Tapes:

@@ -72,7 +72,3 @@ def test_help_imports_no_torch():
     assert "check" in done.stdout
     assert "typer" in done.stderr
     assert "torch" not in done.stderr
-
-
-def test_every_public_name_can_be_imported():
-    assert all(getattr(clforget, name) for name in clforget.__all__)

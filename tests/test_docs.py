@@ -18,10 +18,10 @@ from PIL import Image
 from processes import Command
 
 import clforget
-from clforget.scenario.config import Scenario
-from clforget.scenario.task_config import KINDS_WITH_KEY, TaskConfig
+from clforget.data.task_schema import KINDS_WITH_KEY, TaskConfig
+from clforget.scenario.schema import Scenario
 from clforget.tasks import KINDS
-from clforget.tasks.settings import Decoding, TrainSettings
+from clforget.tasks.config import Decoding, TrainSettings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -88,7 +88,7 @@ def users_folder(mirror, bert_folder, dinov2_folder, monkeypatch):
     tiny.save_dual_encoder("google/siglip-base-patch16-224", "siglip")
     shutil.copytree(ROOT / "benchmarks", "benchmarks")
     monkeypatch.syspath_prepend("benchmarks")
-    monkeypatch.setattr("clforget.scenario.experiences.TrainSettings", partial(TrainSettings, updates=2))
+    monkeypatch.setattr("clforget.scenario.avalanche.from_benchmark.TrainSettings", partial(TrainSettings, updates=2))
     for split, count in {"train": 40, "test": 10}.items():
         rows = tiny.text_rows(count, ["billing", "faults", "other"], count)
         tickets = [("w1", text, queue, ["north", "south"][row % 2]) for row, (text, queue) in enumerate(rows)]

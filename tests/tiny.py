@@ -9,21 +9,21 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from torch import nn
 
-from clforget.calls import parse_calls
-from clforget.models.causal import CausalModel
-from clforget.models.dual import DualEncoder
-from clforget.models.families import DUAL_FAMILIES, PACKED_CAUSAL_FAMILIES, SEQ2SEQ_FAMILIES
-from clforget.models.image import ImageModel
-from clforget.models.seq2seq import Seq2SeqModel
-from clforget.models.text import TextModel
-from clforget.models.tokens import TokenModel
-from clforget.registry import Registry
+from clforget.models.hf.architectures import DUAL_FAMILIES, PACKED_CAUSAL_FAMILIES, SEQ2SEQ_FAMILIES
+from clforget.models.hf.causal_lm import CausalModel
+from clforget.models.hf.clip import DualEncoder
+from clforget.models.hf.encoder import TextModel
+from clforget.models.hf.seq2seq import Seq2SeqModel
+from clforget.models.hf.vision import ImageModel
+from clforget.models.text.base import TokenModel
+from clforget.plugin_system.registry import Registry
 from clforget.tasks import KINDS
-from clforget.tasks.metrics import METRICS
+from clforget.tasks.config import TrainSettings
+from clforget.tasks.metrics.scores import METRICS
 from clforget.tasks.prompt import Prompt, Turn
-from clforget.tasks.settings import TrainSettings
 from clforget.tasks.task import Task
 from clforget.training.learner import Learner
+from clforget.utils.call_syntax import parse_calls
 
 WORDS = [f"w{number}" for number in range(40)]
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -110,11 +110,11 @@ def save_generative_model(folder, family="gpt2", *, auto_class=None, **settings)
     config = transformers.AutoConfig.for_model(
         family, vocab_size=size, eos_token_id=3, pad_token_id=0, **own | settings
     )
-    (auto_class or stock_class(family)).from_config(config).save_pretrained(folder)
+    (auto_class or hf_class(family)).from_config(config).save_pretrained(folder)
     return str(folder)
 
 
-def stock_class(family):
+def hf_class(family):
     return transformers.AutoModelForSeq2SeqLM if family in SEQ2SEQ_FAMILIES else transformers.AutoModelForCausalLM
 
 
@@ -203,7 +203,7 @@ def _strategies():
 
 
 def strategies_for(text):
-    """Without `Recipe`, which needs pydantic: the tests of the loop also run where only torch is installed."""
+    """Without `StrategySpec`, which needs pydantic: the tests of the loop also run where only torch is installed."""
     return [_strategies()[name](**options) for name, options in parse_calls(text)]
 
 

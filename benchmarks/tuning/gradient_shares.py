@@ -3,13 +3,14 @@
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
 import clforget
 from clforget import Step, hookimpl
-from clforget.process import tune_process
-from clforget_plugins.coai import CoAi
+from clforget.utils.process import tune_process
+from clforget_plugins.coai import CoAi  # type: ignore[import-not-found]  # mypy knows it as plugins.coai
 
 FOLDER = Path(__file__).parent
 GAMMA = 0.3
@@ -40,7 +41,7 @@ def main() -> None:
     for kind in ("text", "images", "generation"):
         SHARES.clear()
         with TemporaryDirectory() as out:
-            plugins = [FOLDER / "training_rows.py", Measured]
+            plugins: list[Any] = [FOLDER / "training_rows.py", Measured]
             scenario = FOLDER / f"coai-{kind}.yaml"
             clforget.run(scenario, strategies="measured", overrides=overrides, plugins=plugins, out=out, quiet=True)
         for term, shares in SHARES.items():

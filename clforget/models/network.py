@@ -15,13 +15,13 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.utils.stateless import _reparametrize_module
 
 from clforget.errors import UserError
-from clforget.models import attention, dropout, last_block
-from clforget.models.collating import collate
+from clforget.models.base import Pretrained
+from clforget.models.collate import collate
+from clforget.models.fast import cpu_dropout, last_block, sdpa_backend
 from clforget.models.head import VALUE, Head
-from clforget.models.output import Answer, Output
-from clforget.models.pretrained import Pretrained
-from clforget.seeding import Stream
+from clforget.models.output import HeadOutput, Output
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
+from clforget.utils.rng import Stream
 
 
 class Network(nn.Module):
@@ -51,7 +51,7 @@ class Network(nn.Module):
         self._substitutes: Mapping[str, Tensor] = {}
         self.recomputes = False
         plain_cpu = device.type == "cpu" and not self.mixed_precision and not in_place
-        self._quick_dropout = plain_cpu and dropout.is_worth_it(self.backbone, pretrained.representation_size)
+        self._quick_dropout = plain_cpu and cpu_dropout.is_worth_it(self.backbone, pretrained.representation_size)
 
     def head(self, name: str | None) -> Head | None:
         head: Any = self.heads[name] if name is not None and name in self.heads else self.fixed_heads.get(name or "")
@@ -77,7 +77,7 @@ class Network(nn.Module):
         self._head_body = body, width
 
     @property
-    def has_stock_heads(self) -> bool:
+    def has_hf_heads(self) -> bool:
         return self._head_body is None
 
     def outputs(self, task: Task) -> dict[str, int]:
@@ -119,19 +119,19 @@ class Network(nn.Module):
             logits = {name: logits[name] if kinds[name].per_token else batch.whole(logits[name]) for name in own}
         heads = {**self.fixed_heads, **self.heads}
         answers = [
-            Answer(kind, logits[name] if name in own else heads[name](representation), batch.head_index == index)
+            HeadOutput(kind, logits[name] if name in own else heads[name](representation), batch.head_index == index)
             for index, (name, kind) in enumerate(batch.heads)
         ]
         return Output(batch, representation, answers)
 
     def _dropout(self) -> AbstractContextManager[Any]:
-        return dropout.QuickDropout() if self._quick_dropout and self.backbone.training else nullcontext()
+        return cpu_dropout.FastDropout() if self._quick_dropout and self.backbone.training else nullcontext()
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
         """The backbone's precision, and its kernels for attention."""
         casting = torch.autocast(self.device.type, torch.bfloat16, self.mixed_precision, cache_enabled=False)
-        with casting, attention.without_cudnn():
+        with casting, sdpa_backend.without_cudnn():
             yield
 
     @contextmanager
@@ -215,14 +215,16 @@ class Network(nn.Module):
     def _recomputation(self) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
         """A layer is recomputed after `functional_call` has returned, and must see the same weights again."""
         weights = partial(self.substituted, self._substitutes)
-        return nullcontext(), _Again(weights, last_block.in_force.get(), self._dropout, attention.without_cudnn)
+        return nullcontext(), _Recomputation(
+            weights, last_block.in_force.get(), self._dropout, sdpa_backend.without_cudnn
+        )
 
     def _first_names(self) -> dict[str, str]:
         firsts: dict[int, str] = {}
         return {name: firsts.setdefault(id(weight), name) for name, weight in self.state_dict(keep_vars=True).items()}
 
 
-class _Again(AbstractContextManager[None]):
+class _Recomputation(AbstractContextManager[None]):
     """Contexts that are entered anew for each backward pass."""
 
     def __init__(self, *contexts: Callable[[], AbstractContextManager[Any]]) -> None:

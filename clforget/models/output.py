@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from clforget.tasks.choice import ABSENT
-from clforget.tasks.kind import TaskKind
+from clforget.tasks.kinds.base import TaskKind
+from clforget.tasks.kinds.multiple_choice import ABSENT
 from clforget.tasks.task import Batch
 
 
@@ -16,7 +16,7 @@ def sums_by(owners: Tensor, rows: Tensor, count: int) -> Tensor:
     return rows.new_zeros(count + 1, *rows.shape[1:]).index_add(0, owners.clamp_max(count), rows)[:count]
 
 
-class Answer(NamedTuple):
+class HeadOutput(NamedTuple):
     """One head's logits for a whole batch, and which of the examples are its own."""
 
     kind: TaskKind
@@ -35,7 +35,7 @@ class Output:
     batch: Batch
     #: What the head reads; in generation, its mean over the target.
     representation: Tensor
-    _answers: list[Answer]
+    _answers: list[HeadOutput]
 
     @property
     def logits(self) -> Tensor:
@@ -96,21 +96,21 @@ class Output:
         owned = [a.owns for name, a in zip(names, self._answers, strict=True) if a.kind.own_head(name)]
         return torch.stack(owned).any(0) if owned else torch.zeros_like(self._answers[0].owns)
 
-    def _targets(self, answer: Answer) -> Tensor:
+    def _targets(self, answer: HeadOutput) -> Tensor:
         return self.batch.inputs["target_ids"] if answer.kind.per_token else self.batch.targets * answer.owns
 
-    def _losses(self, answer: Answer) -> Tensor:
+    def _losses(self, answer: HeadOutput) -> Tensor:
         losses = self._means(answer, answer.kind.losses(answer.logits, self._targets(answer)))
         if self.batch.smoothing is None:
             return losses
         return losses.lerp(self._means(answer, answer.kind.uniform_losses(answer.logits)), self.batch.smoothing)
 
-    def _sums(self, answer: Answer, rows: Tensor) -> Tensor:
+    def _sums(self, answer: HeadOutput, rows: Tensor) -> Tensor:
         if not answer.kind.per_token:
             return rows
         return self.batch.whole(sums_by(self.batch.inputs["owners"], rows, self.batch.examples_read))
 
-    def _means(self, answer: Answer, rows: Tensor) -> Tensor:
+    def _means(self, answer: HeadOutput, rows: Tensor) -> Tensor:
         if not answer.kind.per_token:
             return rows
         return self._sums(answer, rows) / self._sums(answer, torch.ones_like(rows)).clamp_min(1)

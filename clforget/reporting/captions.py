@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from clforget.evidence.comparison import Comparison, probes_of, tasks_of, unfinished, unscored
-from clforget.evidence.one_head import OVERALL
-from clforget.reporting.units import HEADINGS, Units, listed, metrics_of
-from clforget.retention.summary import OF_PROBES
+from clforget.reporting.formatting import HEADINGS, ScoreFormat, listed, metrics_of
+from clforget.reporting.stats.comparison import Comparison, probes_of, tasks_of, unfinished, unscored
+from clforget.reporting.stats.shared_head import OVERALL
 from clforget.tasks.labels import match_outputs, some
-from clforget.tasks.metrics import INVERSE_SCALE
-from clforget.tasks.scales import one_scale
+from clforget.tasks.metrics.retention import OF_PROBES
+from clforget.tasks.metrics.scales import one_scale
+from clforget.tasks.metrics.scores import INVERSE_SCALE
 from clforget.tracking.results import Results
 
 
@@ -17,7 +17,7 @@ def caption(results: Results, comparison: Comparison) -> str:
     """How to read the table."""
     standings = list(comparison.standings.values())
     metrics = [name for name in metrics_of(standings) if any(name in own.estimates for own in standings)]
-    raw = [HEADINGS[name] for name in metrics if not Units.of(results, name).percent]
+    raw = [HEADINGS[name] for name in metrics if not ScoreFormat.of(results, name).percent]
     parts = ["scores in %"] if len(raw) < len(metrics) else []
     parts += [f"{listed(raw)} in the scores' own units, with errors negated"] if raw else []
     averaged = {n for m in metrics for n in (probes_of if m in OF_PROBES else tasks_of)(results.runs) if m != OVERALL}

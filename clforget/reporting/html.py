@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from clforget.tracking.files import write_text
+from clforget.tracking.atomic_io import write_text
 
 _PAGES = Environment(
     loader=PackageLoader(__package__, "pages"),

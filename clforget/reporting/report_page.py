@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from clforget.evidence.comparison import Comparison, Standing, compare
-from clforget.evidence.stored import read_evidence
-from clforget.reporting import charts
 from clforget.reporting.captions import caption, caveats, classes_by_tasks, failed_share
-from clforget.reporting.decision import decide, pareto_front, ranked
+from clforget.reporting.export_advice import shipping_of
+from clforget.reporting.formatting import HEADINGS, ScoreFormat, metrics_of
 from clforget.reporting.html import write_page
-from clforget.reporting.shipping import shipping_of
-from clforget.reporting.table_files import write_csv, write_latex
-from clforget.reporting.units import HEADINGS, Units, metrics_of
+from clforget.reporting.latex_csv import write_csv, write_latex
+from clforget.reporting.plots import charts
+from clforget.reporting.recommendation import decide, pareto_front, ranked
+from clforget.reporting.stats.comparison import Comparison, Standing, compare
+from clforget.reporting.stats.evidence_file import read_evidence
 from clforget.tasks.task import SHARED_HEAD
-from clforget.tracking.courier import Courier
-from clforget.tracking.files import claimed
+from clforget.tracking.atomic_io import claimed
+from clforget.tracking.mlflow.client import MlflowStore
+from clforget.tracking.mlflow.uploader import MlflowUploader
 from clforget.tracking.ownership import writing_ours
 from clforget.tracking.results import REPORT, Results, RunResult
-from clforget.tracking.store import Store
 
 PAGE, LATEX, CSV = REPORT
 
@@ -43,11 +43,11 @@ def report(results: Results | str | Path, *, baseline: str | None = None) -> Pat
         page = write_page(folder / PAGE, **content)
         latex = write_latex(folder / LATEX, results, comparison, standings)
         files = [page, latex, write_csv(folder / CSV, results, comparison, standings)]
-    with Courier(folder) as courier:
-        if not all(run.mlflow_run_id for run in results.runs) and courier.drain():
-            _note_late_runs(folder, courier.store)
+    with MlflowUploader(folder) as uploader:
+        if not all(run.mlflow_run_id for run in results.runs) and uploader.drain():
+            _note_late_runs(folder, uploader.store)
         keys = [run.key for run in results.runs]
-        courier.outbox(results.scenario).attach(keys, files, examples=results.examples == "mlflow")
+        uploader.outbox(results.scenario).attach(keys, files, examples=results.examples == "mlflow")
     return page
 
 
@@ -61,7 +61,7 @@ def _content(results: Results, comparison: Comparison, standings: Sequence[Stand
         "decision": decision,
         "shipping": shipping_of(results, decision),
         "metrics": {name: HEADINGS[name] for name in metrics_of(standings)},
-        "units_of": lambda metric="average": Units.of(results, metric),
+        "units_of": lambda metric="average": ScoreFormat.of(results, metric),
         "failed_share": lambda strategy: failed_share(results, strategy),
         "caption": caption(results, comparison),
         "caveats": caveats(results, comparison),
@@ -76,7 +76,7 @@ def _content(results: Results, comparison: Comparison, standings: Sequence[Stand
     }
 
 
-def _note_late_runs(folder: Path, store: Store) -> None:
+def _note_late_runs(folder: Path, store: MlflowStore) -> None:
     """Those that ended while MLflow was down have only now been given their ids."""
     with claimed(folder):
         results = Results.load(folder)
@@ -93,7 +93,7 @@ def _orders(results: Results, comparison: Comparison, standings: Sequence[Standi
         runs = {number: same for number, own in runs.items() if (same := [r for r in own if r.order == first.order])}
         curves = {}
         for name in first.scores:
-            units = Units.of(results, f"score/{name}")
+            units = ScoreFormat.of(results, f"score/{name}")
             label = results.score_metrics[name] + " (%)" * units.percent
             curves[name] = charts.retention_curve(name, runs, units.factor, label)
         seen = charts.retention_curve(None, runs, 100, "accuracy (%)") if first.seen_accuracy else None
@@ -117,7 +117,9 @@ def _matrices(
 
 def _trade_off(results: Results, standings: Sequence[Standing]) -> dict[str, Any] | None:
     """With a single task, what is forgotten is the probes."""
-    means = [{name: own.mean * Units.of(results, name).factor for name, own in s.estimates.items()} for s in standings]
+    means = [
+        {name: own.mean * ScoreFormat.of(results, name).factor for name, own in s.estimates.items()} for s in standings
+    ]
     for metric, sign, lost in (("forgetting", 1, "forgetting"), ("robustness", -1, "loss on the probes")):
         known = {number: own for number, own in enumerate(means, 1) if {"learning", metric} <= own.keys()}
         if points := {number: (own["learning"], sign * own[metric]) for number, own in known.items()}:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from clforget.errors import Damaged
-from clforget.hashing import digest
-from clforget.models.fetching import loading, recorded
-from clforget.models.saved import READER_FILES, location_for
-from clforget.tracking.files import read_json, replacing, write_json
+from clforget.models.loading.hub_files import loading, recorded
+from clforget.models.loading.saved_model import READER_FILES, location_for
+from clforget.tracking.atomic_io import read_json, replacing, write_json
+from clforget.utils.hashing import digest
 
 FORMAT = 1
 FOLDER, LIST = "base", "files.json"

@@ -10,11 +10,11 @@ from torch import nn
 
 from clforget.errors import UserError, cause_of
 from clforget.migrations import BUILT_IN_PACKAGE
-from clforget.models.causal import CausalModel
-from clforget.models.fetching import silenced
-from clforget.models.merging import adapted
+from clforget.models.hf.causal_lm import CausalModel
+from clforget.models.layers.merge_adapters import adapted
+from clforget.models.loading.hub_files import silenced
 from clforget.models.network import precision
-from clforget.runner.folding import TOLERANCE, any_outputs, folded_backbone
+from clforget.runner.merged_backbone import TOLERANCE, any_outputs, folded_backbone
 from clforget.tasks.task import Task
 from clforget.training.learner import Learner
 
@@ -41,7 +41,7 @@ def evident_obstacle(learner: Learner, task: Task) -> str | None:
         return "it trained an nn.Module, and only a transformers model can be exported"
     if not learner.run.mergeable:
         return "its adapters are not linear and cannot be merged"
-    if not learner.network.has_stock_heads:
+    if not learner.network.has_hf_heads:
         return "it replaces the model's heads with its own"
     classifies = not task.kind.own_head(task.name)
     if classifies and isinstance(pretrained, CausalModel) and last_token_output(backbone.config) is None:
@@ -84,7 +84,7 @@ def _foreign(learner: Learner) -> list[Any]:
 
 
 def last_token_output(config: Any) -> str | None:
-    """The name of the stock classifier's head, if there is one and it is a single matrix, as ours is."""
+    """The name of the standard classifier's head, if there is one and it is a single matrix, as ours is."""
     if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         return None
     with torch.device("meta"), silenced():

@@ -9,12 +9,12 @@ from typing import TypeVar
 
 import torch
 
-from clforget import team
 from clforget.errors import Diverged, Unwritable, UserError, cause_of
-from clforget.tracking.files import safe_name, write_text
+from clforget.tracking.atomic_io import safe_name, write_text
 from clforget.tracking.folder import check_still_there
+from clforget.tracking.mlflow.redaction import redacted_error
 from clforget.tracking.ownership import is_ours, remove_ours, writing_ours
-from clforget.tracking.redaction import redacted_error
+from clforget.utils import distributed
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ def attempt(work: Callable[[], T], name: str, out: Path, *, texts: bool) -> T | 
         raise
     except (Exception, SystemExit) as error:
         diverged, understood = isinstance(error, Diverged), isinstance(error, UserError)
-        if team.size() > 1 and not diverged:  # the other processes may know nothing of it, and would wait
+        if distributed.world_size() > 1 and not diverged:  # the other processes may know nothing of it, and would wait
             raise
         kept, redacted = None, None if texts else redacted_error(error)
         trace = "".join([*traceback.format_tb(error.__traceback__), redacted]) if redacted else traceback.format_exc()
@@ -58,7 +58,7 @@ def attempt(work: Callable[[], T], name: str, out: Path, *, texts: bool) -> T | 
                 kept = write_text(out / file, trace)
         failure = Failure(name, cause_of(error), diverged, understood and not diverged, kept, redacted)
     else:
-        team.agreed(lambda: remove_ours(out, [file]))
+        distributed.run_on_main(lambda: remove_ours(out, [file]))
         return result
     gc.collect()  # the failed run's model, which the next needs the room of
     torch.cuda.empty_cache()

@@ -13,20 +13,20 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from clforget import team
-from clforget.calls import parse_calls
 from clforget.errors import Damaged, UserError
-from clforget.hashing import digest
-from clforget.recipe import Recipe
-from clforget.runner.continuing import Start
-from clforget.runner.reviving import check_origins
-from clforget.runner.sequence import SequenceRun
+from clforget.plugin_system.strategy_spec import StrategySpec
+from clforget.runner.restoring import check_origins
+from clforget.runner.resume_from import Start
+from clforget.runner.single_run import SequenceRun
 from clforget.runner.study import Plan, Study, named
-from clforget.scenario.experiences import TaskSequence
-from clforget.tasks.settings import TrainSettings
-from clforget.tracking.checkpoints import Checkpoint, metric_keys, training_key
+from clforget.scenario.avalanche.from_benchmark import TaskSequence
+from clforget.tasks.config import TrainSettings
+from clforget.tracking.checkpoints.store import Checkpoint, metric_keys, training_key
 from clforget.tracking.ownership import is_ours, remove_ours
 from clforget.tracking.results import FILE, Results, RunResult
+from clforget.utils import distributed
+from clforget.utils.call_syntax import parse_calls
+from clforget.utils.hashing import digest
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class History:
     ) -> None:
         self._inherited_failures = inherited_failures
         self._study, self._out, self.identity = study, study.setting.out, list(identity)
-        self._listings = [] if overwrite else team.agreed(lambda: _listings(self._out))
+        self._listings = [] if overwrite else distributed.run_on_main(lambda: _listings(self._out))
         self._latest = next((listing for listing in self._listings if listing.file == FILE), None)
         self._scenario_keys: dict[str, str] = {}
         #: Finished runs that were not asked for again. They are scored as the scenario now is, and train nothing.
@@ -70,14 +70,14 @@ class History:
 
     def check_all_go_on(self, plans: Sequence[Plan]) -> None:
         """Where runs go on in their own folder."""
-        going_on = {(plan.recipe.text, plan.seed) for plan in plans}
+        going_on = {(plan.spec.text, plan.seed) for plan in plans}
         if self._latest and any((run.strategy, run.seed) not in going_on for run in self._latest.runs):
             raise UserError(f"{self._out / FILE} would lose the runs that do not go on. Choose another --out.")
 
     def sort_out(self, plans: Sequence[Plan]) -> None:
         """Find the earlier runs that stay beside `plans`."""
         self._plans = plans
-        taken = {_slot(plan.recipe.text, plan.seed, plan.order) for plan in plans}
+        taken = {_slot(plan.spec.text, plan.seed, plan.order) for plan in plans}
         for listing in self._listings:
             for run in listing.runs:
                 slot = _slot(run.strategy, run.seed, run.order_name)
@@ -104,7 +104,7 @@ class History:
     def _key_of(self, order: str) -> str:
         study = self._study
         start = next((plan.start for plan in self._plans if plan.order == order), self._plans[0].start)
-        sequence = study.sequence(Plan(order, Recipe("", [], {}), 0, start))
+        sequence = study.sequence(Plan(order, StrategySpec("", [], {}), 0, start))
         trained = [training_key(task) for task in [*sequence.tasks, *sequence.references]]
         scored = [(task.name, task.fingerprints, metric_keys(task), task.decoding) for task in sequence.scored]
         return digest(study.setting.model.fingerprint, study.setting.device.type, trained, scored)
@@ -164,15 +164,15 @@ class History:
 
     def _plan_of(self, run: RunResult) -> Plan:
         study = self._study
-        recipe = Recipe.parse(run.strategy, study.known.strategies, study.references)
-        check_origins(vars(run), study.known, recipe.options())
+        spec = StrategySpec.parse(run.strategy, study.known.strategies, study.references)
+        check_origins(vars(run), study.known, spec.options())
         start = Start.at_end_of(run, self._out) if self._plans[0].start else None
-        recipe = recipe.with_defaults(run.options) if start else recipe
-        return study.resolved(Plan(run.order_name, replace(recipe, tuned_from=run.tuned_from), run.seed, start))
+        spec = spec.with_defaults(run.options) if start else spec
+        return study.resolved(Plan(run.order_name, replace(spec, tuned_from=run.tuned_from), run.seed, start))
 
     def _keys_of(self, plan: Plan) -> list[str]:
         study = self._study.for_seed(plan.seed)
-        return SequenceRun(study.setting, study.sequence(plan), plan.order, plan.recipe, plan.seed).result.checkpoints
+        return SequenceRun(study.setting, study.sequence(plan), plan.order, plan.spec, plan.seed).result.checkpoints
 
     def _went_on_alike(self, plan: Plan, end: Start) -> bool:
         """Whether a run that went on from another has learnt what this command's will. Its keys do not tell."""

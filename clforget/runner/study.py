@@ -6,24 +6,24 @@ from functools import cached_property
 from itertools import product
 from typing import Any, Protocol, TypeVar
 
-from clforget import team
 from clforget.errors import RunsFailed, UserError, within
+from clforget.evaluation.diagnostics.layer_inspector import LayerInspector
 from clforget.migrations import BUILT_IN, DEFAULTS
-from clforget.models.pretrained import Pretrained
-from clforget.recipe import Recipe
-from clforget.registry import Registry
-from clforget.retention.damage import LayerInspector
-from clforget.runner import continuing, reviving
-from clforget.runner.continuing import Start
-from clforget.runner.diagnosis import Diagnosis
+from clforget.models.base import Pretrained
+from clforget.plugin_system.registry import Registry
+from clforget.plugin_system.strategy_spec import StrategySpec
+from clforget.runner import restoring, resume_from
+from clforget.runner.check_settings import KEEPS_EXAMPLES, check_own_rates, check_own_settings, check_validation_rows
+from clforget.runner.check_strategy import check_plan
+from clforget.runner.diagnostics import Diagnosis
 from clforget.runner.failures import Failure, attempt
-from clforget.runner.refusals import KEEPS_EXAMPLES, check_own_rates, check_own_settings, check_validation_rows
-from clforget.runner.sequence import SequenceRun, Setting
-from clforget.runner.suitability import check_plan
-from clforget.scenario.experiences import BenchmarkReader, TaskSequence
-from clforget.seeding import CPU
-from clforget.tracking.checkpoints import Checkpoint
+from clforget.runner.resume_from import Start
+from clforget.runner.single_run import RunContext, SequenceRun
+from clforget.scenario.avalanche.from_benchmark import BenchmarkReader, TaskSequence
+from clforget.tracking.checkpoints.store import Checkpoint
 from clforget.training.learner import Learner
+from clforget.utils import distributed
+from clforget.utils.rng import CPU
 
 T = TypeVar("T")
 
@@ -35,21 +35,21 @@ class Plan:
     """A run that is yet to be made."""
 
     order: str
-    recipe: Recipe
+    spec: StrategySpec
     seed: int
     start: Start | None = None
     #: What it is called in MLflow and in progress lines.
     name: str = ""
 
 
-class Performer(Protocol):
+class Executor(Protocol):
     def each(self, study: "Study", work: Callable[..., Any], plans: Sequence[Plan]) -> Iterator[tuple[int, Any]]: ...
 
 
 @dataclass
 class Study:
     name: str
-    setting: Setting
+    setting: RunContext
     orders: Mapping[str, BenchmarkReader]
     known: Registry
     diagnostics: Sequence[str]
@@ -59,7 +59,7 @@ class Study:
     model_for: Callable[[int], Pretrained] | None = None
     #: The heads' settings that nobody gave, and that follow the backbone's, as a plain module's do.
     following: Collection[str] = ()
-    workers: Performer | None = None
+    workers: Executor | None = None
     _diagnoses: dict[str, Diagnosis] = field(default_factory=dict)
 
     def each(self, work: Callable[["Study", Plan], T], plans: Sequence[Plan]) -> Iterator[tuple[int, T | Failure]]:
@@ -88,17 +88,19 @@ class Study:
         """With the options that its task gives, and under those the defaults that the folder began with."""
         former = DEFAULTS[self.setting.defaults].options
         ours = {name: own for name, own in former.items() if self.known.strategies.origins.get(name) == BUILT_IN}
-        return replace(plan, recipe=plan.recipe.with_defaults(self.reader(plan.order).options).with_defaults(ours))
+        return replace(plan, spec=plan.spec.with_defaults(self.reader(plan.order).options).with_defaults(ours))
 
-    def plan(self, recipes: Sequence[Recipe], seeds: Sequence[int]) -> list[Plan]:
+    def plan(self, specs: Sequence[StrategySpec], seeds: Sequence[int]) -> list[Plan]:
         """Every strategy with every seed in every order. The model is pretrained now, if the scenario asks."""
-        plans = [self.resolved(Plan(*parts)) for parts in product(self.orders, recipes, seeds)]
+        plans = [self.resolved(Plan(*parts)) for parts in product(self.orders, specs, seeds)]
         self._try_out([plan for plan in plans if plan.seed == seeds[0]])
         if self.setting.pretraining is None and (tasks := self.reader(plans[0].order).pretraining()):
             if self.model_for:
                 raise UserError("pretraining is done once for all seeds. Give it a module, and no function.")
             check_validation_rows(tasks)
-            ((_, key),) = self.each(pretrain, [Plan(plans[0].order, Recipe(PRETRAINING, [], {}), 0, name=PRETRAINING)])
+            ((_, key),) = self.each(
+                pretrain, [Plan(plans[0].order, StrategySpec(PRETRAINING, [], {}), 0, name=PRETRAINING)]
+            )
             if isinstance(key, Failure):
                 raise RunsFailed(str(key), by_mistake=key.by_mistake)
             self.start_after(key)
@@ -106,25 +108,25 @@ class Study:
         return named(plans)
 
     def start_after(self, pretraining: str | None) -> None:
-        """From now on, the model as it came is that of the checkpoint with this key."""
+        """From now on, the base model is that of the checkpoint with this key."""
         if pretraining and self.setting.pretraining is None:
             end = Checkpoint(self.setting.out, pretraining)
-            model = reviving.after_pretraining(self.setting.model, end, self.known, new_head=self.setting.new_head)
+            model = restoring.after_pretraining(self.setting.model, end, self.known, new_head=self.setting.new_head)
             self.setting = replace(self.setting, model=model, pretraining=pretraining)
 
-    def plan_from(self, starts: Sequence[tuple[Start, Recipe]]) -> list[Plan]:
+    def plan_from(self, starts: Sequence[tuple[Start, StrategySpec]]) -> list[Plan]:
         """Each goes on in the scenario's order of the same name, or else in its first."""
         first, out = starts[0][0].checkpoint, self.setting.out
-        for start, recipe in starts:
-            reviving.check_origins(start.checkpoint.about(), self.known, recipe.options())
+        for start, spec in starts:
+            restoring.check_origins(start.checkpoint.about(), self.known, spec.options())
         for seed, about in {start.seed: start.checkpoint.about() for start, _ in starts}.items():
-            reviving.check_same_model(self.for_seed(seed).setting.model, about)
-            reviving.check_same_head(self.setting.new_head, about)
+            restoring.check_same_model(self.for_seed(seed).setting.model, about)
+            restoring.check_same_head(self.setting.new_head, about)
         ends, pretraining = [start.checkpoint for start, _ in starts], first.about()["pretraining"]
         ends += [Checkpoint(first.out, pretraining)] if pretraining else []
-        team.agreed(lambda: [checkpoint.copied_to(out) for end in ends for checkpoint in end.chain()])
+        distributed.run_on_main(lambda: [checkpoint.copied_to(out) for end in ends for checkpoint in end.chain()])
         self.start_after(pretraining)
-        plans = [Plan(start.order or next(iter(self.orders)), recipe, start.seed, start) for start, recipe in starts]
+        plans = [Plan(start.order or next(iter(self.orders)), spec, start.seed, start) for start, spec in starts]
         learnt = {task.name for plan in plans for task in self.sequence(plan).tasks}
         if left := [
             task.name for own in self.orders.values() for task in own.read({}).tasks if task.name not in learnt
@@ -146,12 +148,12 @@ class Study:
 
     def sequence(self, plan: Plan) -> TaskSequence:
         reader = self.reader(plan.order)
-        sequence = reader.read(plan.recipe.train)
-        for task, key in product(sequence.tasks, set(self.following) - plan.recipe.train.keys()):
+        sequence = reader.read(plan.spec.train)
+        for task, key in product(sequence.tasks, set(self.following) - plan.spec.train.keys()):
             task.settings = replace(task.settings, **{key: getattr(task.settings, key.removeprefix("head_"))})
         if plan.start is None:
             return sequence
-        return continuing.continued(sequence, plan.start, self.known, numbered_heads=reader.is_ours)
+        return resume_from.continued(sequence, plan.start, self.known, numbered_heads=reader.is_ours)
 
     def diagnosis(self, order: str) -> Diagnosis | None:
         if self.diagnostics and order not in self._diagnoses:
@@ -164,31 +166,31 @@ class Study:
 
     def _check_plans(self, plans: Sequence[Plan]) -> None:
         """Runs that format 1 began go on, whatever would be refused today."""
-        for plan in {(plan.recipe.text, plan.order): plan for plan in plans if self.setting.defaults > 1}.values():
-            check_plan(self.setting.model, plan.recipe, self.sequence(plan))
+        for plan in {(plan.spec.text, plan.order): plan for plan in plans if self.setting.defaults > 1}.values():
+            check_plan(self.setting.model, plan.spec, self.sequence(plan))
 
     def _try_out(self, plans: Sequence[Plan]) -> None:
         """So that a misspelt target, or a task that a strategy cannot learn, is reported before anything trains."""
-        for text in dict.fromkeys(plan.recipe.text for plan in plans):
-            own = [plan for plan in plans if plan.recipe.text == text]
+        for text in dict.fromkeys(plan.spec.text for plan in plans):
+            own = [plan for plan in plans if plan.spec.text == text]
             sequences = [self.sequence(plan) for plan in own]
             pairs = zip(own, sequences, strict=True)
             tasks = [task for plan, s in pairs for task in s.tasks[len(plan.start.outlines) if plan.start else 0 :]]
             check_validation_rows(tasks)
-            recipe, is_new = own[0].recipe, own[0].start is None and self.setting.defaults > 1
-            strategies = recipe.instantiate()
+            spec, is_new = own[0].spec, own[0].start is None and self.setting.defaults > 1
+            strategies = spec.instantiate()
             with within(f"strategy {text!r}"):
                 if self.setting.examples == "none" and any(strategy.keeps_examples for strategy in strategies):
                     raise UserError(KEEPS_EXAMPLES)
                 if is_new:
-                    check_own_settings(recipe, tasks)
+                    check_own_settings(spec, tasks)
             if not any(strategy.selects_weights or hasattr(strategy, "check_task") for strategy in strategies):
                 continue
             try:
                 with within(f"strategy {text!r}"):
                     learner = Learner(self.setting.model, strategies, 0, CPU, sequences[0].references)
                     if is_new:
-                        check_own_rates(recipe, learner, tasks[0], covers_head=bool(self.following))
+                        check_own_rates(spec, learner, tasks[0], covers_head=bool(self.following))
                     for task in tasks:
                         with within(task.name):
                             learner.check(task)
@@ -200,14 +202,14 @@ class Study:
 
 def pretrain(study: Study, plan: Plan) -> str:
     """Returns the key of its last checkpoint."""
-    setting = replace(study.setting, model=reviving.headless(study.setting.model))
-    run = SequenceRun(setting, TaskSequence(study.reader(plan.order).pretraining()), PRETRAINING, plan.recipe, 0)
+    setting = replace(study.setting, model=restoring.headless(study.setting.model))
+    run = SequenceRun(setting, TaskSequence(study.reader(plan.order).pretraining()), PRETRAINING, plan.spec, 0)
     return run.execute(plan.name).checkpoints[-1]
 
 
 def named(plans: Sequence[Plan]) -> list[Plan]:
     ordered, seeded = len({plan.order for plan in plans}) > 1, any(plan.seed for plan in plans)
     return [
-        replace(plan, name=", ".join([plan.recipe.text, *[plan.order] * ordered, *[f"seed {plan.seed}"] * seeded]))
+        replace(plan, name=", ".join([plan.spec.text, *[plan.order] * ordered, *[f"seed {plan.seed}"] * seeded]))
         for plan in plans
     ]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from clforget.errors import UserError
 
 if TYPE_CHECKING:
-    from clforget.scenario.prepared import Prepared, TaskData
+    from clforget.scenario.prepare import Prepared, TaskData
 
 
 def without_leaks(prepared: Prepared, trained_on: Collection[str], *, tuning: bool, keep_validation: bool) -> Prepared:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from clforget.errors import UserError
-from clforget.scenario.config import Scenario
+from clforget.scenario.schema import Scenario
 from clforget.tasks.labels import match_labels
 
 if TYPE_CHECKING:
-    from clforget.scenario.prepared import Prepared, TaskData
+    from clforget.scenario.prepare import Prepared, TaskData
 
 
 def base_labels(scenario: Scenario) -> list[str]:
@@ -18,7 +18,7 @@ def base_labels(scenario: Scenario) -> list[str]:
         return []
     import transformers
 
-    from clforget.models.fetching import from_pretrained, loading
+    from clforget.models.loading.hub_files import from_pretrained, loading
 
     try:
         with loading(scenario.model_source):

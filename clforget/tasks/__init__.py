@@ -1,10 +1,10 @@
 """What a task is, and what differs between kinds of task."""
 
-from clforget.tasks.choice import MultipleChoice, ZeroShot
-from clforget.tasks.classification import Classification
-from clforget.tasks.generation import Generation, LanguageModeling
-from clforget.tasks.kind import TaskKind
-from clforget.tasks.regression import Regression
+from clforget.tasks.kinds.base import TaskKind
+from clforget.tasks.kinds.classification import Classification
+from clforget.tasks.kinds.generation import Generation, LanguageModeling
+from clforget.tasks.kinds.multiple_choice import MultipleChoice, ZeroShot
+from clforget.tasks.kinds.regression import Regression
 
 KINDS: dict[str, TaskKind] = {
     kind.name: kind

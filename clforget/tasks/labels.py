@@ -79,17 +79,17 @@ def check_matches(label_sets: Iterable[Sequence[str]], outputs: Sequence[str], r
     words = [label for label in unmatched if number_of(label) is None]
     guessed = [label for label, n in matched.items() if number_of(label) not in (None, number_of(outputs[n]))]
     if words and unnamed and (not matched or (words[0] in meeting and set(unnamed) - set(matched.values()))):
-        label, doubt = words[0], "the head does not say what its outputs mean"
+        label, warning = words[0], "the head does not say what its outputs mean"
     elif unnamed and numbers == set(range(1, len(outputs) + 1)) and unmatched:
-        label, doubt = "1", "the data may count from 1, where the head counts from 0"
+        label, warning = "1", "the data may count from 1, where the head counts from 0"
     elif guessed and numbers != set(range(len(outputs))):
-        label, doubt = guessed[0], f"the data's numbers are not those from 0 to {len(outputs) - 1}"
+        label, warning = guessed[0], f"the data's numbers are not those from 0 to {len(outputs) - 1}"
     else:
         return
     theirs = dict.fromkeys(label for labels, _ in sets for label in labels)
     raise UserError(
         f"the model's head has the labels {some(outputs)}, and the data has {some(theirs)}. They cannot be matched: "
-        f"{doubt}. Say which is which with the task's key labels: {{{label}: {outputs[0]}, …}}{remedy}."
+        f"{warning}. Say which is which with the task's key labels: {{{label}: {outputs[0]}, …}}{remedy}."
     )
 
 

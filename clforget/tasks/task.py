@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from clforget import team
-from clforget.tasks.kind import Form, TaskKind
-from clforget.tasks.metrics import Metric
+from clforget.tasks.config import Decoding, TrainSettings
+from clforget.tasks.kinds.base import Form, TaskKind
+from clforget.tasks.metrics.scores import Metric
 from clforget.tasks.prompt import Prompt
-from clforget.tasks.settings import Decoding, TrainSettings
+from clforget.utils import distributed
 
 SHARED_HEAD = "shared"
 
@@ -61,8 +61,9 @@ class Task:
 
     @property
     def forms(self) -> list[Form]:
-        """The predictions that its metrics read."""
-        return [form for form in self.kind.forms if any(metric.form == form for metric in self.metrics)]
+        """The predictions that its metrics read. Reports show the label that goes with any probabilities."""
+        read = {metric.form for metric in self.metrics}
+        return [form for form in self.kind.forms if form in read or (form == "label" and "probabilities" in read)]
 
     def examples(self, inputs: Sequence[Any], targets: Sequence[Any], ids: Sequence[str]) -> list[Example]:
         pairs = enumerate(zip(ids, targets, strict=True))
@@ -119,7 +120,7 @@ class Batch:
 
     def whole(self, rows: Tensor) -> Tensor:
         """A row for every example, from one for each that this process read."""
-        return rows if self.places is None else team.whole(rows, self.places, len(self))
+        return rows if self.places is None else distributed.gather_rows(rows, self.places, len(self))
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -12,18 +12,18 @@ from unittest import SkipTest
 import torch
 from torch import Tensor
 
-from clforget import conformance
 from clforget.errors import UserError
-from clforget.hashing import digest
-from clforget.seeding import Stream, seeded
+from clforget.plugin_system import plugin_checks
 from clforget.strategy import Strategy
 from clforget.tasks import KINDS
-from clforget.testing.partners import SomeAdapter, SomeRegulariser
-from clforget.testing.replaying import obstacles
+from clforget.testing.graph_safety import obstacles
+from clforget.testing.stub_strategies import SomeAdapter, SomeRegulariser
 from clforget.testing.trial import Heads, Trial
-from clforget.tracking.checkpoints import Checkpoint, Interim, resume
+from clforget.tracking.checkpoints.store import Checkpoint, MidTaskCheckpoint, resume
 from clforget.training.loop import Loop
 from clforget.training.update import update
+from clforget.utils.hashing import digest
+from clforget.utils.rng import Stream, seeded
 
 HEADS: tuple[Heads, ...] = ("per-task", "shared")
 
@@ -47,7 +47,7 @@ class StrategyContract:
             metafunc.parametrize("kind", KINDS)
 
     def test_is_well_formed(self) -> None:
-        conformance.check_strategy(type(self.strategy))
+        plugin_checks.check_strategy(type(self.strategy))
         for case in self.refuses:
             _expect(case in [*KINDS, *HEADS, *product(KINDS, HEADS)], f"refuses lists {case!r}, which is never tried")
 
@@ -102,13 +102,16 @@ class StrategyContract:
         start = self._starts(self.strategy, epochs=2)[-1]
         whole, broken, resumed = start()._finish(), start(), start()
         with TemporaryDirectory() as folder:
-            first, inside = Checkpoint(Path(folder), "first"), Interim(Checkpoint(Path(folder), "second"), minutes=0)
+            first, inside = (
+                Checkpoint(Path(folder), "first"),
+                MidTaskCheckpoint(Checkpoint(Path(folder), "second"), minutes=0),
+            )
             record, learner = broken._learn_next(), broken._learner
             first.save(record, learner.changed_weights(), learner.strategy_states(), {})
             with suppress(KeyboardInterrupt):
-                learner.learn(broken._tasks[1], break_off, keeper=inside)
+                learner.learn(broken._tasks[1], break_off, checkpoint_store=inside)
             resume(resumed._learner, resumed._tasks[:1], [first])
-            resumed._learner.learn(resumed._tasks[1], keeper=inside)
+            resumed._learner.learn(resumed._tasks[1], checkpoint_store=inside)
         remedy = "after resuming inside a task. Keep in attributes all that one update hands to the next"
         _expect_same(_outcome(whole), _outcome(resumed), remedy)
 

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from clforget.conformance import check_combination
 from clforget.errors import unknown
-from clforget.retention.scoring import predict
-from clforget.seeding import CPU
+from clforget.evaluation.scoring import predict
+from clforget.plugin_system.plugin_checks import check_combination
 from clforget.strategy import Strategy
 from clforget.tasks import KINDS
-from clforget.tasks.kind import TaskKind
-from clforget.tasks.settings import TrainSettings
-from clforget.testing.specimens import model_for, task_for
-from clforget.training.acting import check_can_act
+from clforget.tasks.config import TrainSettings
+from clforget.tasks.kinds.base import TaskKind
+from clforget.testing.tiny_models import model_for, task_for
+from clforget.training.check_can_act import check_can_act
 from clforget.training.learner import Learner, TaskRecord
 from clforget.training.run import Run
-from clforget.validation import checked_options
+from clforget.utils.option_validation import checked_options
+from clforget.utils.rng import CPU
 
 Heads = Literal["per-task", "shared"]
 

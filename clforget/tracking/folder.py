@@ -7,7 +7,7 @@ from pathlib import Path
 from clforget.errors import Unwritable, UserError
 from clforget.migrations import DEFAULTS, LATEST_DEFAULTS
 from clforget.tasks.task import Task
-from clforget.tracking.files import read_if_whole, replacing, write_checked
+from clforget.tracking.atomic_io import read_if_whole, replacing, write_checked
 from clforget.tracking.ownership import LEDGER
 
 FORMAT = 1

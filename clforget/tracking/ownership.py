@@ -8,7 +8,7 @@ from pathlib import Path
 
 from clforget.errors import UserError
 from clforget.migrations import is_from_format_1
-from clforget.tracking.files import read_if_whole, write_checked
+from clforget.tracking.atomic_io import read_if_whole, write_checked
 
 FORMAT = 1
 #: Has a small file for each of ours, with its checksum. So commands that run side by side do not lose each other's.

@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from clforget.calls import parse_calls
 from clforget.errors import Damaged, UserError, unknown, within
 from clforget.migrations import facts_of_format_1
-from clforget.tracking.files import read_json, replacing, write_json
+from clforget.tracking.atomic_io import read_json, replacing, write_json
 from clforget.tracking.ownership import note_plots_of_format_1, writing_ours
+from clforget.utils.call_syntax import parse_calls
 
 FORMAT = 2
 FILE = "results.json"

@@ -9,9 +9,9 @@ import torch
 
 from clforget.errors import UserError, within
 from clforget.hookspecs import PROJECT, StrategyHooks
-from clforget.seeding import Stream
 from clforget.strategy import Strategy
 from clforget.tasks.task import Example
+from clforget.utils.rng import Stream
 
 #: What these draw may depend on a batch's shape, so they have a stream apart from a strategy's other hooks.
 STEP_HOOKS = ("extra_loss", "after_backward", "before_update", "after_update")

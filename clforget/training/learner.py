@@ -11,20 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clforget import team
 from clforget.errors import UserError
+from clforget.models.base import Pretrained
 from clforget.models.network import Network
-from clforget.models.pretrained import Pretrained
-from clforget.seeding import Stream
 from clforget.strategy import Strategy
-from clforget.tasks.scales import Scale, one_scale, scale_free
+from clforget.tasks.metrics.scales import Scale, one_scale, scale_free
 from clforget.tasks.task import Example, Task
-from clforget.training import remembered
+from clforget.training import stored_examples
+from clforget.training.early_stopping import EarlyStopping
 from clforget.training.hooks import Hooks
 from clforget.training.loop import Loop, Progress
-from clforget.training.pauses import Keeper, Pauses
+from clforget.training.mid_task_checkpoint import CheckpointStore, MidTaskSaver
 from clforget.training.run import Run
-from clforget.training.stopping import EarlyStopping
+from clforget.utils import distributed
+from clforget.utils.rng import Stream
 
 #: Enough to tell the size of a task's rows, without decoding every image.
 ROWS_MEASURED = 200
@@ -95,9 +95,9 @@ class Learner:
         task: Task,
         progress: Progress = lambda *_: None,
         validate: Callable[[Task], float] | None = None,
-        keeper: Keeper | None = None,
+        checkpoint_store: CheckpointStore | None = None,
     ) -> TaskRecord:
-        """`validate` scores a task's validation rows, for early stopping. `keeper` has checkpoints inside the task."""
+        """`validate` scores validation rows, for early stopping. `checkpoint_store` takes checkpoints mid-task."""
         self.check(task)
         self.begin(task)
         run, hooks, place = self.run, self.hooks, (self._seed, len(self.run.tasks))
@@ -109,27 +109,27 @@ class Learner:
         trainable += self.network.auxiliary.parameters()
         stopping = self._early_stopping(task, examples, validate) if validate else None
         loop = Loop(run, hooks, examples, place, stopping)
-        pauses = Pauses(self, loop, keeper, started) if keeper and loop.planned else None
-        if pauses:
-            pauses.take_up()
+        saver = MidTaskSaver(self, loop, checkpoint_store, started) if checkpoint_store and loop.planned else None
+        if saver:
+            saver.resume()
         self._mid_task = True
         for _ in loop:
             progress(loop.done, loop.planned, loop.losses[-1].get("task") if loop.losses else None)
-            if pauses:
-                pauses.pause_if_due()
+            if saver:
+                saver.save_if_due()
         self._mid_task = False
         self._agree_on_weights()
         hooks.call("after_task", run=run, task=task)
         self._agree_on_weights()
         with Stream(*place, "remembering").active():
             for strategy in hooks.strategies:
-                remembered.fix_inputs(strategy.state, self.network.pretrained)
+                stored_examples.fix_inputs(strategy.state, self.network.pretrained)
         if run.device.type == "cuda":
             torch.cuda.synchronize(run.device)
         return TaskRecord(
             losses=loop.losses,
             examples_seen=loop.examples_seen,
-            seconds=time.perf_counter() - (pauses.started if pauses else started),
+            seconds=time.perf_counter() - (saver.started if saver else started),
             trainable_parameters=sum(weight.numel() for weight in trainable),
             state_bytes=_bytes(self.strategy_states()) + self._reread_bytes(),
             reshaped=reshaped,
@@ -149,7 +149,7 @@ class Learner:
                 yield self.network
 
     def learning_rates(self, task: Task) -> dict[str, list[float]]:
-        """Of what trains now: the "backbone" at `train.lr`, an "adapter" at a rate of its own, and the "head"."""
+        """Of what trains now: the "backbone" at `train.lr`, an "adapter" at its own, and the "head"."""
         own = self.run._rates
         trained = [weight for weight in self.network.backbone.parameters() if weight.requires_grad]
         head = self.network.head(task.head)
@@ -161,7 +161,7 @@ class Learner:
         return {part: sorted(found) for part, found in rates.items() if found}
 
     def keeps_examples(self) -> bool:
-        return any(part.rereads_tasks or remembered.has_examples(part.state) for part in self.hooks.strategies)
+        return any(part.rereads_tasks or stored_examples.has_examples(part.state) for part in self.hooks.strategies)
 
     def held_bytes(self) -> int:
         """The weights, and the strategies' state."""
@@ -179,13 +179,15 @@ class Learner:
 
     def strategy_states(self) -> dict[str, Any]:
         """As tensors, numbers and text."""
-        return remembered.stored({s.name: s.state for s in self.hooks.strategies}, self.network.pretrained)
+        return stored_examples.stored({s.name: s.state for s in self.hooks.strategies}, self.network.pretrained)
 
     def restore(self, changed_weights: Mapping[str, Tensor], states: Mapping[str, Any]) -> None:
         self.restore_weights(changed_weights)
         for strategy in self.hooks.strategies:
             strategy.state.clear()
-            strategy.state.update(remembered.revived(states[strategy.name], self.network.pretrained, self.task_called))
+            strategy.state.update(
+                stored_examples.restored(states[strategy.name], self.network.pretrained, self.task_called)
+            )
 
     def restore_weights(self, changed_weights: Mapping[str, Tensor]) -> None:
         if strange := changed_weights.keys() - self.network.state_dict().keys():
@@ -206,7 +208,7 @@ class Learner:
         with Stream("measuring").active():
             for task in self.run.tasks:
                 sample = task.train[:: math.ceil(len(task.train) / ROWS_MEASURED)]
-                total += _bytes(remembered.stored(sample, self.network.pretrained)) * len(task.train) / len(sample)
+                total += _bytes(stored_examples.stored(sample, self.network.pretrained)) * len(task.train) / len(sample)
         return round(total)
 
     def _early_stopping(
@@ -228,8 +230,8 @@ class Learner:
 
     def _agree_on_weights(self) -> None:
         """Each process has BatchNorm statistics of its own share, and a GPU's sums are not the same twice."""
-        if team.size() > 1:
-            team.copy_from_leader(list(self.network.distinct_state().values()))
+        if distributed.world_size() > 1:
+            distributed.broadcast_from_main(list(self.network.distinct_state().values()))
 
     def _take_in_new_weights(self, originals: Mapping[Any, Tensor]) -> None:
         self.network.keep_fp32_where_it_trains()

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clforget import team
 from clforget.errors import Diverged
-from clforget.models.products import quick_products
-from clforget.seeding import Stream, derive_seed
+from clforget.models.fast.cpu_matmul import fast_matmul
 from clforget.tasks.task import Batch, Example
-from clforget.training import graphs
+from clforget.training import cuda_graphs
+from clforget.training.early_stopping import EarlyStopping
 from clforget.training.hooks import STEP_HOOKS, Hooks
+from clforget.training.no_grad_passes import Features
 from clforget.training.optimizer import Optimizer
-from clforget.training.passes import Features
 from clforget.training.run import Run
-from clforget.training.stopping import EarlyStopping
 from clforget.training.update import update
+from clforget.utils import distributed
+from clforget.utils.rng import Stream, derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -136,28 +136,30 @@ class Loop:
     def _streams(self) -> list[Stream]:
         return [self._dropout, *self._hooks.streams(in_step=False), *self._hooks.streams(in_step=True)]
 
-    def _work(self) -> graphs.Work:
+    def _work(self) -> cuda_graphs.Work:
         work = partial(update, self._run, self._hooks, self.optimizer)
-        if not self._settings.cuda_graphs or (recorder := graphs.recorder_for(self._network)) is None:
+        if not self._settings.cuda_graphs or (recorder := cuda_graphs.recorder_for(self._network)) is None:
             return work
         obstacles = [f"{part.name} is not replayable" for part in self._hooks.strategies if not part.replayable]
         obstacles += ["the model is not replayable"] * (not self._network.pretrained.replayable)
         if self._settings.accumulate > 1 and self._run.tasks[-1].kind.per_token:
             obstacles.append("each accumulated micro-batch has its own weight")
         obstacles += ["gradient_checkpointing is on"] * self._settings.gradient_checkpointing
-        obstacles += ["several processes share them"] * (team.size() > 1)
+        obstacles += ["several processes share them"] * (distributed.world_size() > 1)
         if obstacles:
-            if len(self._run.tasks) == 1 and team.leads():
+            if len(self._run.tasks) == 1 and distributed.is_main_process():
                 log.warning("steps run eagerly, and not from CUDA graphs: %s", obstacles[0])
             return work
-        return graphs.Replayer(work, self._network, recorder, self._hooks.streams(in_step=True), self.optimizer.clear)
+        return cuda_graphs.Replayer(
+            work, self._network, recorder, self._hooks.streams(in_step=True), self.optimizer.clear
+        )
 
-    def _update(self, work: graphs.Work, indices: Tensor) -> None:
-        if team.size() > 1:
+    def _update(self, work: cuda_graphs.Work, indices: Tensor) -> None:
+        if distributed.world_size() > 1:
             # Shares differ in size, so the streams of what is drawn for them would drift apart.
-            self._network.own_stream = Stream(*self._place, self.done, team.rank(), device=self._run.device)
+            self._network.own_stream = Stream(*self._place, self.done, distributed.rank(), device=self._run.device)
             self._hooks.reseed_steps(*self._place, self.done, device=self._run.device)
-        with self._dropout.active(), quick_products(self._run.device):
+        with self._dropout.active(), fast_matmul(self._run.device):
             parts = indices.split(self._settings.batch_size)
             batches = [b for part in parts if (b := self.batch([self._examples[index] for index in part.tolist()]))]
             self.optimizer.schedule(self.done)
@@ -176,7 +178,7 @@ class Loop:
         unread, self._unread = self._unread, []
         terms = [value.to(self._run.device).reshape(()).float() for own in unread for value in own.values()]
         together = torch.stack(terms) if terms else torch.zeros(0)
-        team.average([together] if terms else [])
+        distributed.all_reduce_mean([together] if terms else [])
         values = iter(together.tolist())
         for own in unread:
             self.losses.append({name: next(values) for name in own})

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from clforget.models.network import Network
-from clforget.tasks.settings import TrainSettings
-from clforget.training.penalty import total_norm
+from clforget.tasks.config import TrainSettings
+from clforget.training.ops.penalty import total_norm
 
 
 class Rate(NamedTuple):

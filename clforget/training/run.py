@@ -7,22 +7,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from clforget import team
 from clforget.errors import UserError, unknown
-from clforget.models.asking import for_own_head
+from clforget.models.base import ModelKind
 from clforget.models.head import Head
-from clforget.models.layer_gradients import output_gradients
-from clforget.models.layer_inputs import as_rows, received
-from clforget.models.merging import adapted, merged_weight
+from clforget.models.layers.inputs import as_rows, received
+from clforget.models.layers.merge_adapters import adapted, merged_weight
+from clforget.models.layers.output_gradients import output_gradients
+from clforget.models.layers.target_modules import CONVOLUTIONS, adaptable, find_targets, fused_outputs
 from clforget.models.network import Network
 from clforget.models.output import Output
-from clforget.models.pretrained import ModelKind
-from clforget.models.targets import CONVOLUTIONS, adaptable, find_targets, fused_outputs
+from clforget.models.pretrained_head import for_own_head
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
-from clforget.training.moments import add_products, of_all_processes, own_chunks
+from clforget.training.ops.covariance import add_products, of_all_processes, own_chunks
+from clforget.training.ops.per_sample_gradients import mean_gradient_power
+from clforget.training.ops.reference_head import fit_head, on_shared_head
 from clforget.training.optimizer import Rate
-from clforget.training.per_example import mean_gradient_power
-from clforget.training.references import fit_head, on_shared_head
+from clforget.utils import distributed
 
 
 class Run:
@@ -110,7 +110,7 @@ class Run:
         """One of the reference sets that the strategy's `references` names, with its examples in `train`.
 
         If the model came with a head for its labels or numbers, and tasks share that head, so does the reference.
-        Otherwise its head is fitted to the model as it came, and never trains.
+        Otherwise its head is fitted to the base model, and never trains.
         With `inputs_only` it needs no head, and serves for `layer_inputs` alone.
         """
         if name not in self._references:
@@ -152,7 +152,7 @@ class Run:
         return fused_outputs(self.backbone, path)
 
     def set_rate(self, weights: Iterable[nn.Parameter], *, lr: float, weight_decay: float = 0.0) -> None:
-        """Train `weights` at their own rate, in place of `train.lr` and `train.weight_decay`."""
+        """Train `weights` at their own learning rate, in place of `train.lr` and `train.weight_decay`."""
         self._rates.update(dict.fromkeys(weights, Rate(lr, weight_decay)))
 
     def add_module(self, name: str, module: nn.Module) -> None:
@@ -205,7 +205,9 @@ class Run:
     def input_moments(self, paths: Collection[str], examples: Sequence[Example]) -> dict[str, Tensor]:
         """Σ xxᵀ over `layer_inputs`, by the paths that read them, with spaces between. Processes share the work."""
         sums: dict[str, Tensor] = {}
-        add_products(sums, ((" ".join(readers), x) for readers, x in self.layer_inputs(paths, team.share(examples))))
+        add_products(
+            sums, ((" ".join(readers), x) for readers, x in self.layer_inputs(paths, distributed.shard(examples)))
+        )
         return of_all_processes(sums, self.device)
 
     def gradient_moments(self, paths: Collection[str], examples: Sequence[Example]) -> dict[str, Tensor]:

@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from clforget import team
-from clforget.models.embeddings import embeddings, example_norms, perturbed
+from clforget.models.layers.perturbation import embeddings, example_norms, perturbed
 from clforget.models.output import Output
 from clforget.tasks.task import Batch, Task
-from clforget.training.penalty import pull_towards, total_norm
+from clforget.training.ops.penalty import pull_towards, total_norm
 from clforget.training.run import Run
+from clforget.utils import distributed
 
 
 class Step:
@@ -29,7 +29,7 @@ class Step:
         self._share = share
         self._terms = terms
         self._gradient: dict[str, Tensor] | None = None
-        self._is_whole, self._passed_a_share = team.size() == 1, False
+        self._is_whole, self._passed_a_share = distributed.world_size() == 1, False
 
     @property
     def task(self) -> Task:
@@ -53,7 +53,7 @@ class Step:
         if self._gradient is None:
             raise RuntimeError("step.gradient exists only in after_backward; elsewhere, read each weight's .grad")
         if not self._is_whole:
-            team.average(list(self._gradient.values()))
+            distributed.all_reduce_mean(list(self._gradient.values()))
             self._is_whole = True
         return self._gradient
 

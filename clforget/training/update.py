@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from clforget import team
 from clforget.tasks.task import Batch
 from clforget.training.hooks import Hooks
 from clforget.training.optimizer import Optimizer
 from clforget.training.run import Run
 from clforget.training.step import Step
+from clforget.utils import distributed
 
 
 def update(run: Run, hooks: Hooks, optimizer: Optimizer, batches: Sequence[Batch]) -> dict[str, Tensor]:
@@ -24,11 +24,11 @@ def update(run: Run, hooks: Hooks, optimizer: Optimizer, batches: Sequence[Batch
             step.log(name, term)
         _backward(step, [term for _, term in extras], optimizer, apart=hooks.implemented("after_backward"))
         hooks.call("after_backward", step=step)
-    team.average(optimizer.gradients())
+    distributed.all_reduce_mean(optimizer.gradients())
     step._share, step._gradient, step._passed_a_share = 1.0, None, False
     hooks.call("before_update", step=step)
     if step._passed_a_share:  # what it added is this process's alone
-        team.average(optimizer.gradients())
+        distributed.all_reduce_mean(optimizer.gradients())
     optimizer.step()
     hooks.call("after_update", step=step)
     optimizer.clear()

@@ -10,9 +10,9 @@ import transformers
 
 import clforget
 from clforget import UserError
-from clforget.models.causal import CausalModel
-from clforget.models.targets import find_targets
-from clforget.retention import inference
+from clforget.evaluation import inference
+from clforget.models.hf.causal_lm import CausalModel
+from clforget.models.layers.target_modules import find_targets
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.2}
 LLAMA = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
@@ -168,7 +168,9 @@ def test_any_tokenizer_gives_the_stock_models_likelihoods(tmp_path, kind):
     found = inference.logits(tiny.learner_for(model), task, task.test)
     for example, row in zip(task.test, found, strict=True):
         expected = torch.zeros(2)
-        for passage in example.input.passages:
-            logits = stock(input_ids=torch.tensor(passage.ids[None]).long()).logits[0].log_softmax(-1)
-            expected.index_add_(0, torch.tensor(passage.choices), logits[passage.reads, passage.targets])
+        for token_sequence in example.input.token_sequences:
+            logits = stock(input_ids=torch.tensor(token_sequence.ids[None]).long()).logits[0].log_softmax(-1)
+            expected.index_add_(
+                0, torch.tensor(token_sequence.choices), logits[token_sequence.reads, token_sequence.targets]
+            )
         torch.testing.assert_close(row, expected, atol=1e-4, rtol=1e-4)

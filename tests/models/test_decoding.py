@@ -12,19 +12,19 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import clforget
 from clforget import UserError
-from clforget.models.causal import CausalModel
-from clforget.models.causal_prompting import CausalPrompting
-from clforget.models.seq2seq_prompting import Seq2SeqPrompting
-from clforget.retention import inference
-from clforget.retention.scoring import predict, score
-from clforget.runner.loading import load_model
-from clforget.scenario.benchmark import build_benchmarks
-from clforget.scenario.experiences import BenchmarkReader
-from clforget.scenario.file import load_scenario
-from clforget.scenario.prepared import prepare
+from clforget.evaluation import inference
+from clforget.evaluation.scoring import predict, score
+from clforget.models.hf.causal_lm import CausalModel
+from clforget.models.text.causal_prompting import CausalPrompting
+from clforget.models.text.seq2seq_prompting import Seq2SeqPrompting
+from clforget.runner.model_loading import load_model
+from clforget.scenario.avalanche.from_benchmark import BenchmarkReader
+from clforget.scenario.avalanche.to_benchmark import build_benchmarks
+from clforget.scenario.loader import load_scenario
+from clforget.scenario.prepare import prepare
+from clforget.tasks.config import Decoding, TrainSettings
 from clforget.tasks.prompt import Prompt, Turn
-from clforget.tasks.settings import Decoding, TrainSettings
-from clforget.training import passes
+from clforget.training import no_grad_passes
 
 
 def asking(text):
@@ -115,7 +115,7 @@ def test_a_prompt_and_its_answer_share_a_causal_models_positions(lengths, max_le
     prompting = CausalPrompting(config_for(tokenizer, max_position_embeddings=100), tokenizer)
     prompt, answer = Prompt((Turn("user", "p" * lengths[0]),), templated=True), "a" * (lengths[1] - 2)
     (example,) = prompting.encode(TrainSettings(max_length=max_length), [prompt], [(answer,)])
-    assert (len(example.prompt), len(example.passages[0].targets)) == kept
+    assert (len(example.prompt), len(example.token_sequences[0].targets)) == kept
     assert example.lost_tokens == (kept != lengths)
 
 
@@ -198,7 +198,7 @@ def test_long_texts_are_scored_in_batches_no_larger_than_trainings(tmp_path):
     task, texts = tiny.task_for(model, batch_size=2, max_length=None), ["7" * 100] * 8 + ["7" * 600] * 6
     examples = task.examples(model.encode(task, texts, "x" * 14), "x" * 14, texts)
     network, sizes = tiny.learner_for(model).network, []
-    passes.outputs(
+    no_grad_passes.outputs(
         network, examples, lambda out: sizes.append(len(out.representation)) or out.representation, heads=False
     )
     assert sizes == [8, 2, 2, 2]

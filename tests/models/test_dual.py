@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from clforget import UserError
-from clforget.retention import inference
+from clforget.evaluation import inference
 
 ZERO_SHOT = {"kind": "zero-shot-classification", "labels": ("x", "a yes", "no no no")}
 

@@ -4,11 +4,11 @@ import torch
 import transformers
 
 from clforget import UserError
-from clforget.models.families import IMAGE_FAMILIES, TEXT_FAMILIES
-from clforget.models.image import ImageModel, load_processor
-from clforget.models.targets import find_targets
-from clforget.models.text import TextModel
-from clforget.retention import inference
+from clforget.evaluation import inference
+from clforget.models.hf.architectures import IMAGE_FAMILIES, TEXT_FAMILIES
+from clforget.models.hf.encoder import TextModel
+from clforget.models.hf.vision import ImageModel, load_processor
+from clforget.models.layers.target_modules import find_targets
 
 LABELS = ("x", "y", "z")
 FAMILIES = [*TEXT_FAMILIES, *IMAGE_FAMILIES]

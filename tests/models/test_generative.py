@@ -9,20 +9,20 @@ import transformers
 from torch.nn import functional
 
 from clforget import UserError
-from clforget.models.causal import CausalModel
-from clforget.models.families import PACKED_CAUSAL_FAMILIES, SEQ2SEQ_FAMILIES
-from clforget.models.targets import find_targets
-from clforget.retention import inference
-from clforget.retention.scoring import predict, score
+from clforget.evaluation import inference
+from clforget.evaluation.scoring import predict, score
+from clforget.models.hf.architectures import PACKED_CAUSAL_FAMILIES, SEQ2SEQ_FAMILIES
+from clforget.models.hf.causal_lm import CausalModel
+from clforget.models.layers.target_modules import find_targets
+from clforget.tasks.config import Decoding
 from clforget.tasks.prompt import Prompt, Turn
-from clforget.tasks.settings import Decoding
 
 ANSWERS = ("yes", "no at all", "x")
 GENERATION = {"kind": "text-generation", "labels": ANSWERS, "max_length": 100}
 PACKED = [*PACKED_CAUSAL_FAMILIES, *SEQ2SEQ_FAMILIES]
 
 
-def stock_arguments(folder, family, text, answer, *, ended=True):
+def hf_arguments(folder, family, text, answer, *, ended=True):
     """One example, written out by hand, with the labels that the stock model computes its loss from."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     if family in SEQ2SEQ_FAMILIES:
@@ -51,8 +51,8 @@ def test_loss_and_gradient_are_the_stock_models_on_the_target_alone(tmp_path, fa
     assert (len(batch.inputs["input_ids"]) < 24) == (packing and family != "opt")
     found = network(batch).loss
 
-    stock = tiny.stock_class(family).from_pretrained(tmp_path)
-    sums = [stock_nll(stock, stock_arguments(tmp_path, family, *row)) for row in tiny.text_rows(24, ANSWERS)]
+    stock = tiny.hf_class(family).from_pretrained(tmp_path)
+    sums = [stock_nll(stock, hf_arguments(tmp_path, family, *row)) for row in tiny.text_rows(24, ANSWERS)]
     expected = sum(nll for nll, _ in sums) / sum(count for _, count in sums)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
     ours = torch.autograd.grad(found, list(network.parameters()))
@@ -63,7 +63,7 @@ def test_loss_and_gradient_are_the_stock_models_on_the_target_alone(tmp_path, fa
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_packing_into_few_shapes_changes_no_loss(tmp_path, family, attention):
     model = tiny.load(tmp_path, family)
-    model.backbone = tiny.stock_class(family).from_pretrained(tmp_path, attn_implementation=attention)
+    model.backbone = tiny.hf_class(family).from_pretrained(tmp_path, attn_implementation=attention)
     inputs = [example.input for example in tiny.task_for(model, **GENERATION).train]
     packed, padded = (model.collate(inputs, pack=pack, few_shapes=True) for pack in (True, False))
     torch.testing.assert_close(*(tuple(model.read(model.backbone, batch)) for batch in (packed, padded)))
@@ -82,7 +82,7 @@ def test_batched_generation_equals_the_stock_models_one_at_a_time(tmp_path, fami
     stock, tokenizer = learner.run.backbone, transformers.AutoTokenizer.from_pretrained(tmp_path)
     expected = []
     for text, answer in tiny.text_rows(9, ANSWERS):
-        ids, labels = stock_arguments(tmp_path, family, text, answer).values()
+        ids, labels = hf_arguments(tmp_path, family, text, answer).values()
         ids = ids if family == "t5" else ids[labels < 0][None]
         written = stock.generate(ids, max_new_tokens=12, num_beams=beams)[0, 0 if family == "t5" else ids.shape[1] :]
         expected.append(tokenizer.decode(written, skip_special_tokens=True).strip())
@@ -108,7 +108,7 @@ def test_every_turn_of_the_assistants_is_taught_and_nothing_else(tmp_path, famil
     task = tiny.task_for(model, **GENERATION)
     (encoded,) = model.encode(task, [Prompt(tuple(Turn(*turn) for turn in said))], [("x",)])
     decode = transformers.AutoTokenizer.from_pretrained(tmp_path).decode
-    assert decode(encoded.passages[0].targets) == taught
+    assert decode(encoded.token_sequences[0].targets) == taught
     assert decode(encoded.prompt).endswith(
         {"llama": "<turn>assistant\n", "gpt2": "\nassistant:", "t5": "x</s>"}[family]
     )
@@ -122,7 +122,7 @@ def test_a_long_prompt_keeps_its_start_its_cue_and_its_whole_answer(tmp_path, ca
     assert len(encoded.prompt) == 16
     assert decode(encoded.prompt).startswith("yes x")
     assert decode(encoded.prompt).endswith("x\nAnswer:")
-    assert decode(encoded.passages[0].targets) == " no no</s>"
+    assert decode(encoded.token_sequences[0].targets) == " no no</s>"
     assert "1 of 1 prompts or answers lose tokens" in caplog.text
 
 
@@ -138,7 +138,7 @@ def test_the_prompt_is_the_templates_own_whatever_the_answer_or_the_day(tmp_path
     model = CausalModel.load(str(tmp_path))
     (encoded,) = model.encode(tiny.task_for(model, **GENERATION), [Prompt((Turn("user", "yes or no?"),))], [(answer,)])
     assert tokenizer.decode(encoded.prompt) == "[2025 yes or no?]"
-    assert tokenizer.decode(encoded.passages[0].targets).strip() == f"{answer}</s>"
+    assert tokenizer.decode(encoded.token_sequences[0].targets).strip() == f"{answer}</s>"
 
 
 def test_a_ban_on_repeats_still_lets_the_model_copy_from_its_prompt(tmp_path):
@@ -163,11 +163,9 @@ def test_choices_are_ranked_by_the_stock_models_likelihood(tmp_path, family):
     examples = task.examples(model.encode(task, prompts, ["B", "yes", "y"]), ["B", "yes", "y"], "abc")
     learner = tiny.learner_for(model)
 
-    stock = tiny.stock_class(family).from_pretrained(tmp_path)
+    stock = tiny.hf_class(family).from_pretrained(tmp_path)
     expected = [
-        torch.stack(
-            [-stock_nll(stock, stock_arguments(tmp_path, family, str(p), c, ended=False))[0] for c in p.choices]
-        )
+        torch.stack([-stock_nll(stock, hf_arguments(tmp_path, family, str(p), c, ended=False))[0] for c in p.choices])
         for p in prompts
     ]
     for found, own in zip(inference.logits(learner, task, examples), expected, strict=True):
@@ -186,7 +184,7 @@ def test_choices_are_ranked_by_the_stock_models_likelihood(tmp_path, family):
 def test_causal_perplexity_is_over_all_tokens_and_not_a_mean_of_texts(tmp_path):
     model = tiny.load(tmp_path, "gpt2")
     task = tiny.task_for(model, kind="language-modeling", max_length=100)
-    stock, tokenizer = (c.from_pretrained(tmp_path) for c in (tiny.stock_class("gpt2"), transformers.AutoTokenizer))
+    stock, tokenizer = (c.from_pretrained(tmp_path) for c in (tiny.hf_class("gpt2"), transformers.AutoTokenizer))
     rows = [tokenizer("</s>" + text, return_tensors="pt").input_ids for text, _ in tiny.text_rows(12, "xyz")]
     total = sum(stock(ids, labels=ids).loss * (ids.numel() - 1) for ids in rows)
     expected = (total / sum(ids.numel() - 1 for ids in rows)).exp().item()
@@ -202,7 +200,10 @@ def test_masked_loss_is_the_stock_models_on_the_same_masks(tmp_path, family):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     expected = []
     for (text, _), example in zip(tiny.text_rows(12, "xyz"), task.test, strict=True):
-        whole, ids = tokenizer(text, return_tensors="pt").input_ids, torch.tensor(example.input.passages[0].ids)[None]
+        whole, ids = (
+            tokenizer(text, return_tensors="pt").input_ids,
+            torch.tensor(example.input.token_sequences[0].ids)[None],
+        )
         assert (ids != whole).sum() == max(1, round(0.15 * len(text.split())))
         expected.append(-stock_nll(stock, {"input_ids": ids, "labels": whole.where(ids != whole, -100)})[0])
     found = inference.log_likelihoods(tiny.learner_for(model), task, task.test)

@@ -12,7 +12,7 @@ from PIL import Image
 
 import clforget
 from clforget import UserError
-from clforget.models.image import ImageModel, load_processor
+from clforget.models.hf.vision import ImageModel, load_processor
 
 scored_logits = exports.scored_logits
 

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from clforget.models.plain import PlainModel
-from clforget.retention import inference
+from clforget.evaluation import inference
+from clforget.models.torch_module import PlainModel
 
 
 def test_a_shared_head_grows_by_name_and_keeps_its_rows(bert):

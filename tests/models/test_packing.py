@@ -5,8 +5,8 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clforget.models.packing import WIDTH_BUCKET, packed
-from clforget.models.text import TextModel
+from clforget.models.hf.encoder import TextModel
+from clforget.models.text.packing import WIDTH_BUCKET, packed
 
 
 @settings(derandomize=True, deadline=None)
@@ -59,4 +59,4 @@ def test_a_model_for_which_packing_is_not_exact_is_padded(tmp_path, family, sett
 
 
 def test_texts_are_cut_at_the_models_last_position(bert):
-    assert tiny.encode(bert, ["w1 " * 500], 512)[0].passages[0].ids.shape == (64,)
+    assert tiny.encode(bert, ["w1 " * 500], 512)[0].token_sequences[0].ids.shape == (64,)

@@ -6,8 +6,8 @@ from torch import nn
 
 import clforget
 from clforget import UserError
-from clforget.models.targets import find_targets
-from clforget.runner.loading import load_model
+from clforget.models.layers.target_modules import find_targets
+from clforget.runner.model_loading import load_model
 
 
 class Indirect(nn.Module):

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 
 import clforget
 from clforget import UserError
-from clforget.models.passages import Encoded, Passage
-from clforget.runner.loading import load_source
+from clforget.models.text.tokenized import Encoded, TokenSequence
+from clforget.runner.model_loading import load_source
 
 IDS = torch.arange(5, 15)[None]
 TEXTS = [text for text, _ in tiny.text_rows(4, "ab")]
@@ -145,8 +145,12 @@ def test_a_classifiers_adapter_brings_its_head(tmp_path, family, task_type):
         batch = inputs
     else:
         inputs = {"input_ids": ids}
-        passage = Passage(np.array([0, 5, 6, 7]), source=ids[0].numpy()) if family == "t5" else Passage(ids[0].numpy())
-        batch = model.collate([Encoded((passage,))], pack=False, few_shapes=False)
+        token_sequence = (
+            TokenSequence(np.array([0, 5, 6, 7]), source=ids[0].numpy())
+            if family == "t5"
+            else TokenSequence(ids[0].numpy())
+        )
+        batch = model.collate([Encoded((token_sequence,))], pack=False, few_shapes=False)
     assert_same(model.own_head.eval()(model.read(model.backbone, batch).representation), tuned(**inputs).logits)
 
 

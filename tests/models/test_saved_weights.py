@@ -13,11 +13,11 @@ from safetensors.torch import load_file, save_file
 
 import clforget
 from clforget import UserError
-from clforget.models.causal import CausalModel
-from clforget.models.fetching import recorded
-from clforget.models.stock import fingerprint_of
-from clforget.models.text import TextModel
-from clforget.retention import inference
+from clforget.evaluation import inference
+from clforget.models.hf.causal_lm import CausalModel
+from clforget.models.hf.classifier import fingerprint_of
+from clforget.models.hf.encoder import TextModel
+from clforget.models.loading.hub_files import recorded
 
 IDS = torch.arange(5, 15)[None]
 

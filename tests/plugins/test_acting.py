@@ -6,11 +6,11 @@ import transformers
 
 import clforget
 from clforget import UserError
-from clforget.models.causal import CausalModel
-from clforget.recipe import Recipe
-from clforget.registry import Registry
-from clforget.runner.suitability import check_plan, protected
-from clforget.scenario.experiences import TaskSequence
+from clforget.models.hf.causal_lm import CausalModel
+from clforget.plugin_system.registry import Registry
+from clforget.plugin_system.strategy_spec import StrategySpec
+from clforget.runner.check_strategy import check_plan, protected
+from clforget.scenario.avalanche.from_benchmark import TaskSequence
 
 KNOWN = Registry().strategies
 #: The kinds of the tasks, and the head that classifications have.
@@ -30,7 +30,7 @@ def gpt2(tmp_path_factory):
 def plan(model, text, sequence):
     kinds, head = SEQUENCES[sequence]
     tasks = [tiny.task_for(model, str(number), kind=kind, head=head, count=3) for number, kind in enumerate(kinds)]
-    return model, Recipe.parse(text, KNOWN), TaskSequence(tasks)
+    return model, StrategySpec.parse(text, KNOWN), TaskSequence(tasks)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +93,6 @@ def test_the_refusal_comes_before_any_strategy_trains(scenario, tmp_path):
     ],
 )
 def test_one_task_protects_nothing_without_a_reference(gpt2, text, tasks, expected):
-    recipe, sequence = Recipe.parse(text, KNOWN, ["general"]), TaskSequence([tiny.task_for(gpt2, count=3)] * tasks)
-    check_plan(gpt2, recipe, sequence)
-    assert protected(recipe, sequence) is expected
+    spec, sequence = StrategySpec.parse(text, KNOWN, ["general"]), TaskSequence([tiny.task_for(gpt2, count=3)] * tasks)
+    check_plan(gpt2, spec, sequence)
+    assert protected(spec, sequence) is expected

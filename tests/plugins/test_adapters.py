@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from clforget import UserError
-from clforget.retention import inference
+from clforget.evaluation import inference
 
 
 def outputs(learner, task):

@@ -7,8 +7,8 @@ import tiny
 import torch
 
 from clforget import Strategy, hookimpl
-from clforget.models.plain import PlainModel
-from clforget.scenario.experiences import BenchmarkReader
+from clforget.models.torch_module import PlainModel
+from clforget.scenario.avalanche.from_benchmark import BenchmarkReader
 from clforget.training.learner import Learner
 from clforget_plugins.agem import AGEM
 from clforget_plugins.ewc import EWC

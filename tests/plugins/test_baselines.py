@@ -6,7 +6,7 @@ import tiny
 import torch
 
 from clforget import Strategy, hookimpl
-from clforget.retention import inference
+from clforget.evaluation import inference
 
 
 def test_lora_adds_a_scaled_low_rank_update(bert):

@@ -9,7 +9,7 @@ import torch
 from sklearn.linear_model import Ridge
 
 from clforget import Classification, Strategy, UserError, hookimpl
-from clforget.retention import inference
+from clforget.evaluation import inference
 
 
 def random_features(learner, task):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from clforget.registry import BUILT_IN, Registry
+from clforget.plugin_system.registry import BUILT_IN, Registry
 from clforget.testing import StrategyContract
 
 KNOWN = Registry().strategies

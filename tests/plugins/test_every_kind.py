@@ -6,9 +6,9 @@ import torch
 from torch.nn import functional
 
 from clforget import UserError
-from clforget.models.causal import CausalModel
-from clforget.registry import Registry
-from clforget.retention import inference
+from clforget.evaluation import inference
+from clforget.models.hf.causal_lm import CausalModel
+from clforget.plugin_system.registry import Registry
 
 GENERATION = {"kind": "text-generation", "labels": ("yes", "no at all", "x")}
 #: Each family, with a sequence of all the kinds that it can run.

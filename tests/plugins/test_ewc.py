@@ -3,14 +3,14 @@ import tiny
 import torch
 
 from clforget import Strategy, hookimpl
-from clforget.training import per_example
-from clforget.training.per_example import batching_is_exact
+from clforget.training.ops import per_sample_gradients
+from clforget.training.ops.per_sample_gradients import batching_is_exact
 
 
 @pytest.fixture(autouse=True)
 def _both_sizes_of_matrix(monkeypatch):
     """The larger of a tiny model's then go the way of a real model's."""
-    monkeypatch.setitem(per_example.NUMBERS_AT_ONCE, "cpu", 600)
+    monkeypatch.setitem(per_sample_gradients.NUMBERS_AT_ONCE, "cpu", 600)
 
 
 def squared_gradient(value, weights):

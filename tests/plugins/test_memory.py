@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clforget import Strategy, hookimpl
-from clforget.tracking.checkpoints import Checkpoint, resume
+from clforget.tracking.checkpoints.store import Checkpoint, resume
 from clforget_plugins._memory import in_turns
 
 

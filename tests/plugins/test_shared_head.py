@@ -9,7 +9,7 @@ import transformers
 
 import clforget
 from clforget import UserError
-from clforget.retention import inference
+from clforget.evaluation import inference
 from clforget.tasks.labels import check_matches, match_outputs
 
 OLD, NEW = ["a", "b", "c"], ["d", "e", "f"]

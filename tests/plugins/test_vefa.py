@@ -7,7 +7,7 @@ import transformers
 from peft import IA3Config, inject_adapter_in_model
 
 import clforget
-from clforget.models.text import TextModel
+from clforget.models.hf.encoder import TextModel
 from clforget_plugins.vefa import ScaledInputs
 
 

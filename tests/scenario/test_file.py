@@ -5,7 +5,7 @@ import tiny
 
 import clforget
 from clforget import UserError
-from clforget.scenario.file import load_scenario
+from clforget.scenario.loader import load_scenario
 
 GOOD = """\
 model: no/such-model

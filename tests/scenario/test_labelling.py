@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import clforget
 from clforget import UserError
-from clforget.scenario.file import load_scenario
-from clforget.scenario.prepared import prepare
-from clforget.scenario.sampling import proportional_sample, stratified_ranking
+from clforget.data.sampling import proportional_sample, stratified_ranking
+from clforget.scenario.loader import load_scenario
+from clforget.scenario.prepare import prepare
 
 
 def entry(name, train=None, test=None, **keys):

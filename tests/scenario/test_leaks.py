@@ -10,12 +10,12 @@ from PIL import Image
 
 import clforget
 from clforget import UserError
-from clforget.scenario.benchmark import build_benchmarks
-from clforget.scenario.config import AuditScenario
-from clforget.scenario.experiences import BenchmarkReader
-from clforget.scenario.file import load_scenario
-from clforget.scenario.prepared import prepare
-from clforget.scenario.sampling import stratified_ranking
+from clforget.data.sampling import stratified_ranking
+from clforget.scenario.avalanche.from_benchmark import BenchmarkReader
+from clforget.scenario.avalanche.to_benchmark import build_benchmarks
+from clforget.scenario.loader import load_scenario
+from clforget.scenario.prepare import prepare
+from clforget.scenario.schema import AuditScenario
 
 
 def entry(name, header=("text", "label"), keys=None, **splits):

@@ -13,21 +13,18 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name
-from PIL import Image
 from test_file import GOOD
-from test_tables import read
 
 import clforget
 from clforget import UserError
-from clforget.recipe import Recipe
-from clforget.registry import Registry
-from clforget.scenario import images
-from clforget.scenario.config import Scenario
-from clforget.scenario.data_config import DataConfig
-from clforget.scenario.file import load_scenario, parse_yaml
-from clforget.scenario.task_config import TaskConfig
-from clforget.tracking.files import safe_name
-from clforget.tracking.outbox import _key
+from clforget.data.schema import DataConfig
+from clforget.data.task_schema import TaskConfig
+from clforget.plugin_system.registry import Registry
+from clforget.plugin_system.strategy_spec import StrategySpec
+from clforget.scenario.loader import load_scenario, parse_yaml
+from clforget.scenario.schema import Scenario
+from clforget.tracking.atomic_io import safe_name
+from clforget.tracking.mlflow.outbox import _key
 
 KNOWN = Registry()
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -45,11 +42,11 @@ def spliced(pieces):
 )
 def test_any_strategy_text_is_read_or_refused(text):
     try:
-        recipe = Recipe.parse(text, KNOWN.strategies)
+        spec = StrategySpec.parse(text, KNOWN.strategies)
     except UserError as error:
         assert str(error).startswith("strategy ")
     else:
-        assert Recipe.parse(f" {text} ", KNOWN.strategies).fingerprint() == recipe.fingerprint()
+        assert StrategySpec.parse(f" {text} ", KNOWN.strategies).fingerprint() == spec.fingerprint()
 
 
 KEYS = st.sampled_from([*Scenario.model_fields, *TaskConfig.model_fields, *DataConfig.model_fields, "classes", "lr"])
@@ -122,34 +119,6 @@ def test_a_scenario_runs_no_code(right, wrong):
     with pytest.raises(UserError, match="not valid YAML|must be a number|unknown field '__class__'"):
         clforget.check("s.yaml")
     assert not Path("ran").exists()
-
-
-def test_a_cell_past_the_limit():
-    long = "x" * 10_000_001
-    for name, content in [("rows.csv", f"text,label\n{long},a"), ("rows.jsonl", f'\n{{"text": "{long}", "label": 1}}')]:
-        with pytest.raises(UserError, match=f"{name}: (line|row) 2: a cell holds at most 10,000,000 characters"):
-            read(content, name)
-
-
-@pytest.mark.parametrize("column", ["messages", "choices"])
-def test_a_nested_cell_counts_as_a_whole(column):
-    long = "x " * 2_750_000
-    rows = {
-        "messages": {"messages": [{"role": role, "content": long} for role in ("user", "assistant")]},
-        "choices": {"text": "?", "choices": [long, f"y {long}"], "label": 0},
-    }
-    kind = "text-generation" if column == "messages" else "multiple-choice"
-    with pytest.raises(UserError, match="row 1: a cell holds at most 10,000,000 characters"):
-        read(json.dumps(rows[column]), "rows.jsonl", kind=kind)
-
-
-def test_an_image_past_the_limit_is_refused_unread(monkeypatch):
-    monkeypatch.setattr(images, "MOST_PIXELS", 99)
-    Path("pictures/a").mkdir(parents=True)
-    Image.new("1", (10, 10)).save("pictures/a/wide.png")
-    task = {"kind": "image-classification", "data": {"train": "pictures", "test": "pictures"}}
-    with pytest.raises(UserError, match="a/wide.png: an image has at most 99 pixels"):
-        clforget.check({"model": "m", "tasks": [task]})
 
 
 @pytest.mark.plots

@@ -11,10 +11,10 @@ from PIL import Image
 
 import clforget
 from clforget import UserError
-from clforget.scenario.file import load_scenario
-from clforget.scenario.prepared import prepare
-from clforget.scenario.sampling import stratified_ranking
-from clforget.scenario.transforms import parse_transform
+from clforget.data.image_transforms import parse_transform
+from clforget.data.sampling import stratified_ranking
+from clforget.scenario.loader import load_scenario
+from clforget.scenario.prepare import prepare
 
 
 def keys(count=70, labels="abcdefg", **task):

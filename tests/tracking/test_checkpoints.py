@@ -8,7 +8,7 @@ from outcomes import final_weights
 
 import clforget
 from clforget import Results, Strategy, UserError, hookimpl
-from clforget.tracking.checkpoints import Checkpoint
+from clforget.tracking.checkpoints.store import Checkpoint
 from clforget.training.learner import TaskRecord
 
 STRATEGIES = [

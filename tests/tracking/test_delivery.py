@@ -19,9 +19,9 @@ from outcomes import assert_logged, runs_in, series
 
 import clforget
 from clforget import Results, RunsFailed, Strategy, UserError, hookimpl
-from clforget.tracking.courier import Courier
-from clforget.tracking.outbox import Outbox
-from clforget.tracking.store import Store
+from clforget.tracking.mlflow.client import MlflowStore
+from clforget.tracking.mlflow.outbox import Outbox
+from clforget.tracking.mlflow.uploader import MlflowUploader
 
 UNDELIVERED = Path(__file__).parents[1] / "stored/v1-undelivered/out"
 SECRET = "confidential"
@@ -79,14 +79,16 @@ def test_examples_leave_the_folder_only_if_the_user_asks(store, tmp_path, exampl
 
 def test_messages_of_format_1_come_first_and_whole_but_for_the_examples(store, monkeypatch):
     shutil.copytree(UNDELIVERED, "out")
-    next(Path("out/mlflow").glob("outbox-*")).rename(Store(Path("out")).outbox)
+    next(Path("out/mlflow").glob("outbox-*")).rename(MlflowStore(Path("out")).outbox)
     (run,) = Results.load("out").runs
     with monkeypatch.context() as patch:
         patch.setattr(time, "time_ns", lambda: 10**18)  # long before those were written
-        Outbox(Store(Path("out")).outbox, "undelivered").post("log", key=run.key, points=[["late", 1, 0]], timestamp=0)
-    with Courier(Path("out")) as courier:
+        Outbox(MlflowStore(Path("out")).outbox, "undelivered").post(
+            "log", key=run.key, points=[["late", 1, 0]], timestamp=0
+        )
+    with MlflowUploader(Path("out")) as uploader:
         pass
-    client, run.mlflow_run_id = MlflowClient(store), courier.store.run_id(run.key)
+    client, run.mlflow_run_id = MlflowClient(store), uploader.store.run_id(run.key)
     assert_logged(client, run)
     assert (series(client, run, "late"), waiting()) == ([(0, 1)], [])
     sent, kept = artifacts(client, run.mlflow_run_id), json.loads(Path("out/results.json").read_text())

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import clforget
-from clforget.runner.sequence import SequenceRun
+from clforget.runner.single_run import SequenceRun
 from clforget.tracking.ownership import check_ours
 from clforget.training.optimizer import Optimizer
 
@@ -110,10 +110,10 @@ def test_every_strategy_finds_its_checkpoints(monkeypatch):
 
     def note_the_keys(study, plans, *rest):
         for plan in plans:
-            run = SequenceRun(study.setting, study.sequence(plan), plan.order, plan.recipe, plan.seed)
-            keys[plan.recipe.text] = run.result.checkpoints[-1]
+            run = SequenceRun(study.setting, study.sequence(plan), plan.order, plan.spec, plan.seed)
+            keys[plan.spec.text] = run.result.checkpoints[-1]
 
-    monkeypatch.setattr("clforget.runner.collecting.run_all", note_the_keys)
+    monkeypatch.setattr("clforget.runner.run_all.run_all", note_the_keys)
     clforget.run("scenario.yaml", strategies=list(stored), out="out")
     assert keys == stored
 

@@ -2,9 +2,9 @@ import pytest
 import tiny
 import torch
 
+from clforget.evaluation.scoring import predict
 from clforget.models.network import precision
-from clforget.retention.scoring import predict
-from clforget.training.device import pick_device
+from clforget.utils.device import pick_device
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 

@@ -5,8 +5,8 @@ import tiny
 import torch
 
 from clforget import Strategy, UserError, hookimpl
-from clforget.retention import inference
-from clforget.tasks.settings import TrainSettings
+from clforget.evaluation import inference
+from clforget.tasks.config import TrainSettings
 from clforget.training.optimizer import rate_factor
 
 

@@ -9,7 +9,7 @@ import tiny
 
 from clforget.tasks import KINDS
 from clforget.testing.contract import Trial, replay_obstacles
-from clforget.testing.replaying import obstacles
+from clforget.testing.graph_safety import obstacles
 from clforget.training.optimizer import Optimizer
 from clforget.training.update import update
 
@@ -44,9 +44,10 @@ def test_the_models_own_head_reads_nothing_back(tmp_path, family, kind):
 def test_the_loop_and_the_strategies_import_without_the_data_and_tracking_libraries():
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['avalanche', 'mlflow', 'datasets', 'pydantic']));"
-        "import clforget.training.learner, clforget.models.text, clforget.models.image, clforget.registry;"
-        "import clforget.models.causal, clforget.models.seq2seq, clforget.models.dual;"
-        "print(*clforget.registry.Registry().strategies)"
+        "import clforget.training.learner, clforget.models.hf.encoder, clforget.models.hf.vision;"
+        "import clforget.plugin_system.registry;"
+        "import clforget.models.hf.causal_lm, clforget.models.hf.seq2seq, clforget.models.hf.clip;"
+        "print(*clforget.plugin_system.registry.Registry().strategies)"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert set(printed.split()) >= {"naive", "frozen", "joint", "lora", "vefa", "ewc", "coai"}

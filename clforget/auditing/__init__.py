@@ -1,1 +1,0 @@
-"""What a model forgot, whatever it was trained with."""

@@ -1,0 +1,1 @@
+"""`clforget audit`: what a model forgot, whatever it was trained with."""

@@ -1,0 +1,130 @@
+"""What an audit found."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from clforget.evaluation.scoring import Predictions, score
+from clforget.reporting.stats.intervals import Estimate
+from clforget.reporting.stats.jackknife import change_of
+from clforget.reporting.stats.regressions import gains_of
+from clforget.tasks.metrics.scores import UNIT_SCALE
+from clforget.tasks.task import Task
+
+#: So that 0.9 − 0.88 is not past a limit of 0.02.
+ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One probe or task. A score is None where that model has no head for it."""
+
+    name: str
+    role: str
+    metric: str
+    base: float | None
+    tuned: float | None
+    #: Whether `drop` and `limit` are shares of the base's score, as they are unless 1 is a perfect score.
+    relative: bool
+    limit: float | None
+    drop: float | None = None
+    #: Tuned less base, with its interval over the test examples.
+    change: Estimate | None = None
+    #: Each class's `label`, `examples`, and share answered rightly by `base` and `tuned`. The largest drop is first.
+    classes: list[dict[str, Any]] = field(default_factory=list)
+    #: The ids of the examples that got worse, and better.
+    worse: list[str] = field(default_factory=list, repr=False)
+    better: list[str] = field(default_factory=list, repr=False)
+    #: The share of the test examples whose text lost tokens, in either model.
+    cut: float = 0.0
+    #: How many test rows were left out, because they are training rows too.
+    leaked: int = 0
+
+    @property
+    def breached(self) -> bool:
+        """Without a drop to hold against it, as when the head that answered it was lost, any limit is breached."""
+        return self.limit is not None and (self.drop is None or self.drop > self.limit + ROUNDING)
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What `clforget.audit` returns: the content of `audit.json`, and the folder that it is in."""
+
+    scenario: str
+    base: str
+    tuned: str
+    findings: list[Finding]
+    diagnostics: dict[str, float]
+    layers: dict[str, dict[str, float]] = field(repr=False)
+    folder: Path
+    #: Weights and outputs that are not finite. These fail an audit, whatever its limits.
+    faults: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return not self.faults and not any(finding.breached for finding in self.findings)
+
+    @property
+    def outcome(self) -> str:
+        if self.faults:
+            return f"Failed: {'; '.join(self.faults)}"
+        if not self.passed:
+            return f"Failed: past the limit on {', '.join(f.name for f in self.findings if f.breached)}"
+        free = [finding.name for finding in self.findings if finding.limit is None]
+        if len(free) == len(self.findings):
+            return "No limit was set"
+        return "Passed: within every limit" + f". No limit applies to {', '.join(free)}" * bool(free)
+
+
+def find(task: Task, role: str, before: Predictions | None, after: Predictions | None, limit: float | None) -> Finding:
+    metric = task.metrics[0]
+    base, tuned = (score(task, task.test, answers)[metric.name] for answers in (before, after))
+    finding = Finding(task.name, role, metric.name, base, tuned, metric.scale != UNIT_SCALE, limit)
+    if before is None or after is None or base is None or tuned is None:
+        return finding
+    drop = abs(base - tuned) * (1 if metric.oriented(tuned) < metric.oriented(base) else -1) + 0.0
+    gains = list(zip(task.test, gains_of(task, before, after), strict=True))
+    return replace(
+        finding,
+        drop=drop / max(abs(base), ROUNDING) if finding.relative else drop,
+        change=change_of(task, before, after),
+        classes=_by_class(task, before, after) if task.kind.has_labels else [],
+        worse=[example.id for example, gain in gains if gain < 0],
+        better=[example.id for example, gain in gains if gain > 0],
+    )
+
+
+def find_on_classes(
+    task: Task, labels: Collection[str], role: str, before: Predictions, after: Predictions, limit: float
+) -> Finding:
+    """On the rows of the base model's `labels` alone, where what was learnt of new classes cannot hide a drop."""
+    rows = [row for row, example in enumerate(task.test) if example.target in labels]
+    part = replace(task, name=f"{task.name} (the base model's classes)", test=[task.test[row] for row in rows])
+    old, new = ({form: [own[form][row] for row in rows] for form in own} for own in (before, after))
+    return find(part, role, old, new, limit)
+
+
+def find_per_base_token(task: Task, role: str, before: Predictions, after: Predictions, limit: float) -> list[Finding]:
+    """A tokenizer that splits the same text into more tokens lowers the loss for each, and so can hide a drop."""
+    if task.metrics[0].form != "likelihood":
+        return []
+    pairs = list(zip(before["likelihood"], after["likelihood"], strict=True))
+    if all(new["tokens"] <= old["tokens"] for old, new in pairs):
+        return []
+    counted = [new | {"tokens": min(old["tokens"], new["tokens"])} for old, new in pairs]
+    part = replace(task, name=f"{task.name} (in the base model's tokens)")
+    return [find(part, role, before, {**after, "likelihood": counted}, limit)]
+
+
+def _by_class(task: Task, before: Predictions, after: Predictions) -> list[dict[str, Any]]:
+    hits = defaultdict(list)
+    for example, old, new in zip(task.test, before["label"], after["label"], strict=True):
+        hits[example.target].append((old == example.target, new == example.target))
+    rows: list[dict[str, Any]] = [
+        {"label": label, "examples": len(own), "base": fmean(b for b, _ in own), "tuned": fmean(t for _, t in own)}
+        for label, own in hits.items()
+    ]
+    return sorted(rows, key=lambda row: (row["tuned"] - row["base"], row["label"]))

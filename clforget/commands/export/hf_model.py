@@ -1,0 +1,90 @@
+"""A backbone and a head, put together again as one of transformers' own classes."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import nn
+
+from clforget.models.base import Pretrained
+from clforget.models.head import VALUE, Head
+from clforget.models.hf.architectures import IMAGE_FAMILIES, TEXT_FAMILIES, Family
+from clforget.models.hf.causal_lm import CausalModel
+from clforget.models.hf.clip import DualEncoder
+from clforget.models.hf.seq2seq import Seq2SeqModel
+from clforget.models.hf.vision import ImageModel, resampled_positions, sides
+from clforget.runner.exportable import last_token_output
+
+_T5 = Family((nn.Dropout, "classification_head.dense"), "classification_head.out_proj")
+
+
+class Assembled(NamedTuple):
+    model: Any
+    #: The name of the class that loads it.
+    auto_class: str
+    #: The modules that hold the task's head, unless the model's own answers.
+    head_modules: list[str]
+
+
+def assemble(
+    pretrained: Pretrained, backbone: Any, head: Head | None, labels: list[str], padding_id: int | None
+) -> Assembled:
+    """`padding_id` is how a causal classifier finds a text's last token."""
+    if head is None:
+        own = {CausalModel: "AutoModelForCausalLM", Seq2SeqModel: "AutoModelForSeq2SeqLM", DualEncoder: "AutoModel"}
+        return Assembled(backbone, own.get(type(pretrained), "AutoModelForMaskedLM"), [])
+    images = isinstance(pretrained, ImageModel | DualEncoder)
+    auto_class = "AutoModelForImageClassification" if images else "AutoModelForSequenceClassification"
+    config = copy.deepcopy(backbone.config)
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: output for output, label in config.id2label.items()}
+    config.problem_type = "regression" if head.labels == [VALUE] else None
+    if isinstance(pretrained, CausalModel):
+        config.pad_token_id = config.get_text_config().pad_token_id = padding_id
+    model = getattr(transformers, auto_class).from_config(config, dtype=torch.float32).eval()
+    if isinstance(pretrained, DualEncoder):
+        model.vision_model.load_state_dict(backbone.vision_model.state_dict(), strict=False)
+    else:
+        model.base_model.load_state_dict(backbone.base_model.state_dict(), strict=False)
+    family = _family(pretrained, config)
+    body = {
+        part: layer for part, layer in zip(family.body, head.body.children(), strict=False) if isinstance(part, str)
+    }
+    for path, layer in body.items():
+        model.get_submodule(path).load_state_dict(layer.state_dict())
+    blocks = [block.state_dict() for block in head.blocks]
+    model.get_submodule(family.output).load_state_dict({n: torch.cat([b[n] for b in blocks]) for n in blocks[0]})
+    paths = [path for path, layer in body.items() if layer.state_dict()] + [family.output]
+    roots = [path if path.startswith(f"{model.base_model_prefix}.") else path.split(".")[0] for path in paths]
+    return Assembled(model, auto_class, list(dict.fromkeys(roots)))
+
+
+def fit_positions(model: Any, shapes: set[tuple[int, int]], *, in_weights: bool) -> bool:
+    """Returns whether the model needs `interpolate_pos_encoding` for images of these heights and widths.
+
+    With `in_weights`, the positions are stored as they were resampled, if the configuration can say so.
+    """
+    config, family = getattr(model.config, "vision_config", model.config), model.config.model_type
+    if family in ("dinov2", "resnet") or shapes == {sides(config.image_size)}:  # those two take any size
+        return False
+    (height, width), *others = shapes
+    if not in_weights or others or (height != width and family != "vit"):
+        return True
+    embeddings = getattr(model, "vision_model", model.base_model).embeddings
+    if family == "vit":
+        embeddings.position_embeddings = nn.Parameter(resampled_positions(embeddings, height, width).detach())
+    else:
+        tokens = torch.empty(1, (height // config.patch_size) ** 2 + (family != "siglip"), config.hidden_size)
+        positions = embeddings.interpolate_pos_encoding(tokens, height, width).detach()
+        embeddings.position_embedding = nn.Embedding.from_pretrained(positions[0].contiguous())
+    config.image_size = height if height == width else [height, width]
+    return False
+
+
+def _family(pretrained: Pretrained, config: Any) -> Family:
+    if isinstance(pretrained, Seq2SeqModel):
+        return _T5
+    if isinstance(pretrained, CausalModel):
+        return Family(output=last_token_output(config) or "")
+    return {**TEXT_FAMILIES, **IMAGE_FAMILIES}.get(config.model_type, Family())

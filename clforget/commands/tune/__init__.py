@@ -1,0 +1,1 @@
+"""`clforget tune`: choosing a strategy's options on validation rows."""

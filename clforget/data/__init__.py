@@ -1,0 +1,1 @@
+"""From a data source to the rows of one task."""

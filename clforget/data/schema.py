@@ -1,0 +1,103 @@
+"""The keys under `data`, which say where a task's rows are."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    ValidationInfo,
+    model_validator,
+)
+
+from clforget.data.built_in import DATA_SETS
+from clforget.data.readers.paths import is_lost
+from clforget.data.validators import Name, Names, Section, one_of, registered, registry_of
+from clforget.errors import UserError
+from clforget.plugin_system.source import Source
+from clforget.utils.option_validation import complete_options
+
+SPLITS = ("train", "validation", "test")
+#: With one of these keys under `data`, its splits are names. Without, they are files or folders.
+NAMED_SOURCES = {"hub", "builtin", "source"}
+
+Split = Annotated[str, one_of("split", *SPLITS)]
+
+
+def _for_each_split(sheet: Any) -> Any:
+    return sheet if isinstance(sheet, dict) else dict.fromkeys(SPLITS, sheet)
+
+
+def _one_or_several(paths: Any) -> Any:
+    """Tell the two forms apart here, so that a mistake gets one message and not one for each."""
+    several = list(paths) if isinstance(paths, list | tuple) else [paths]
+    if not several or not all(type(path) in (str, int, float) and str(path) for path in several):
+        raise UserError(f"give a name or a list of paths, not {paths!r:.80}.")
+    return [str(path) for path in several] if len(several) > 1 else str(several[0])
+
+
+Paths = Annotated[str | list[str], BeforeValidator(_one_or_several)]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise UserError(f"unknown encoding {name!r}. Give one such as utf-8, cp1252, shift_jis or gbk.") from None
+    return name
+
+
+class DataConfig(Section):
+    hub: Name | None = None
+    config: Name | None = None
+    revision: Name | None = None
+    builtin: Annotated[str, one_of("built-in data set", *DATA_SETS)] | None = None
+    source: Annotated[str, registered("sources")] | None = None
+    options: dict[str, Any] = {}
+    train: Paths | None = None
+    validation: Paths | None = None
+    test: Paths | None = None
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    columns: Names | None = None
+    sheet: Annotated[dict[Split, Name], BeforeValidator(_for_each_split)] = {}
+    holdout: float = Field(0.2, gt=0, lt=1)
+
+    _plugin: Source | None = PrivateAttr(None)
+
+    @property
+    def plugin(self) -> Source | None:
+        return self._plugin
+
+    @property
+    def named_sources(self) -> list[str]:
+        return sorted(key for key in NAMED_SOURCES if getattr(self, key))
+
+    @property
+    def splits(self) -> dict[str, list[str]]:
+        """For each split that is given, its paths, or its one name in a named source."""
+        given = {split: getattr(self, split) for split in SPLITS}
+        return {split: [names] if isinstance(names, str) else names for split, names in given.items() if names}
+
+    def lost_splits(self, folder: Path) -> list[str]:
+        """Those whose files are gone, or some of whose listed files are."""
+        files = {} if self.named_sources else self.splits
+        return [split for split, names in files.items() if is_lost(folder, names, split)]
+
+    @model_validator(mode="after")
+    def _one_source(self, info: ValidationInfo) -> Self:
+        if len(self.named_sources) > 1:
+            raise UserError(f"give {self.named_sources[0]} or {self.named_sources[1]}, not both.")
+        if self.source:
+            source = registry_of(info).sources[self.source]
+            self._plugin = source(**complete_options(source, self.options))
+        elif self.options:
+            raise UserError("options belong to a plugin's source. Add source, or remove them.")
+        if not (self.named_sources or self.train or self.test):
+            raise UserError("say where the rows are: {hub: ID} or {train: FILE, test: FILE}.")
+        if self.named_sources and (self.encoding or any(len(names) > 1 for names in self.splits.values())):
+            raise UserError(f"encoding and lists of paths are for files. With {self.named_sources[0]}, name one split.")
+        if (self.config or self.revision) and not self.hub:
+            raise UserError("config and revision belong to a hub data set. Add hub, or remove them.")
+        return self

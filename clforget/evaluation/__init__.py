@@ -1,0 +1,1 @@
+"""Predictions and scores of tasks and probes."""

@@ -1,1 +1,0 @@
-"""How sure a result is: intervals over seeds and test examples, paired differences, and the examples behind them."""

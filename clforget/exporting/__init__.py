@@ -1,1 +1,0 @@
-"""A trained model as a folder for plain transformers, or as an adapter for plain PEFT."""

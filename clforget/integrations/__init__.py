@@ -1,0 +1,1 @@
+"""clforget inside other people's training loops."""

@@ -1,0 +1,1 @@
+"""Loading and evaluating a model that another tool has trained."""

@@ -1,0 +1,148 @@
+"""A scenario's probes and tasks, put to models that are not trained here."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from clforget.errors import UserError, within
+from clforget.evaluation.scoring import Predictions, predict
+from clforget.integrations.external_models.label_mapping import are_unnamed, how_to_map, outputs_for
+from clforget.integrations.external_models.loading import in_shape_of, load_tuned, tuned_from
+from clforget.models.base import Pretrained
+from clforget.models.head import VALUE
+from clforget.models.loading.hub_files import loading
+from clforget.models.loading.saved_model import READER_FILES, location_for
+from clforget.plugin_system.registry import Plugin, Registry
+from clforget.runner.model_loading import load_model
+from clforget.runner.request import prepare_data, with_model
+from clforget.scenario.avalanche.from_benchmark import BenchmarkReader
+from clforget.scenario.avalanche.to_benchmark import build_benchmarks
+from clforget.scenario.loader import load_scenario
+from clforget.scenario.schema import AuditScenario, Scenario
+from clforget.tasks.labels import match_labels
+from clforget.tasks.task import SHARED_HEAD, Task
+from clforget.tracking.atomic_io import absolute_if_folder
+from clforget.training.learner import Learner
+
+log = logging.getLogger(__name__)
+
+#: The keys that are about training.
+UNUSED: dict[str, Any] = {
+    "orders": {},
+    "independent": False,
+    "probe_others": False,
+    "pretraining": [],
+    "references": [],
+    "heads": "per-task",
+    "model.head": "keep",
+}
+
+
+def audited_scenario(
+    scenario: str | Path | Mapping[str, Any],
+    base: str | Path | None,
+    overrides: Mapping[str, Any] | None,
+    plugins: Iterable[Plugin],
+) -> Scenario:
+    overrides = overrides if base is None else with_model(overrides, base)
+    return load_scenario(scenario, {**(overrides or {}), **UNUSED}, Registry(plugins), AuditScenario)
+
+
+class Evaluation:
+    """The scenario's data and its base model, read once."""
+
+    def __init__(self, config: Scenario, data_root: str | Path | None) -> None:
+        self.config = config
+        self._prepared = prepared = prepare_data(config, data_root)
+        self.limits = {entry.name: entry.config.max_drop for entry in prepared.entries}
+        (self._benchmark,) = build_benchmarks(prepared).values()
+        self.base, source = load_model(self._benchmark, None, None)
+        assert source is not None
+        self._source = source
+
+    def base_evaluator(self, device: torch.device) -> "Evaluator":
+        return self._evaluator(self.base, self._benchmark, device)
+
+    def tuned_evaluator(self, name: str, device: torch.device) -> "Evaluator":
+        """It reads through its own tokenizer or image processor, and through the base's if it has none."""
+        needs_it = any(entry.config.uses_own_head for entry in self._prepared.entries)
+        tuned = load_tuned(name, self.base, self._source, needs_head=needs_it)
+        lost_its_head = self.base.head_paths and (tuned.missing or not tuned.head_paths)
+        if lost_its_head and needs_it and (backbone := in_shape_of(self.base, tuned)):
+            log.warning("%s has dropped the head that reads tokens or prompts, so it is given the base's", name)
+            tuned.backbone, tuned.head_paths, tuned.missing = backbone, self.base.head_paths, self.base.missing
+        benchmark = self._with_processor_of(name) if self.config.modality == "image" else self._benchmark
+        return self._evaluator(tuned, benchmark, device)
+
+    def _with_processor_of(self, name: str) -> Any:
+        with tuned_from(name, self.base, self._source), loading(name):
+            location = location_for("AutoImageProcessor", name, None)
+            if not location.file(*READER_FILES["AutoImageProcessor"]):
+                return self._benchmark
+        place = {"id": absolute_if_folder(location.id), "revision": location.revision}
+        scenario = self.config.model_copy(update={"model": self.config.model.model_copy(update=place)})
+        (benchmark,) = build_benchmarks(replace(self._prepared, scenario=scenario)).values()
+        return benchmark
+
+    def _evaluator(self, model: Pretrained, benchmark: Any, device: torch.device) -> "Evaluator":
+        sequence = BenchmarkReader(benchmark, model, {}, shared_head=True).read({})
+        asked = [task for task in sequence.scored if task.head == SHARED_HEAD]
+        answered = {task.name: found for task in asked if (found := self._outputs(model, task))}
+        outputs = _labels_of(model)
+        if self.base.own_head and are_unnamed(outputs) and not answered:
+            for task in asked:
+                if len(task.labels) == len(outputs) > 1:
+                    raise UserError(f"{task.name}: {how_to_map(model.name, task.labels, outputs)}")
+        return Evaluator(Learner(model, [], 0, device), sequence.tasks, sequence.probes, answered)
+
+    def _outputs(self, model: Pretrained, task: Task) -> dict[str, int]:
+        """The output of the model's head for each of the task's labels that it has."""
+        outputs = _labels_of(model)
+        if not task.kind.has_labels or outputs in ([], [VALUE]):
+            return {VALUE: 0} if outputs == [VALUE] and not task.kind.has_labels else {}
+        in_base = {} if model is self.base else self._outputs(self.base, task)
+        base_names = {label: _labels_of(self.base)[output] for label, output in in_base.items()}
+        data = next(entry for entry in self._prepared.entries if entry.name == task.name)
+        return outputs_for(task.labels, outputs, data, {} if are_unnamed(outputs) else base_names)
+
+
+class Evaluator:
+    """One model, with the questions in its own tokens."""
+
+    def __init__(
+        self, learner: Learner, tasks: list[Task], probes: list[Task], heads_tasks: dict[str, dict[str, int]]
+    ) -> None:
+        self.learner, self.probes = learner, probes
+        self.model = learner.network.pretrained
+        self.scored = [*tasks, *probes]
+        #: The tasks that its classifier or regressor answers, with the output for each label.
+        self.heads_tasks = heads_tasks
+
+    def match_through(self, tuned: "Evaluator") -> None:
+        """A head that grew from this one tells new classes from renamed ones, where a task has old and new."""
+        labels, grown = _labels_of(self.model), _labels_of(tuned.model)
+        outputs = {theirs: labels.index(label) for label, theirs in match_labels(labels, grown).items()}
+        if len(outputs) == len(labels) and not are_unnamed(labels):
+            for name, answered in tuned.heads_tasks.items():
+                if known := {label: outputs[theirs] for label, theirs in answered.items() if theirs in outputs}:
+                    self.heads_tasks.setdefault(name, known)
+
+    def can_score(self, task: Task) -> bool:
+        return bool(task.test) and (task.head != SHARED_HEAD or task.name in self.heads_tasks)
+
+    def answers(self, task: Task) -> Predictions | None:
+        if not self.can_score(task):
+            return None
+        if task.name in self.heads_tasks and (head := self.learner.network.head(task.head)):
+            names = {output: label for label, output in self.heads_tasks[task.name].items()}
+            head.labels = [names.get(output, name) for output, name in enumerate(_labels_of(self.model))]
+        with within(f"{self.model.name}: {task.name}"):
+            return predict(self.learner, task, task.test, probe=True)
+
+
+def _labels_of(model: Pretrained) -> list[str]:
+    return model.own_head.labels if model.own_head else []

@@ -1,0 +1,1 @@
+"""Shortcuts that change how torch or transformers computes something."""

@@ -1,0 +1,111 @@
+"""What text and image models from transformers have in common: loading, and the standard head."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from clforget.errors import UserError
+from clforget.models.base import Pretrained
+from clforget.models.head import VALUE, Head
+from clforget.models.hf.architectures import OTHER_FAMILIES, Family
+from clforget.models.loading.saved_model import Location
+from clforget.models.loading.weights import SAVED_SETTINGS, load_weights
+from clforget.models.text.tokenized import Encoded
+from clforget.utils.hashing import digest
+
+F = TypeVar("F", bound=Family)
+
+
+def family_of(config: Any, families: Mapping[str, F], modality: str) -> F:
+    if config.model_type not in families:
+        raise UserError(
+            f"a {config.model_type!r} model cannot run {modality} tasks. "
+            f"These architectures can: {', '.join([*families, *OTHER_FAMILIES[modality]])}."
+        )
+    return families[config.model_type]
+
+
+class ClassifierModel(Pretrained):
+    """An `AutoModelFor…Classification`, taken apart. `missing` names what its head lacked."""
+
+    def __init__(self, hf_model: Any, family: Family, missing: Sequence[str]) -> None:
+        config = hf_model.config
+        self.name = config.name_or_path or config.model_type
+        self.fingerprint = fingerprint_of(hf_model)
+        self._config = config
+
+        layers = [hf_model.get_submodule(part) if isinstance(part, str) else part() for part in family.body]
+        self._body = nn.Sequential(*layers).float()
+        self._untrained = [index for index, part in enumerate(family.body) if f"{part}.weight" in missing]
+        output = hf_model.get_submodule(family.output).float()
+        self._features = output.in_features
+        self.representation_size = next(m for m in [*layers, output] if isinstance(m, nn.Linear)).in_features
+        if not missing:  # a token classifier has the output layer, and not what comes before it
+            self.own_head = head_of(config, self._body, output)
+
+        self.backbone = hf_model.base_model.eval()
+        if any(str(part).startswith(f"{hf_model.base_model_prefix}.pooler") for part in family.body):
+            hf_model.base_model.pooler = None
+
+    def new_head(self) -> Head:
+        body = copy.deepcopy(self._body)
+        for index in self._untrained:
+            _initialise(body[index], self._config)
+        return Head(body)
+
+    def new_outputs(self, labels: Sequence[str]) -> nn.Module:
+        return fresh_linear(self._features, len(labels), self._config)
+
+
+def fingerprint_of(hf_model: Any) -> str:
+    """Of the weights, and after a dash of the settings, to which a new release of transformers may add."""
+    incidental = ("_name_or_path", "transformers_version")
+    saved = getattr(hf_model, SAVED_SETTINGS, None) or hf_model.config.to_dict()
+    settings = {key: value for key, value in saved.items() if key not in incidental}
+    return f"{digest(*hf_model.state_dict().values())}-{digest(settings)}"
+
+
+def in_vocabulary(model: Any, encoded: list[Encoded]) -> list[Encoded]:
+    """`encoded`, unless it has a token that was added to the tokenizer and not to the model."""
+    rows = len(model.backbone.get_input_embeddings().weight)
+    if len(model.tokenizer) > rows:
+        parts = (
+            part
+            for example in encoded
+            for token_sequence in example.token_sequences
+            for part in (token_sequence.ids, token_sequence.targets)
+        )
+        if (last := int(max((part.max(initial=0) for part in parts), default=0))) >= rows:
+            raise UserError(
+                f"the tokenizer gives {model.tokenizer.convert_ids_to_tokens(last)!r}, for which {model.name} has no "
+                "embedding. Save the model after resize_token_embeddings(len(tokenizer))."
+            )
+    return encoded
+
+
+def head_of(config: Any, body: nn.Module, output: nn.Module) -> Head:
+    """The trained head that a checkpoint came with."""
+    head, names = Head(body), [config.id2label[index] for index in range(config.num_labels)]
+    head.grow([VALUE] if len(names) == 1 else names, output)
+    return head
+
+
+def fresh_linear(inputs: int, outputs: int, config: Any, *, bias: bool = True) -> nn.Module:
+    return _initialise(nn.Linear(inputs, outputs, bias=bias), config)
+
+
+def _initialise(layer: Any, config: Any) -> nn.Module:
+    nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", 0.02))
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def load_hf_model(
+    auto_class: Any, model_id: str, config: Any, revision: str | None, dtype: str
+) -> tuple[Any, list[str]]:
+    """The standard model, in `dtype` whatever the checkpoint's own, and the weights of its head that were missing."""
+    return load_weights(auto_class, Location(model_id, revision), config, getattr(torch, dtype))

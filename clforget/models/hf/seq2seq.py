@@ -1,0 +1,118 @@
+"""T5: the encoder reads the prompt, and the decoder writes the answer."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import transformers
+from torch import Tensor, nn
+
+from clforget.errors import UserError
+from clforget.models.base import ModelInput
+from clforget.models.head import Head
+from clforget.models.hf.classifier import fresh_linear, head_of, load_hf_model
+from clforget.models.hf.generation import GenerativeModel
+from clforget.models.loading.hub_files import from_pretrained, loading
+from clforget.models.text import packing
+from clforget.models.text.base import compute_dtype, load_tokenizer
+from clforget.models.text.seq2seq_prompting import Seq2SeqPrompting
+from clforget.models.text.tokenized import Encoded, TokenSequence, tokens
+from clforget.tasks.task import Task
+
+#: With few shapes wanted, the decoder's width is a multiple of this.
+DECODER_BUCKET = 32
+
+
+class Seq2SeqModel(GenerativeModel):
+    kind = "encoder-decoder"
+    head_paths = ("lm_head",)
+    _padding_side = "right"
+    prompting: Seq2SeqPrompting
+
+    def __init__(self, hf_model: Any, tokenizer: Any) -> None:
+        super().__init__(hf_model, Seq2SeqPrompting(hf_model.config, tokenizer, hf_model.generation_config))
+        self._config = hf_model.config
+        self.packs = self._packing_is_exact()
+
+    @classmethod
+    def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
+        with loading(model_id):
+            config = from_pretrained(transformers.AutoConfig, model_id, revision)
+            hf_model, missing = load_hf_model(transformers.AutoModelForSeq2SeqLM, model_id, config, revision, dtype)
+            classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
+            if missing and not classifies:
+                raise UserError(f"{model_id} is not a whole encoder-decoder: it came without {missing[0]}.")
+            model = cls(hf_model, tokenizer or load_tokenizer(model_id, revision))
+            model.missing = missing
+            if classifies:
+                auto_class = transformers.AutoModelForSequenceClassification
+                head = load_hf_model(auto_class, model_id, config, revision, dtype)[0].classification_head.float()
+                body = nn.Sequential(head.dropout, head.dense, nn.Tanh(), head.dropout)
+                model.own_head = head_of(config, body, head.out_proj)
+            return model
+
+    def new_head(self) -> Head:
+        size, dropout = self.representation_size, self._config.classifier_dropout
+        dense = fresh_linear(size, size, self._config)
+        return Head(nn.Sequential(nn.Dropout(dropout), dense, nn.Tanh(), nn.Dropout(dropout)))
+
+    def new_outputs(self, labels: Sequence[str]) -> nn.Module:
+        return fresh_linear(self.representation_size, len(labels), self._config)
+
+    def _whole_texts(self, task: Task, texts: Sequence[Any]) -> list[Encoded]:
+        """As in the standard classifier, both halves read the text."""
+        if task.kind.per_token:
+            raise UserError(f"{self.name} models answers, not whole texts. Use text-generation, with its perplexity.")
+        rows = ((row["input_ids"], row["cut"]) for row in self._tokenized(texts, task))
+        return [
+            Encoded((TokenSequence(self.prompting.shifted(ids), source=tokens(ids)),), cut=cut) for ids, cut in rows
+        ]
+
+    def _lay_out(
+        self, token_sequences: Sequence[TokenSequence], *, pack: bool, few_shapes: bool
+    ) -> tuple[packing.Layout, dict[str, np.ndarray]]:
+        """The sources are packed, and each sequence goes into the row of its own."""
+        lengths = [len(token_sequence.source) for token_sequence in token_sequences]
+        sources = packing.lay_out(lengths, pack=pack, few_shapes=few_shapes)
+        used: Counter[int] = Counter()
+        places = []
+        for token_sequence, start in zip(token_sequences, sources.starts, strict=True):
+            row = start // sources.width
+            places.append((row, used[row]))
+            used[row] += len(token_sequence.ids)
+        bucket = DECODER_BUCKET if pack and few_shapes else 1
+        width = -(-max(used.values()) // bucket) * bucket
+        return packing.Layout(sources.rows, width, [row * width + column for row, column in places]), {
+            "source_ids": packing.fill(
+                sources, lengths, np.concatenate([p.source for p in token_sequences]), self._padding_id
+            ),
+            "source_segments": packing.segments(sources, lengths),
+        }
+
+    def _run(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Any:
+        sources, token_sequences = inputs["source_segments"], inputs["segments"]
+        if block_mask:
+            dtype = compute_dtype(backbone)
+            encoder_mask = packing.block_mask(sources, dtype)
+            cross_mask = packing.block_mask(token_sequences, dtype, keys=sources)
+            decoder_mask = packing.block_mask(token_sequences, dtype, causal=True)
+        else:
+            encoder_mask = cross_mask = (sources > 0).long()
+            decoder_mask = (token_sequences > 0).long()
+        # Apart, since the standard model would give the encoder's mask to the decoder too.
+        encoded = backbone.encoder(input_ids=inputs["source_ids"], attention_mask=encoder_mask, return_dict=True)
+        return backbone(
+            encoder_outputs=encoded,
+            attention_mask=cross_mask,
+            decoder_input_ids=inputs["input_ids"],
+            decoder_attention_mask=decoder_mask,
+            use_cache=False,
+            return_dict=True,
+        )
+
+    def model_input(self, backbone: Any, inputs: dict[str, Tensor]) -> ModelInput:
+        return ModelInput("source_ids", backbone.encoder.embed_tokens, inputs["examples"][inputs["source_segments"]])
+
+    def _trunk(self, backbone: Any) -> nn.Module:
+        return backbone.decoder

@@ -1,0 +1,1 @@
+"""Reading checkpoints and adapters from a folder or the hub."""

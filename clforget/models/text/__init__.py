@@ -1,0 +1,1 @@
+"""From texts, prompts and conversations to batches of tokens."""

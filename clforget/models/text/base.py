@@ -1,0 +1,199 @@
+"""What all models of text share: texts as tokens, packed into a batch, and read where a head needs them."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+from clforget.errors import UserError
+from clforget.models.base import BackboneOutput, ModelInput, Pretrained
+from clforget.models.fast import last_block
+from clforget.models.loading.hub_files import from_pretrained
+from clforget.models.output import sums_by
+from clforget.models.text import packing
+from clforget.models.text.max_length import limit_for, tokenized
+from clforget.models.text.tokenized import Encoded, TokenSequence, restored, stored, tokens
+from clforget.tasks.kinds.generation import TOKEN_HEAD
+from clforget.tasks.kinds.multiple_choice import ABSENT, CHOICE_HEAD
+from clforget.tasks.task import Example, Task
+
+log = logging.getLogger(__name__)
+
+#: `check` counts the texts that are cut however few they are. A run speaks up from this share.
+NOTABLE_SHARE = 0.05
+
+
+class TokenModel(Pretrained):
+    #: Several sequences can share a row.
+    packs: bool
+    #: The token of a text that a classification head reads.
+    _summary_position = 0
+    _first_position = 0
+    _padding_id = 0
+    _most_tokens: int
+
+    @abstractmethod
+    def _run(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Any:
+        """Call the backbone, with a mask for packed rows or else with the usual one for padding."""
+
+    def _trunk(self, backbone: Any) -> nn.Module:
+        """The part that gives the last hidden state."""
+        return backbone.base_model
+
+    def token_limit(self, task: Task) -> int:
+        """The length at which the task's texts are cut."""
+        return limit_for(task.settings.max_length, self._most_tokens, self.tokenizer)
+
+    def was_cut(self, example: Example) -> bool:
+        return example.input.lost_tokens
+
+    def length(self, example: Example) -> int:
+        return sum(
+            len(token_sequence.ids) + len(token_sequence.source) for token_sequence in example.input.token_sequences
+        )
+
+    def sequences(self, encoded: Encoded) -> list[Encoded]:
+        return [Encoded((token_sequence,)) for token_sequence in encoded.token_sequences]
+
+    def stored_input(self, encoded: Encoded) -> dict[str, Any]:
+        return stored(encoded)
+
+    def restored_input(self, stored: dict[str, Any]) -> Encoded:
+        return restored(stored)
+
+    def model_input(self, backbone: Any, inputs: dict[str, Tensor]) -> ModelInput:
+        return ModelInput("input_ids", backbone.get_input_embeddings(), inputs["examples"][inputs["segments"]])
+
+    def shape(self, sequence: Encoded) -> tuple[int, ...]:
+        (token_sequence,) = sequence.token_sequences
+        return len(token_sequence.ids), len(token_sequence.source)
+
+    def target_tokens(self, example: Example) -> int:
+        return sum(len(token_sequence.targets) for token_sequence in example.input.token_sequences)
+
+    def collate(self, inputs: Sequence[Encoded], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
+        token_sequences = [token_sequence for encoded in inputs for token_sequence in encoded.token_sequences]
+        layout, others = self._lay_out(token_sequences, pack=pack and self.packs, few_shapes=few_shapes)
+        lengths = [len(token_sequence.ids) for token_sequence in token_sequences]
+        owners = np.repeat(np.arange(len(inputs)), [len(encoded.token_sequences) for encoded in inputs])
+        summaries = np.add(layout.starts, np.mod(self._summary_position, lengths))
+        counts = [len(token_sequence.targets) for token_sequence in token_sequences]
+        choices = packing.joined([token_sequence.choices for token_sequence in token_sequences], counts)
+        offered = np.zeros((len(inputs), choices.max(initial=0) + 1), dtype=bool)
+        offered[:, 0] = offered[owners.repeat(counts), choices] = True
+        fill = partial(packing.fill, layout, lengths)
+        arrays = {
+            "input_ids": fill(
+                np.concatenate([token_sequence.ids for token_sequence in token_sequences]), self._padding_id
+            ),
+            "token_type_ids": fill(
+                packing.joined([token_sequence.types for token_sequence in token_sequences], lengths)
+            ),
+            "position_ids": fill(packing.within(lengths) + self._first_position),
+            "segments": packing.segments(layout, lengths),
+            "summaries": summaries[np.unique(owners, return_index=True)[1]],
+            # By segment, so that 0 is padding here too.
+            "examples": np.r_[0, owners + 1],
+            # One entry for each target token.
+            "reads": np.concatenate([token_sequence.reads for token_sequence in token_sequences])
+            + np.repeat(layout.starts, counts),
+            "target_ids": np.concatenate([token_sequence.targets for token_sequence in token_sequences]),
+            "owners": owners.repeat(counts),
+            "choices": choices,
+            **others,
+        }
+        if pack and self.packs:
+            arrays["slots"] = last_block.slots(np.r_[arrays["summaries"], arrays["reads"]], layout.rows * layout.width)
+        tensors = {name: torch.from_numpy(array.astype(np.int64, copy=False)) for name, array in arrays.items()}
+        return {**tensors, "offered": torch.from_numpy(offered)}
+
+    def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
+        return self._read(backbone, inputs, heads, block_mask=self.packs)
+
+    def _lay_out(
+        self, token_sequences: Sequence[TokenSequence], *, pack: bool, few_shapes: bool
+    ) -> tuple[packing.Layout, dict[str, np.ndarray]]:
+        """Where each sequence goes, and any further arrays that the model needs."""
+        return packing.lay_out(
+            [len(token_sequence.ids) for token_sequence in token_sequences], pack=pack, few_shapes=few_shapes
+        ), {}
+
+    def _read(
+        self, backbone: Any, inputs: dict[str, Tensor], heads: Sequence[str], *, block_mask: bool
+    ) -> BackboneOutput:
+        states = {}
+
+        def keep_what_is_read(trunk: nn.Module, arguments: Any, output: Any) -> None:
+            # The model's own head, whatever its architecture, then computes logits at the target tokens alone.
+            hidden = output.last_hidden_state.flatten(0, 1)
+            states.update({name: hidden.index_select(0, inputs[name]) for name in ("summaries", "reads")})
+            is_target = inputs["owners"] < len(inputs["summaries"])  # a filler passes no gradient back
+            output.last_hidden_state = (states["reads"] * is_target[:, None])[None]
+
+        trunk = self._trunk(backbone)
+        with last_block.only_where_read(trunk, inputs), trunk.register_forward_hook(keep_what_is_read):
+            output = self._run(backbone, inputs, block_mask=block_mask)
+        if not len(inputs["reads"]):
+            return BackboneOutput(states["summaries"])
+        owners, summaries = inputs["owners"], states["summaries"].float()
+        totals = sums_by(owners, states["reads"].float(), len(summaries))
+        counts = sums_by(owners, summaries.new_ones(len(owners), 1), len(summaries))
+        logits = {TOKEN_HEAD: output.logits[0].float()}
+        if CHOICE_HEAD in heads:
+            logits[CHOICE_HEAD] = _choice_logits(logits[TOKEN_HEAD], inputs)
+        return BackboneOutput(torch.where(counts > 0, totals / counts.clamp_min(1), summaries), logits)
+
+    def _tokenized(self, texts: Sequence[Any], task: Task, **options: Any) -> Iterator[dict[str, Any]]:
+        """`texts` are single ones, or pairs."""
+        limit, cut = self.token_limit(task), 0
+        for row in tokenized(self.tokenizer, texts, limit, **options):
+            cut += row["cut"]
+            yield row
+        if cut > NOTABLE_SHARE * len(texts):
+            log.warning("%s: %d of %d texts fill all %d tokens, and lose any more", task.name, cut, len(texts), limit)
+
+    @torch.no_grad()
+    def _packing_is_exact(self) -> bool:
+        """Try it, since a configuration or a release of transformers can break what holds for the family."""
+        texts = [tokens(np.arange(length) + 5 + length)[: self._most_tokens] for length in (7, 3, 4)]
+        inputs = [Encoded((TokenSequence(ids, source=ids[::-1]),)) for ids in texts]
+        self.packs = True
+        together = self.collate(inputs, pack=True, few_shapes=False)
+        apart = self.collate(inputs, pack=False, few_shapes=False)
+        expected = self._read(self.backbone, apart, (), block_mask=False).representation
+        found = self._read(self.backbone, together, (), block_mask=True).representation
+        tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2
+        exact = bool((found - expected).norm() <= tolerance * expected.norm())
+        if not exact:
+            log.warning("packing would change the outputs of %s, so its batches are padded", self.name)
+        return exact
+
+
+def load_tokenizer(model_id: str, revision: str | None) -> Any:
+    tokenizer = from_pretrained(transformers.AutoTokenizer, model_id, revision)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up when there is none
+        raise UserError(f"{model_id} has no tokenizer. Save one there with tokenizer.save_pretrained.")
+    return tokenizer
+
+
+def outside_base_model(model: Any) -> tuple[str, ...]:
+    """The parts of a standard model that follow its last hidden state."""
+    return tuple(name for name, part in model.named_children() if part is not model.base_model)
+
+
+def compute_dtype(backbone: Any) -> torch.dtype:
+    device_type = backbone.device.type
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else backbone.dtype
+
+
+def _choice_logits(token_logits: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+    offered = inputs["offered"]
+    likelihoods = -nn.functional.cross_entropy(token_logits, inputs["target_ids"], reduction="none")
+    places = inputs["owners"] * offered.shape[1] + inputs["choices"]
+    return sums_by(places, likelihoods, offered.numel()).view_as(offered).masked_fill(~offered, ABSENT)

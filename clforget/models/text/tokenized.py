@@ -1,0 +1,69 @@
+"""A text example after tokenising, in memory and in a checkpoint."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from clforget.tasks.prompt import Prompt, Turn
+
+
+def tokens(values: Any = ()) -> np.ndarray:
+    return np.asarray(values, dtype=np.int32)
+
+
+class TokenSequence(NamedTuple):
+    """One sequence for the model, and the tokens that it is to predict."""
+
+    ids: np.ndarray
+    #: The positions that predict a token, and those tokens.
+    reads: np.ndarray = tokens()
+    targets: np.ndarray = tokens()
+    #: In multiple choice, the choice that each target belongs to.
+    choices: np.ndarray | int = 0
+    types: np.ndarray | int = 0
+    #: What the encoder of an encoder-decoder reads.
+    source: np.ndarray = tokens()
+    #: Whether its prompt or its answer was too long.
+    cut: bool = False
+
+
+class Encoded(NamedTuple):
+    """An example's input. Only multiple choice has several sequences."""
+
+    token_sequences: tuple[TokenSequence, ...]
+    #: The tokens from which an answer is generated.
+    prompt: np.ndarray = tokens()
+    #: The input as it was before it was encoded.
+    original: Any = None
+    #: In generation, the texts that an output is scored against, as this model would write them.
+    references: tuple[str, ...] = ()
+    #: Whether its text was too long. Unlike a sequence's, this is no part of a checkpoint's key.
+    cut: bool = False
+
+    @property
+    def lost_tokens(self) -> bool:
+        return self.cut or any(token_sequence.cut for token_sequence in self.token_sequences)
+
+
+def stored(encoded: Encoded) -> dict[str, Any]:
+    """What training reads of it, as tensors, numbers and text."""
+    token_sequences = [
+        {name: torch.tensor(part) if np.ndim(part) else int(part) for name, part in parts.items() if np.size(part)}
+        for parts in map(TokenSequence._asdict, encoded.token_sequences)
+    ]
+    asked = encoded.original
+    prompt = asked and {"turns": [[turn.role, turn.text] for turn in asked.turns], "choices": list(asked.choices)}
+    return {"passages": token_sequences, "prompt": prompt}
+
+
+def restored(content: dict[str, Any]) -> Encoded:
+    def array(part: Any) -> Any:
+        return part if isinstance(part, int) else part.numpy()
+
+    token_sequences = tuple(
+        TokenSequence(**{name: array(part) for name, part in parts.items()}) for parts in content["passages"]
+    )
+    asked = content["prompt"]
+    prompt = asked and Prompt(tuple(Turn(*turn) for turn in asked["turns"]), tuple(asked["choices"]))
+    return Encoded(token_sequences, original=prompt)

@@ -1,0 +1,1 @@
+"""Finding plugins, checking them, and reading the text that names a strategy."""

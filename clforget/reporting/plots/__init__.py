@@ -1,0 +1,1 @@
+"""The plots of a results folder and of the report."""

@@ -1,0 +1,99 @@
+"""The retention plot: each task's and probe's score as the sequence goes on."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps, rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from clforget.reporting.captions import failed_share
+from clforget.reporting.plots.charts import NO_SCORE, SEEN, series_of
+from clforget.reporting.terminal import by_order_and_strategy
+from clforget.tasks.metrics.scores import UNIT_SCALE
+from clforget.tracking.atomic_io import replacing
+from clforget.tracking.results import Results, RunResult
+
+MOST_COLUMNS = 4
+MOST_NAMED_TICKS = 10
+PANEL = 2.4
+MARKERS = "osD^vPX"
+
+
+def plot_retention(results: Results, path: Path) -> Path:
+    panels = [
+        (order, name, strategies)
+        for order, strategies in by_order_and_strategy(results).items()
+        for name in _names(next(iter(strategies.values()))[0])
+    ]
+    rows = math.ceil(len(panels) / MOST_COLUMNS)
+    columns = math.ceil(len(panels) / rows)
+    several_orders = len({order for order, _, _ in panels}) > 1
+    # Names are the user's: a $ in one is not mathematics, and a script that the font lacks is no fault.
+    with (
+        rc_context({"text.parse_math": False}),
+        warnings.catch_warnings(action="ignore", category=UserWarning),
+    ):
+        names = list(dict.fromkeys(run.strategy for run in results.runs))
+        failed = {failure["strategy"] for failure in results.failed}
+        labels = [name + f" ({failed_share(results, name)} runs failed)" * (name in failed) for name in names]
+        width = max(3.6 * columns, 6)
+        across = max(1, int(width * 11 / (max(map(len, labels)) + 8)))
+        # Margins in inches. A constrained layout would draw everything three times to find them.
+        ticks = 0.3 + 0.035 * max(len(task) for task in [*results.tasks, "base model"]) * (len(results.tasks) <= 10)
+        below = ticks + 0.15 + 0.22 * math.ceil(len(names) / across)
+        height = 0.7 + rows * PANEL + (rows - 1) * (ticks + 0.35) + below
+        figure = Figure(figsize=(width, height))
+        edges = {"left": 0.85 / width, "right": 1 - 0.15 / width, "top": 1 - 0.7 / height, "bottom": below / height}
+        figure.subplots_adjust(**edges, wspace=0.3, hspace=(ticks + 0.35) / PANEL)
+        for index, (order, name, strategies) in enumerate(panels, 1):
+            axes = figure.add_subplot(rows, columns, index)
+            is_probe = name not in next(iter(strategies.values()))[0].order
+            heading = SEEN if name is None else name + " (probe)" * is_probe
+            axes.set_title(f"{order}: {heading}" if several_orders else heading, fontsize=11, y=1)
+            _draw(axes, name, strategies, names, results)
+        lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+        drawn = {label: lines[name] for name, label in zip(names, labels, strict=True) if name in lines}
+        figure.legend(drawn.values(), drawn, loc="lower center", ncols=across, frameon=False)
+        title = f"{results.scenario}: scores after each task (shaded where the task is trained)"
+        figure.suptitle(title, y=1 - 0.1 / height, fontsize=min(12, 125 * width / len(title)))
+        with replacing(path) as temporary:
+            figure.savefig(temporary, dpi=110)
+    return path
+
+
+def _names(run: RunResult) -> list[str | None]:
+    """None stands for the accuracy on the classes seen so far."""
+    return [*[None] * bool(run.seen_accuracy), *run.scores]
+
+
+def _draw(
+    axes: Axes, name: str | None, strategies: Mapping[str, Sequence[RunResult]], names: list[str], results: Results
+) -> None:
+    metric = "accuracy" if name is None else results.score_metrics[name]
+    percent = name is None or results.scales[metric] == UNIT_SCALE
+    order = next(iter(strategies.values()))[0].order
+    steps = np.arange(len(order) + 1)
+    # Runs that were resumed from several checkpoints can share an order's name, and differ in their tasks.
+    strategies = {text: same for text, own in strategies.items() if (same := [r for r in own if r.order == order])}
+    for strategy, seeds in strategies.items():
+        index = names.index(strategy)
+        scores = series_of(seeds, name) * (100 if percent else 1)
+        colour = colormaps["tab10"](index % 10)
+        axes.plot(steps, scores.mean(0), marker=MARKERS[index % len(MARKERS)], ms=4, color=colour, label=strategy)
+        if len(seeds) > 1:
+            axes.fill_between(steps, scores.min(0), scores.max(0), color=colour, alpha=0.15, linewidth=0)
+    if all(np.isnan(series_of(seeds, name)).all() for seeds in strategies.values()):
+        axes.text(0.5, 0.5, NO_SCORE, transform=axes.transAxes, ha="center")
+        axes.set_yticks([])
+    if name is not None and name in order:
+        axes.axvspan(order.index(name) + 0.75, order.index(name) + 1.25, color="0.92", zorder=0)
+    if len(order) <= MOST_NAMED_TICKS:
+        axes.set_xticks(steps, ["base model", *order], rotation=30, ha="right", fontsize=8)
+    axes.set_xlim(-0.3, len(order) + 0.3)
+    axes.set_ylabel(metric + (" (%)" if percent else ""))
+    axes.grid(axis="y", alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)

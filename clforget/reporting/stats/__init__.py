@@ -1,0 +1,1 @@
+"""Intervals over seeds and test examples, paired differences, and the examples behind them."""

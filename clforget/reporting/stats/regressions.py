@@ -1,0 +1,88 @@
+"""The test examples that a model answered well at one point and worse at another."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from clforget.evaluation.scoring import Predictions
+from clforget.tasks.kinds.base import Form
+from clforget.tasks.metrics import text_scores
+from clforget.tasks.task import Task
+from clforget.utils.rng import Stream
+
+LONGEST_SHOWN = 400
+THUMBNAIL = (64, 64)
+
+
+def changes(task: Task, before: Predictions, after: Predictions, most_shown: int) -> dict[str, Any]:
+    """How many got worse and better, and the worst. With labels, worse is from right to wrong."""
+    gains = gains_of(task, before, after)
+    worst = [row for row in np.argsort(gains, kind="stable")[:most_shown].tolist() if gains[row] < 0]
+    form = _shown_form(task)
+    return {
+        "name": task.name,
+        "right_or_wrong": form == "label",
+        "count": len(gains),
+        "worse": int((gains < 0).sum()),
+        "better": int((gains > 0).sum()),
+        "examples": [
+            {
+                "id": task.test[row].id,
+                **_shown_input(task, row),
+                "target": _as_text(task.test[row].target) if form != "likelihood" else "",
+                "before": _as_text(before[form][row]),
+                "after": _as_text(after[form][row]),
+            }
+            for row in worst
+        ],
+    }
+
+
+def gains_of(task: Task, before: Predictions, after: Predictions) -> np.ndarray:
+    """For each test example, how much better `after` answers it."""
+    return _qualities(task, after) - _qualities(task, before)
+
+
+def _shown_form(task: Task) -> Form:
+    return "label" if task.metrics[0].form == "probabilities" else task.metrics[0].form
+
+
+def _qualities(task: Task, predictions: Predictions) -> np.ndarray:
+    form = _shown_form(task)
+    pairs = zip((example.target for example in task.test), predictions[form], strict=True)
+    if form == "label":
+        return np.array([target == answer for target, answer in pairs], dtype=float)
+    if form == "number":
+        return np.array([-abs(target - answer) for target, answer in pairs])
+    if form == "likelihood":
+        return np.array([-answer["nll"] / max(1, answer["tokens"]) for _, answer in pairs])
+    # An exact match counts too, since ROUGE ignores letter case and punctuation.
+    return np.array([text_scores.rouge([t], [a], "L") + text_scores.exact_match([t], [a]) for t, a in pairs])
+
+
+def _shown_input(task: Task, row: int) -> dict[str, str]:
+    with Stream("reading").active():
+        original = task.originals[row]
+    if not isinstance(original, torch.Tensor | np.ndarray):
+        return {"text": _as_text(original)}
+    pixels = torch.as_tensor(original).float()
+    if pixels.ndim != 3 or len(pixels) not in (1, 3):
+        return {"text": _as_text(tuple(pixels.flatten()[:12].tolist()))}
+    shades = 255 * (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp_min(1e-12)
+    image = Image.fromarray(shades.expand(3, -1, -1).permute(1, 2, 0).byte().numpy())
+    image.thumbnail(THUMBNAIL)
+    image.save(png := io.BytesIO(), "PNG")
+    return {"png": base64.b64encode(png.getvalue()).decode()}
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{value['nll'] / max(1, value['tokens']):.2f} nats a token"
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    text = " | ".join(map(_as_text, value)) if isinstance(value, tuple | list) else str(value)
+    return text if len(text) <= LONGEST_SHOWN else text[:LONGEST_SHOWN] + "…"

@@ -1,1 +1,0 @@
-"""Scoring tasks and probes, and summing up what was retained."""

@@ -1,0 +1,1 @@
+"""From a scenario to an Avalanche benchmark, and from any benchmark to tasks."""

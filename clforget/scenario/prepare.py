@@ -1,0 +1,239 @@
+"""A scenario with its data read, cut into tasks and sampled. No model is loaded for this."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from clforget.data.images import white_levels_of
+from clforget.data.loading import read_splits
+from clforget.data.row_identity import Identity
+from clforget.data.rows import Rows, Sides
+from clforget.data.task_schema import TaskConfig
+from clforget.data.templates import Template, with_fields
+from clforget.errors import UserError, unknown, within
+from clforget.scenario.labels import check_labels, check_not_withheld, check_scored_labels, one_spelling, renamed
+from clforget.scenario.leaks import without_leaks
+from clforget.scenario.multiple_choice import as_asked, chooses_among_labels, with_right_choices
+from clforget.scenario.schema import Scenario
+from clforget.scenario.task_splits import Splits, TaskSplit, all_labels, cut, select
+from clforget.tasks.labels import match_labels
+from clforget.tasks.metrics.scores import Metric
+
+DEFAULT_ORDER = "default"
+CLASS_PROMPT = "a photo of a {label}."
+
+
+@dataclass(frozen=True)
+class TaskData:
+    name: str
+    config: TaskConfig
+    #: `train`, `validation` and `test`, and as `leaked` the test rows that are also training rows.
+    splits: Splits
+    transform: str
+    #: In zero-shot classification, the prompt of every label in the data, whether it is sampled or not.
+    class_prompts: Mapping[str, str]
+    white_levels: dict[str, int]
+
+    @property
+    def labels(self) -> list[str]:
+        if not self.config.task_kind.has_labels:
+            return []
+        return list(self.class_prompts) or all_labels(self.labelled)
+
+    @property
+    def labelled(self) -> Splits:
+        """The rows that say what its labels are: the training rows, or without any the test rows."""
+        names = ["train"] if "train" in self.splits else ["test", "leaked"]
+        return {split: self.splits[split] for split in names if split in self.splits}
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        return self.config.task_metrics
+
+    @cached_property
+    def identities(self) -> dict[str, list[Identity]]:
+        return {split: rows.identities(self.transform) for split, rows in self.splits.items()}
+
+    @cached_property
+    def test_inputs(self) -> dict[str, str]:
+        """By each test row's id, a hash of its input before any transform."""
+        rows = self.splits["test"]
+        return {id_: identity[0] for id_, identity in zip(rows.ids, rows.identities(), strict=True)}
+
+    @cached_property
+    def training_inputs(self) -> list[str]:
+        """The hashes that a later `prepare` takes as `trained_on`."""
+        trained = [*self.identities["train"], *self.splits["train"].earlier_replies()] if "train" in self.splits else []
+        return sorted({key for identity in trained for key in identity})
+
+
+@dataclass(frozen=True)
+class Prepared:
+    scenario: Scenario
+    tasks: list[TaskData]
+    probes: list[TaskData]
+    references: list[TaskData]
+    pretraining: list[TaskData]
+    orders: dict[str, list[str]]
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def entries(self) -> list[TaskData]:
+        return [*self.pretraining, *self.tasks, *self.probes, *self.references]
+
+
+def prepare(
+    scenario: Scenario,
+    data_root: Path | None,
+    *,
+    learnt: Collection[str] = (),
+    tuning: bool = False,
+    trained_on: Collection[str] = (),
+    split_by_row: bool = False,
+) -> Prepared:
+    """The files of `learnt` tasks may be gone. For `tuning`, a task without validation rows has some held out.
+
+    `trained_on` are the `training_inputs` of a checkpoint's tasks. `split_by_row` holds out and samples the rows that
+    results of format 1 did, which may part a row from its repeats.
+    """
+    warnings: list[str] = []
+    shared: Sides = {}
+
+    def sides() -> Sides | None:
+        return None if split_by_row else {} if scenario.independent else shared
+
+    with within(scenario.origin):
+        left = [_what_is_left(config, scenario.folder, learnt) for config in scenario.tasks]
+        read = [
+            [
+                (config, _read(config, scenario.folder, data_root, warnings.append, sides()))
+                for config in filter(None, configs)
+            ]
+            for configs in (left, scenario.probes, scenario.references, scenario.pretraining)
+        ]
+        check_scored_labels(scenario, [*read[0], *read[3]], read[1], inherits_head=bool(learnt))
+        tasks, probes, references, pretraining = (
+            [
+                task
+                for config, splits in group
+                for task in _tasks(config, splits, warnings.append, sides(), validated=tuning and group is read[0])
+            ]
+            for group in read
+        )
+        for name, count in Counter(task.name for task in [*tasks, *probes, *references, *pretraining]).items():
+            if count > 1:
+                raise UserError(f"{count} tasks or probes are called {name!r}. Give each its own name.")
+        names = [task.name for task in tasks]
+        orders = {
+            order: [name for name in listed if name in names or name not in learnt]
+            for order, listed in scenario.orders.items()
+        }
+        _check_orders(orders, names)
+        if scenario.heads == "shared" and not scenario.independent and sum(bool(t.class_prompts) for t in tasks) > 1:
+            raise UserError("each zero-shot task ranks its own labels, so they cannot share a head. Remove heads.")
+        usual = {name: [name] for name in names} if scenario.independent else {DEFAULT_ORDER: names}
+        prepared = Prepared(scenario, tasks, probes, references, pretraining, orders or usual, warnings)
+        return without_leaks(prepared, trained_on, tuning=tuning, keep_validation=split_by_row)
+
+
+def _what_is_left(config: TaskConfig, folder: Path, learnt: Collection[str]) -> TaskConfig | None:
+    is_learnt = any(name.startswith(f"{config.name}-") for name in learnt) if config.cut else config.name in learnt
+    return config.without_lost_files(folder) if is_learnt else config
+
+
+def _read(
+    config: TaskConfig, folder: Path, data_root: Path | None, warn: Callable[[str], None], sides: Sides | None
+) -> Splits:
+    with within(config.name):
+        cut_by = [config.cut.column] if config.cut and config.cut.column else []
+        targets = [config.target, *(config.choices or [])] if config.has_target else []
+        wanted = [*config.input_columns, *targets, *config.where, *cut_by]
+        tables = read_splits(config.data, wanted, folder, data_root, images=config.task_kind.modality == "image")
+        if "train" not in tables and (config.needs_training_rows or "test" not in tables):
+            raise UserError("the data set has no split called train. Name its splits under data.")
+        tables = renamed({split: with_fields(table, wanted) for split, table in tables.items()}, config)
+        if not config.reads_training_rows and "test" in tables:
+            tables.pop("train", None)
+        if not config.needs_test_rows:
+            tables = {"train": tables["train"]}
+        read = {split: Rows.read(table, split, config, warn) for split, table in tables.items()}
+        check_not_withheld(read)
+        labelled = config.task_kind.has_labels or (config.ranks_choices and chooses_among_labels(read))
+        if labelled:
+            read = one_spelling(read)
+        elif config.ranks_choices:
+            read = with_right_choices(read)
+        if config.merge_references:
+            read = {split: rows.merged([*config.where, *cut_by]) for split, rows in read.items()}
+        # Before any cut, so that a row is on the same side in every task.
+        if "test" not in read and config.needs_test_rows:
+            held_out = max(1, round(len(read["train"]) * config.data.holdout))
+            read["train"], read["test"] = read["train"].divide(len(read["train"]) - held_out, sides)
+        splits: Splits = {split: rows for split, rows in read.items() if split != "train" or config.reads_training_rows}
+        for column, values in config.where.items():
+            splits = select(splits, column, values)
+        if labelled:
+            check_labels(splits)
+        return splits
+
+
+def _tasks(
+    config: TaskConfig, splits: Splits, warn: Callable[[str], None], sides: Sides | None, *, validated: bool
+) -> list[TaskData]:
+    with within(config.name):
+        pieces = cut(config, splits)
+        if validated and not config.limit.validation and "validation" not in splits and "train" in splits:
+            config = _with_validation(config, min(len(piece.splits["train"]) for piece in pieces))
+            warn(f"{config.name} has no validation rows, so {config.limit.validation} training rows are held out")
+        return [_sampled(piece, config, sides) for piece in pieces]
+
+
+def _with_validation(config: TaskConfig, training_rows: int) -> TaskConfig:
+    count = min(max(1, round(training_rows * config.data.holdout)), config.limit.test or training_rows)
+    return config.model_copy(update={"limit": config.limit.model_copy(update={"validation": count})})
+
+
+def _sampled(piece: TaskSplit, config: TaskConfig, sides: Sides | None) -> TaskData:
+    splits = as_asked(piece.splits, letters=config.letters) if config.ranks_choices else dict(piece.splits)
+    zero_shot = config.task_kind.has_labels and config.uses_own_head
+    class_prompts = _class_prompts(all_labels(splits), config) if zero_shot else {}
+    if config.limit.validation and config.needs_test_rows and "validation" not in splits and "train" in splits:
+        spare = len(splits["train"]) - config.limit.validation
+        if spare < 1:
+            raise UserError(f"limit.validation takes all {len(splits['train'])} training rows. Lower it.")
+        splits["train"], splits["validation"] = splits["train"].divide(spare, sides)
+    for split, rows in splits.items():
+        if not rows and (split != "train" or config.needs_training_rows):
+            raise UserError(f"{piece.name} has no {split} rows.")
+        if config.limit.shots and split == "train":
+            splits[split] = rows = rows.shots(config.limit.shots)
+        if limit := getattr(config.limit, split):
+            splits[split] = rows = rows.sample(limit, every_label=sides is None or split == "train")
+        if "text" in config.task_kind.forms and split == "train":
+            splits[split] = rows.one_reference_each()
+    white_levels = white_levels_of(splits.values()) if config.task_kind.modality == "image" else {}
+    return TaskData(piece.name, config, splits, piece.transform, class_prompts, white_levels)
+
+
+def _class_prompts(labels: list[str], config: TaskConfig) -> dict[str, str]:
+    names = {label: label.replace("_", " ") for label in labels}
+    matches = match_labels(list(config.class_names), labels)
+    for label, name in config.class_names.items():
+        if label in matches:
+            names[labels[matches[label]]] = name
+        elif not (config.cut or config.where):  # which leave labels out on purpose
+            raise UserError(f"class_names: {unknown('label', label, labels)}")
+    template = Template.parse(config.prompt or CLASS_PROMPT)
+    return {label: template.fill({"": name, "label": name}) for label, name in names.items()}
+
+
+def _check_orders(orders: Mapping[str, list[str]], tasks: list[str]) -> None:
+    for order, names in orders.items():
+        with within(f"orders.{order}"):
+            for name in names:
+                if name not in tasks:
+                    raise unknown("task", name, tasks)
+                if names.count(name) > 1:
+                    raise UserError(f"{name} is there twice. To revisit it, add it again under another name.")

@@ -1,0 +1,105 @@
+"""The keys of a scenario file."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, PrivateAttr, model_validator
+
+from clforget.data.task_schema import AuditedConfig, ProbeConfig, ReferenceConfig, TaskConfig
+from clforget.data.validators import Name, Names, Section, Train, one_of
+from clforget.errors import UserError
+
+DIAGNOSTICS = ("layers", "agreement", "geometry", "tsne")
+Diagnostic = Annotated[str, one_of("diagnostic", *DIAGNOSTICS)]
+
+
+def _all_or_some(value: Any) -> Any:
+    switch = {"true": DIAGNOSTICS, "all": DIAGNOSTICS, "false": ()}
+    return value if isinstance(value, list | tuple) else switch.get(str(value).lower(), [value])
+
+
+class ModelConfig(Section):
+    id: Name
+    revision: str | None = None
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    image_size: PositiveInt | None = None
+    #: Whether a shared head starts from the classifier that the model came with.
+    head: Annotated[str, one_of("head", "keep", "new")] = "keep"
+
+
+class Scenario(Section):
+    name: Name
+    model: Annotated[ModelConfig, BeforeValidator(lambda model: {"id": model} if isinstance(model, str) else model)]
+    heads: Annotated[str, one_of("kind of heads", "per-task", "shared")] = "per-task"
+    train: Train = {}
+    #: Already merged into the tasks and probes when a scenario is validated.
+    defaults: dict[str, Any] = {}
+    tasks: list[TaskConfig] = Field(min_length=1)
+    probes: list[ProbeConfig] = []
+    references: list[ReferenceConfig] = []
+    pretraining: list[TaskConfig] = []
+    orders: dict[Name, Names] = {}
+    independent: bool = False
+    probe_others: bool = False
+    diagnostics: Annotated[list[Diagnostic], BeforeValidator(_all_or_some)] = []
+    strategies: Names = ["naive"]
+    #: Where examples' texts and images may be written.
+    examples: Annotated[str, one_of("place for examples", "folder", "mlflow", "none")] = "folder"
+
+    _file: Path | None = PrivateAttr(None)
+
+    @property
+    def folder(self) -> Path:
+        """What the scenario's own paths are relative to."""
+        return self._file.parent if self._file else Path()
+
+    @property
+    def origin(self) -> str:
+        return str(self._file or self.name)
+
+    @property
+    def model_source(self) -> str:
+        """A folder beside the scenario file if there is one, and otherwise the id as written."""
+        folder = self.folder / Path(self.model.id).expanduser()
+        return str(folder) if folder.is_dir() else self.model.id
+
+    @property
+    def entries(self) -> list[TaskConfig]:
+        return [*self.pretraining, *self.tasks, *self.probes, *self.references]
+
+    @property
+    def modality(self) -> str:
+        return self.entries[0].task_kind.modality
+
+    @model_validator(mode="after")
+    def _one_modality(self) -> Self:
+        if not self.entries:
+            raise UserError("there is nothing to score. Add probes or tasks.")
+        for task in self.entries:
+            if task.task_kind.modality != self.modality:
+                raise UserError(f"{self.entries[0].name} and {task.name} mix texts and images; a model reads one.")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_trained(self) -> Self:
+        golden = [probe for probe in self.probes if probe.head == "model" and not probe.uses_own_head]
+        if golden and self.heads != "shared":
+            raise UserError(f"probe {golden[0].name} scores the shared head, so it needs heads: shared.")
+        sharing = {task.kind for task in [*self.pretraining, *self.tasks, *golden] if not task.uses_own_head}
+        if self.heads == "shared" and len(sharing) > 1:
+            raise UserError(f"{' and '.join(sorted(sharing))} cannot share a head. Use heads: per-task.")
+        if not self.independent and any(task.options for task in self.tasks):
+            raise UserError("a strategy keeps its options through a sequence, so a task's need independent: true.")
+        if self.independent and self.orders:
+            raise UserError("independent makes each task an order of its own. Remove it, or remove orders.")
+        return self
+
+
+class AuditScenario(Scenario):
+    """Nothing trains, so a task needs only its test rows, and probes alone will do."""
+
+    tasks: list[AuditedConfig] = []  # type: ignore[assignment]
+
+    @model_validator(mode="after")
+    def _can_be_trained(self) -> Self:
+        return self

@@ -1,0 +1,1 @@
+"""Scores of one task, and the retention metrics over a sequence."""

@@ -1,0 +1,221 @@
+"""Checkpoints at task boundaries, each under a key that hashes all that led to it.
+
+Resuming, adding a strategy and appending a task are then one thing: finding a key that is already there.
+"""
+
+import logging
+import shutil
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from clforget.errors import unknown
+from clforget.hookspecs import PROJECT
+from clforget.migrations import FORMAT_1_METRICS, migrated_checkpoint
+from clforget.tasks.kinds.base import TaskKind
+from clforget.tasks.metrics.scores import METRICS, Metric
+from clforget.tasks.task import Task
+from clforget.tracking.atomic_io import locked, read_if_whole, replacing, write_checked
+from clforget.tracking.checkpoints.serialization import FORMAT, MANIFEST, Bundle
+from clforget.training.learner import Learner, TaskRecord
+from clforget.utils import distributed
+from clforget.utils.code_hashing import call_of, source_of
+from clforget.utils.hashing import digest
+
+log = logging.getLogger(__name__)
+
+#: Part of every key. Raise it when a change to the framework alters what training computes.
+COMPUTATION = 3
+#: Part of the names of stored predictions. Raise it when scoring alone changes, and checkpoints are scored anew.
+SCORING = 2
+INSIDE = "inside-"
+
+
+def boundary_keys(
+    model: str, platform: str, spec: str, seed: int, tasks: Sequence[Task], inherited: Sequence[str] = ()
+) -> list[str]:
+    """The key after each number of tasks. The first is the untouched model's, which all runs share.
+
+    `inherited` are the keys of the first tasks, where a run goes on from a chosen checkpoint.
+    """
+    keys = [digest(COMPUTATION, model, platform), *inherited]
+    for task in tasks[len(inherited) :]:
+        keys.append(digest(keys[-1], spec, seed, training_key(task)))
+    return keys
+
+
+def training_key(task: Task) -> str:
+    stops = task.settings.patience and task.validation
+    stops_by = [scoring_key(task, "validation"), metric_keys(task)[0]] if stops else []
+    learns = [task.head, task.labels, task.fingerprints["train"], asdict(task.settings)]
+    return digest(task.name, _kind(task), *learns, *stops_by)
+
+
+def scoring_key(task: Task, split: str) -> str:
+    fitted_on = task.fingerprints["train"] if task.head is None else None
+    asked = (task.forms, asdict(task.decoding))
+    return digest(task.name, _kind(task), task.head, task.labels, task.fingerprints.get(split), fitted_on, asked)
+
+
+def metric_keys(task: Task) -> list[tuple[str, str, bool]]:
+    """An edited metric gives other scores."""
+    return [(metric.name, _code_of(metric), metric.lower_is_better) for metric in task.metrics]
+
+
+def _code_of(metric: Metric) -> str:
+    if metric is METRICS.get(metric.name):
+        return FORMAT_1_METRICS
+    return digest(getattr(metric.compute, "torchmetrics_settings", None) or call_of(metric.compute), metric.scale)
+
+
+def _kind(task: Task) -> Any:
+    """A plugin's kind goes by its settings and its code as well."""
+    own = [
+        cls for cls in type(task.kind).__mro__ if issubclass(cls, TaskKind) and cls.__module__.split(".")[0] != PROJECT
+    ]
+    return [repr(task.kind), *map(source_of, own)] if own else task.kind.name
+
+
+class Checkpoint(Bundle):
+    """A folder with the weights, the strategies' state, and the predictions made there."""
+
+    def __init__(self, out: Path, key: str) -> None:
+        super().__init__(out / "checkpoints" / key)
+        self.out, self.key = out, key
+
+    def about(self) -> dict[str, Any]:
+        return migrated_checkpoint(super().about())
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Runs that go side by side may share it. One does the work, and the other then finds it done."""
+        return locked(self.folder)
+
+    def is_usable(self) -> bool:
+        """A damaged one is cleared away, with all that was computed from it."""
+
+        def look() -> bool:
+            if self.is_whole():
+                _remove(self.folder.glob(f"{INSIDE}*"))
+                return True
+            if self.exists():
+                log.warning("%s is damaged, so its task is trained again", self.folder)
+            _remove(file for file in self.folder.glob("[!.]*") if not file.name.startswith(INSIDE))
+            return False
+
+        return distributed.run_on_main(look)
+
+    def record(self) -> TaskRecord:
+        return TaskRecord(**self.about()["record"])
+
+    def chain(self) -> list["Checkpoint"]:
+        """Those of all its tasks, from the first to itself."""
+        chain = [self]
+        for _ in range(self.about()["position"] - 1):
+            chain.insert(0, Checkpoint(self.out, chain[0].about()["previous"]))
+        return chain
+
+    def after(self, task: str | None) -> "Checkpoint":
+        """The one in its chain at which `task` ended. None is the last."""
+        by_task = {link.about()["task"]["name"]: link for link in self.chain()}
+        if task is not None and task not in by_task:
+            raise unknown("task", task, by_task)
+        return self if task is None else by_task[task]
+
+    def copied_to(self, out: Path) -> "Checkpoint":
+        copy = Checkpoint(out, self.key)
+        if not copy.is_whole():
+            self.verify()
+            files = [file for file in self.folder.glob("[!.]*") if file.is_file()]
+            for file in sorted(files, key=lambda file: file.name == MANIFEST):
+                with replacing(copy.folder / file.name, durable=True) as temporary:
+                    shutil.copyfile(file, temporary)
+        return copy
+
+    def save(
+        self, record: TaskRecord, weights: Mapping[str, torch.Tensor], states: Any, about: Mapping[str, Any]
+    ) -> None:
+        def write() -> None:
+            # A short task does not wait for the disk. If power fails, checksums show it, and the task is redone.
+            inside = list(self.folder.glob(f"{INSIDE}*"))
+            self.write(weights, states, {**about, "record": vars(record)}, durable=bool(inside))
+            _remove(inside)
+
+        distributed.run_on_main(write)
+
+    def scored(self, key: str) -> dict[str, Any] | None:
+        return distributed.run_on_main(lambda: read_if_whole(self.folder / f"predictions-{key}.json", FORMAT))
+
+    def save_scored(self, key: str, scored: dict[str, Any]) -> None:
+        distributed.run_on_main(lambda: write_checked(self.folder / f"predictions-{key}.json", FORMAT, scored))
+
+    def has_features(self, key: str) -> bool:
+        return self._features(key).is_whole()
+
+    def features(self, key: str) -> np.ndarray:
+        return self._features(key).load(torch.device("cpu"))[1].numpy()
+
+    def save_features(self, key: str, features: torch.Tensor) -> None:
+        self._features(key).write({}, features, {})
+
+    def _features(self, key: str) -> Bundle:
+        return Bundle(self.folder / f"features-{key}")
+
+
+class MidTaskCheckpoint:
+    """Checkpoints inside the task that is to end at `boundary`. Only the latest is kept."""
+
+    def __init__(self, boundary: Checkpoint, minutes: float) -> None:
+        self._folder, self._seconds = boundary.folder, 60 * minutes
+        self._since = time.monotonic()
+
+    def due(self) -> bool:
+        return distributed.run_on_main(lambda: time.monotonic() - self._since >= self._seconds)
+
+    def keep(self, updates: int, weights: Mapping[str, torch.Tensor], state: Any) -> None:
+        def write() -> None:
+            new = self._folder / f"{INSIDE}{updates:012}"
+            Bundle(new).write(weights, state, {"updates": updates}, durable=True)
+            _remove(old for old in self._folder.glob(f"{INSIDE}*") if old != new)
+
+        distributed.run_on_main(write)
+        self._since = time.monotonic()
+
+    def latest(self, device: torch.device) -> tuple[dict[str, torch.Tensor], Any] | None:
+        def find() -> Path | None:
+            for folder in sorted(self._folder.glob(f"{INSIDE}*"), reverse=True):
+                if Bundle(folder).is_whole():
+                    return folder
+                if Bundle(folder).exists():
+                    log.warning("%s is damaged, so its updates are made again", folder)
+                _remove([folder])
+            return None
+
+        return Bundle(found).load(device) if (found := distributed.run_on_main(find)) else None
+
+
+def resume(learner: Learner, tasks: Sequence[Task], checkpoints: Sequence[Checkpoint]) -> None:
+    """Bring the learner to the end of `tasks`, each of which has its checkpoint."""
+    for position in range(len(learner.run.tasks), len(tasks)):
+        reshaped = checkpoints[position].record().reshaped
+        if reshaped and position:  # so that `before_task` finds all as it did then
+            learner.restore(*checkpoints[position - 1].load(learner.run.device))
+        learner.begin(tasks[position])
+        if reshaped:
+            with distributed.single_process():  # the main process may get here before the others need to
+                learner.prepare()
+    learner.restore(*checkpoints[-1].load(learner.run.device))
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in list(paths):
+        if path.is_dir():
+            (path / MANIFEST).unlink(missing_ok=True)  # first, so that a kill leaves nothing that looks damaged
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)

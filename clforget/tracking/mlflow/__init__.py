@@ -1,0 +1,1 @@
+"""Logging to MLflow, through an outbox on disk."""

@@ -1,1 +1,0 @@
-"""Choosing a strategy's options on validation rows."""
