@@ -65,6 +65,14 @@ class StrategyHooks:
         """On the host, before packing: return this micro-batch's examples, which may mix tasks."""
 
     @hookspec
+    def adjust_logits(self, step: Step) -> Tensor | None:
+        """Each micro-batch: return what the loss is computed from in place of `step.logits`."""
+
+    @hookspec
+    def loss_weights(self, step: Step) -> Tensor | None:
+        """Each micro-batch: return a factor for the loss of each row of `step.logits`, an example or a target token."""
+
+    @hookspec
     def extra_loss(self, step: Step) -> Mapping[str, Tensor] | None:
         """Each micro-batch: return named terms, which the loop adds to the loss and logs."""
 

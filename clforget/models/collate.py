@@ -66,6 +66,7 @@ def collate(
         weights=torch.tensor(sizes) / sum(sizes) if any(task.kind.per_token for task in tasks) else None,
         smoothing=torch.tensor(smoothing) if any(smoothing) else None,
         places=None if own is None else torch.tensor(own),
+        _examples=tuple(examples),
     )
     if network.device.type != "cuda":
         return batch

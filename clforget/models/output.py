@@ -1,6 +1,6 @@
 """A forward pass, as the loop and the strategies see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -36,6 +36,8 @@ class Output:
     #: What the head reads; in generation, its mean over the target.
     representation: Tensor
     _answers: list[HeadOutput]
+    #: A factor for the loss of each row of `logits`.
+    _row_weights: Tensor | None = None
 
     @property
     def logits(self) -> Tensor:
@@ -61,6 +63,15 @@ class Output:
         if self._answers[0].kind.per_token:
             return self.batch.inputs["owners"] < self.batch.examples_read
         return torch.ones_like(self._answers[0].owns)
+
+    @property
+    def example_index(self) -> Tensor:
+        """For each row of `logits`, the position of its example in the batch."""
+        batch = self.batch
+        if not self._answers[0].kind.per_token:
+            return torch.arange(len(batch), device=batch.targets.device)
+        owners = batch.inputs["owners"].clamp_max(batch.examples_read - 1)  # a row that does not count may be any's
+        return owners if batch.places is None else batch.places[owners].clamp_max(len(batch) - 1)
 
     @property
     def losses(self) -> Tensor:
@@ -96,14 +107,23 @@ class Output:
         owned = [a.owns for name, a in zip(names, self._answers, strict=True) if a.kind.own_head(name)]
         return torch.stack(owned).any(0) if owned else torch.zeros_like(self._answers[0].owns)
 
+    def _with_logits(self, logits: Tensor) -> "Output":
+        return replace(self, _answers=[own._replace(logits=logits[:, : own.logits.shape[1]]) for own in self._answers])
+
+    def _weighted(self, weights: Tensor) -> "Output":
+        return replace(self, _row_weights=weights if self._row_weights is None else self._row_weights * weights)
+
     def _targets(self, answer: HeadOutput) -> Tensor:
         return self.batch.inputs["target_ids"] if answer.kind.per_token else self.batch.targets * answer.owns
 
     def _losses(self, answer: HeadOutput) -> Tensor:
-        losses = self._means(answer, answer.kind.losses(answer.logits, self._targets(answer)))
+        def means(rows: Tensor) -> Tensor:
+            return self._means(answer, rows if self._row_weights is None else rows * self._row_weights)
+
+        losses = means(answer.kind.losses(answer.logits, self._targets(answer)))
         if self.batch.smoothing is None:
             return losses
-        return losses.lerp(self._means(answer, answer.kind.uniform_losses(answer.logits)), self.batch.smoothing)
+        return losses.lerp(means(answer.kind.uniform_losses(answer.logits)), self.batch.smoothing)
 
     def _sums(self, answer: HeadOutput, rows: Tensor) -> Tensor:
         if not answer.kind.per_token:

@@ -110,6 +110,7 @@ class Batch:
     features: Tensor | None = None
     #: The further batches that strategies asked for with `run.bring`.
     brought: dict[str, Batch] = field(default_factory=dict)
+    _examples: Sequence[Example] = field(default=(), repr=False)
 
     def __len__(self) -> int:
         return len(self.targets)

@@ -14,7 +14,7 @@ from clforget.tasks.task import Example
 from clforget.utils.rng import Stream
 
 #: What these draw may depend on a batch's shape, so they have a stream apart from a strategy's other hooks.
-STEP_HOOKS = ("extra_loss", "after_backward", "before_update", "after_update")
+STEP_HOOKS = ("adjust_logits", "loss_weights", "extra_loss", "after_backward", "before_update", "after_update")
 
 
 class Hooks:
@@ -51,11 +51,14 @@ class Hooks:
         return bool(self._callers[name])
 
     def call(self, name: str, **arguments: Any) -> list[Any]:
-        results = []
+        return list(self.each(name, **arguments))
+
+    def each(self, name: str, **arguments: Any) -> Iterator[Any]:
+        """A strategy is called only once the result of the one before it has been taken."""
         for strategy, caller in self._callers[name]:
             with self._calling(strategy, name):
-                results += [_checked(name, result) for result in caller(**arguments)]
-        return results
+                results = [_checked(name, result, arguments.get("step")) for result in caller(**arguments)]
+            yield from results
 
     def merged(self, name: str, **arguments: Any) -> dict[str, Any]:
         """All that the strategies return by name. Where two give one name, the later has it."""
@@ -80,7 +83,11 @@ class Hooks:
             raise
 
 
-def _checked(hook: str, result: Any) -> Any:
+def _checked(hook: str, result: Any, step: Any) -> Any:
+    if hook in ("adjust_logits", "loss_weights"):
+        shape = step.logits.shape if hook == "adjust_logits" else step.logits.shape[:1]
+        if not isinstance(result, torch.Tensor) or result.shape != shape:
+            raise UserError(f"{hook} must return a tensor of the shape {list(shape)}, or None.")
     if hook in ("extra_loss", "eval_weights") and not isinstance(result, Mapping):
         raise UserError(f"{hook} returned a {type(result).__name__}. Return a dict of tensors by name, or None.")
     for name, term in result.items() if hook == "extra_loss" else ():

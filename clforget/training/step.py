@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from clforget.errors import UserError
 from clforget.models.layers.perturbation import embeddings, example_norms, perturbed
 from clforget.models.output import Output
-from clforget.tasks.task import Batch, Task
+from clforget.tasks.task import Batch, Example, Task
 from clforget.training.ops.penalty import pull_towards, total_norm
 from clforget.training.run import Run
 from clforget.utils import distributed
@@ -38,6 +39,13 @@ class Step:
     @property
     def batch(self) -> Batch:
         return self.output.batch
+
+    @property
+    def examples(self) -> Sequence[Example]:
+        """Those of the batch, in its order. `output.example_index` says which one each row of `logits` is from."""
+        if self.run._network.replayable:
+            raise UserError("a replayed step cannot read step.examples. Set replayable = False in the strategy.")
+        return self.batch._examples
 
     @property
     def logits(self) -> Tensor:
@@ -116,3 +124,6 @@ class Step:
     def log(self, name: str, value: Tensor) -> None:
         """Record a term as `loss/<name>`. It stays on the device until the loop next reads its losses."""
         self._terms[name] = self._terms.get(name, 0.0) + value.detach() * self._share
+
+    def _replace_output(self, output: Output) -> None:
+        self.output, self.loss = output, output.loss

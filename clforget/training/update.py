@@ -18,6 +18,10 @@ def update(run: Run, hooks: Hooks, optimizer: Optimizer, batches: Sequence[Batch
     terms: dict[str, Tensor] = {}
     for batch in batches:
         step = Step(run, run._network(batch), batch.size / sum(batch.size for batch in batches), terms)
+        for logits in hooks.each("adjust_logits", step=step):
+            step._replace_output(step.output._with_logits(logits))
+        for weights in hooks.call("loss_weights", step=step):
+            step._replace_output(step.output._weighted(weights))
         step.log("task", step.loss)
         extras = [term for result in hooks.call("extra_loss", step=step) for term in result.items()]
         for name, term in extras:
