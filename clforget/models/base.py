@@ -81,7 +81,7 @@ class Pretrained(ABC):
     def model_input(self, backbone: Any, inputs: dict[str, Tensor]) -> ModelInput:
         return ModelInput("pixel_values")
 
-    def shape(self, sequence: Any) -> tuple[int, ...]:
+    def shape(self, encoded: Any) -> tuple[int, ...]:
         """Equal for those of `sequences` that fill a batch without padding."""
         return ()
 

@@ -26,15 +26,15 @@ def for_own_head(model: Pretrained, examples: Sequence[Example], like: Task) -> 
         return like.examples(model.encode(like, [example.input.pixels for example in examples], labels), labels, ids)
     task = Task(like.name, KINDS["language-modeling"], TOKEN_HEAD, settings=like.settings, mean_target_tokens=1.0)
     mask = model.tokenizer.mask_token_id if isinstance(model, TextModel) else None
-    inputs = [Encoded((_asked(example.input.token_sequences[0], mask),)) for example in examples]
+    inputs = [Encoded((_asked(example.input.sequences[0], mask),)) for example in examples]
     return task.examples(inputs, [None] * len(examples), ids)
 
 
-def _asked(token_sequence: TokenSequence, mask: int | None) -> TokenSequence:
-    ids, stride = token_sequence.ids.copy(), math.ceil(len(token_sequence.ids) / MOST_TOKENS)
+def _asked(sequence: TokenSequence, mask: int | None) -> TokenSequence:
+    ids, stride = sequence.ids.copy(), math.ceil(len(sequence.ids) / MOST_TOKENS)
     if mask is None:
         reads = np.arange(0, len(ids), stride)
     else:  # from the first word on, which follows a special token
         reads = np.arange(min(1, len(ids) - 1), len(ids), max(stride, round(1 / MASKED_SHARE)))
         ids[reads] = mask
-    return token_sequence._replace(ids=ids, reads=reads, targets=token_sequence.ids[reads])
+    return sequence._replace(ids=ids, reads=reads, targets=sequence.ids[reads])

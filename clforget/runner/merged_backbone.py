@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from clforget.errors import UserError
 from clforget.models.base import Pretrained
-from clforget.models.hf.vision import sides
+from clforget.models.hf.tracing import image_shape
 from clforget.models.layers.merge_adapters import adapted, merged_weight
 from clforget.models.network import Network, precision
 from clforget.models.text.base import TokenModel
@@ -63,5 +63,5 @@ def _any_inputs(pretrained: Pretrained) -> dict[str, Tensor]:
     if not isinstance(pretrained, TokenModel):
         vision = getattr(config, "vision_config", config)
         with Stream("checking").active():
-            inputs["pixel_values"] = torch.randn(1, vision.num_channels, *sides(getattr(vision, "image_size", 64)))
+            inputs["pixel_values"] = torch.randn(1, *image_shape(vision))
     return inputs

@@ -34,13 +34,13 @@ def cut_shares(prepared: Prepared) -> dict[str, tuple[float, int]]:
 
 
 def _share(task: TaskData, settings: TrainSettings, config: Any, tokenizer: Any, generation: Any) -> tuple[float, int]:
-    from clforget.models.hf.architectures import SEQ2SEQ_FAMILIES, TEXT_FAMILIES
+    from clforget.models.hf.architectures import SEQ2SEQ_FAMILIES, is_causal
     from clforget.models.text.causal_prompting import CausalPrompting
     from clforget.models.text.max_length import limit_for, positions, tokenized
     from clforget.models.text.seq2seq_prompting import Seq2SeqPrompting
 
     kind, limit = task.config.task_kind, limit_for(settings.max_length, positions(config), tokenizer)
-    is_encoder, splits = config.model_type in TEXT_FAMILIES, task.splits.values()
+    is_encoder, splits = not (config.model_type in SEQ2SEQ_FAMILIES or is_causal(config)), task.splits.values()
     if kind.prompted and not is_encoder:
         family = Seq2SeqPrompting if config.model_type in SEQ2SEQ_FAMILIES else CausalPrompting
         prompting = family(config, tokenizer, generation)

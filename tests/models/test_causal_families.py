@@ -168,9 +168,7 @@ def test_any_tokenizer_gives_the_stock_models_likelihoods(tmp_path, kind):
     found = inference.logits(tiny.learner_for(model), task, task.test)
     for example, row in zip(task.test, found, strict=True):
         expected = torch.zeros(2)
-        for token_sequence in example.input.token_sequences:
-            logits = stock(input_ids=torch.tensor(token_sequence.ids[None]).long()).logits[0].log_softmax(-1)
-            expected.index_add_(
-                0, torch.tensor(token_sequence.choices), logits[token_sequence.reads, token_sequence.targets]
-            )
+        for sequence in example.input.sequences:
+            logits = stock(input_ids=torch.tensor(sequence.ids[None]).long()).logits[0].log_softmax(-1)
+            expected.index_add_(0, torch.tensor(sequence.choices), logits[sequence.reads, sequence.targets])
         torch.testing.assert_close(row, expected, atol=1e-4, rtol=1e-4)

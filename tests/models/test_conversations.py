@@ -38,10 +38,8 @@ def encoded(tokenizer, rows, settings=None, **keys):
 
 def read_and_taught(template, messages, **columns):
     tokenizer = byte_tokenizer(template) if template is None or isinstance(template, str | dict) else template
-    ((token_sequence,),) = (
-        example.token_sequences for example in encoded(tokenizer, [{"messages": messages, **columns}])
-    )
-    return tokenizer.decode([*token_sequence.ids, token_sequence.targets[-1]]), tokenizer.decode(token_sequence.targets)
+    ((sequence,),) = (example.sequences for example in encoded(tokenizer, [{"messages": messages, **columns}]))
+    return tokenizer.decode([*sequence.ids, sequence.targets[-1]]), tokenizer.decode(sequence.targets)
 
 
 def random_conversation(draw, can):
@@ -84,12 +82,12 @@ def test_random_conversations_are_the_templates_tokens_with_the_loss_on_the_assi
         lengths = map(len, tokenizer(pieces[:-1], add_special_tokens=False).input_ids)
         mask = [n % 2 and weights[n // 2] for n, length in enumerate(lengths) for _ in range(length)]
         ids = tokenizer.apply_chat_template(messages, tools).input_ids[: len(mask)]
-        (token_sequence,) = example.token_sequences
-        assert token_sequence.ids.tolist() == ids[:-1], row
-        assert tokenizer.decode(token_sequence.targets) == tokenizer.decode(
+        (sequence,) = example.sequences
+        assert sequence.ids.tolist() == ids[:-1], row
+        assert tokenizer.decode(sequence.targets) == tokenizer.decode(
             [i for i, m in zip(ids, mask, strict=True) if m]
         ), row
-        assert token_sequence.reads.tolist() == [place - 1 for place, taught in enumerate(mask) if taught], row
+        assert sequence.reads.tolist() == [place - 1 for place, taught in enumerate(mask) if taught], row
         asked = tokenizer.apply_chat_template(messages[:-1], tools, add_generation_prompt=True).input_ids
         assert example.prompt.tolist() == asked, row
 
@@ -139,7 +137,7 @@ def test_a_sharegpt_row_is_the_same_conversation():
     tokenizer = byte_tokenizer(unmarked("tools"))
     (example,) = encoded(tokenizer, [row | {"tools": json.dumps([TOOL["function"]])}])
     expected = tokenizer.apply_chat_template([{"role": "system", "content": "s"}, *messages], [TOOL]).input_ids
-    assert example.token_sequences[0].ids.tolist() == expected[:-2]
+    assert example.sequences[0].ids.tolist() == expected[:-2]
 
 
 def test_calls_get_ids_where_the_template_demands_them():
@@ -190,10 +188,7 @@ def test_a_system_turn_that_the_template_writes_only_in_a_prompt_is_learnt_from(
 def test_reasoning_is_learnt_and_what_follows_it_is_scored(reply, reference):
     tokenizer = byte_tokenizer(unmarked("reasoning"))
     (example,) = encoded(tokenizer, [{"messages": [user("a"), reply]}])
-    assert (
-        tokenizer.decode(example.token_sequences[0].targets)
-        == f"<think>\nthree and four\n</think>\n\n{reference}</turn>"
-    )
+    assert tokenizer.decode(example.sequences[0].targets) == f"<think>\nthree and four\n</think>\n\n{reference}</turn>"
     assert example.references == (reference,)
 
 
@@ -202,7 +197,7 @@ def test_an_indented_first_line_is_read_and_learnt(template):
     tokenizer = byte_tokenizer(template)
     (example,) = encoded(tokenizer, [{"text": "  if a:\n    b", "label": "\n    return x\n"}])
     assert "  if a:\n    b" in tokenizer.decode(example.prompt)
-    assert tokenizer.decode(example.token_sequences[0].targets[:-1]) == "    return x"
+    assert tokenizer.decode(example.sequences[0].targets[:-1]) == "    return x"
 
 
 @pytest.mark.parametrize(
@@ -214,9 +209,9 @@ def test_the_answer_is_taught_after_the_tokens_of_the_prompt_alone(template, pro
     asked = (
         tokenizer.apply_chat_template([user("How?")], add_generation_prompt=True) if template else tokenizer("How?\n\n")
     )
-    (token_sequence,) = example.token_sequences
-    assert example.prompt.tolist() == asked.input_ids == token_sequence.ids[: token_sequence.reads[0] + 1].tolist()
-    assert tokenizer.decode(token_sequence.targets[:-1]) == answer
+    (sequence,) = example.sequences
+    assert example.prompt.tolist() == asked.input_ids == sequence.ids[: sequence.reads[0] + 1].tolist()
+    assert tokenizer.decode(sequence.targets[:-1]) == answer
 
 
 @pytest.mark.parametrize("around", ["<s> $A", "<s> $A </s>"])
@@ -224,7 +219,7 @@ def test_the_answer_is_taught_after_the_tokens_of_the_prompt_alone(template, pro
 def test_a_plain_prompt_has_each_special_token_once(around, prompt, answer):
     tokenizer = byte_tokenizer(around=around)
     (example,) = encoded(tokenizer, [{"text": "a", "label": answer}], prompt=prompt)
-    assert tokenizer.decode([*example.prompt, *example.token_sequences[0].targets]) == "<s>a: b</s>"
+    assert tokenizer.decode([*example.prompt, *example.sequences[0].targets]) == "<s>a: b</s>"
     assert example.references == ("b",)
     text, special = CausalPrompting(config_for(tokenizer), tokenizer).asked(TrainSettings(), example.original)
     assert tokenizer(text, add_special_tokens=special).input_ids == example.prompt.tolist()
@@ -260,11 +255,11 @@ def test_each_row_gives_the_template_its_own_variables_and_documents():
     given = [({"enable_thinking": False}, None), (None, [{"title": "Oak", "text": "A tree."}]), ({}, [])]
     rows = [{"messages": messages, "chat_template_kwargs": own, "documents": documents} for own, documents in given]
     for (own, documents), example in zip(given, encoded(tokenizer, rows), strict=True):
-        options, (token_sequence,) = {"documents": documents, **(own or {})}, example.token_sequences
+        options, (sequence,) = {"documents": documents, **(own or {})}, example.sequences
         asked = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, **options)
         assert example.prompt.tolist() == asked.input_ids
-        assert token_sequence.ids.tolist() == tokenizer.apply_chat_template(messages, **options).input_ids[:-1]
-        assert tokenizer.decode(token_sequence.targets) == "b</turn>d</turn>"
+        assert sequence.ids.tolist() == tokenizer.apply_chat_template(messages, **options).input_ids[:-1]
+        assert tokenizer.decode(sequence.targets) == "b</turn>d</turn>"
 
 
 @pytest.mark.parametrize("template", [unmarked("chatml"), None])
@@ -280,4 +275,4 @@ def test_a_conversation_in_json_text_is_the_same_under_any_columns_name(keys):
     messages, tokenizer = [user("a"), assistant("b")], byte_tokenizer(unmarked("chatml"))
     row = {"chat": json.dumps(messages), "ask": json.dumps(messages[:1]), "say": json.dumps(messages[1:]), "b": "b"}
     (example,) = encoded(tokenizer, [row], **keys)
-    assert example.token_sequences[0].ids.tolist() == tokenizer.apply_chat_template(messages).input_ids[:-2]
+    assert example.sequences[0].ids.tolist() == tokenizer.apply_chat_template(messages).input_ids[:-2]

@@ -115,7 +115,7 @@ def test_a_prompt_and_its_answer_share_a_causal_models_positions(lengths, max_le
     prompting = CausalPrompting(config_for(tokenizer, max_position_embeddings=100), tokenizer)
     prompt, answer = Prompt((Turn("user", "p" * lengths[0]),), templated=True), "a" * (lengths[1] - 2)
     (example,) = prompting.encode(TrainSettings(max_length=max_length), [prompt], [(answer,)])
-    assert (len(example.prompt), len(example.token_sequences[0].targets)) == kept
+    assert (len(example.prompt), len(example.sequences[0].targets)) == kept
     assert example.lost_tokens == (kept != lengths)
 
 

@@ -108,7 +108,7 @@ def test_every_turn_of_the_assistants_is_taught_and_nothing_else(tmp_path, famil
     task = tiny.task_for(model, **GENERATION)
     (encoded,) = model.encode(task, [Prompt(tuple(Turn(*turn) for turn in said))], [("x",)])
     decode = transformers.AutoTokenizer.from_pretrained(tmp_path).decode
-    assert decode(encoded.token_sequences[0].targets) == taught
+    assert decode(encoded.sequences[0].targets) == taught
     assert decode(encoded.prompt).endswith(
         {"llama": "<turn>assistant\n", "gpt2": "\nassistant:", "t5": "x</s>"}[family]
     )
@@ -122,7 +122,7 @@ def test_a_long_prompt_keeps_its_start_its_cue_and_its_whole_answer(tmp_path, ca
     assert len(encoded.prompt) == 16
     assert decode(encoded.prompt).startswith("yes x")
     assert decode(encoded.prompt).endswith("x\nAnswer:")
-    assert decode(encoded.token_sequences[0].targets) == " no no</s>"
+    assert decode(encoded.sequences[0].targets) == " no no</s>"
     assert "1 of 1 prompts or answers lose tokens" in caplog.text
 
 
@@ -138,7 +138,7 @@ def test_the_prompt_is_the_templates_own_whatever_the_answer_or_the_day(tmp_path
     model = CausalModel.load(str(tmp_path))
     (encoded,) = model.encode(tiny.task_for(model, **GENERATION), [Prompt((Turn("user", "yes or no?"),))], [(answer,)])
     assert tokenizer.decode(encoded.prompt) == "[2025 yes or no?]"
-    assert tokenizer.decode(encoded.token_sequences[0].targets).strip() == f"{answer}</s>"
+    assert tokenizer.decode(encoded.sequences[0].targets).strip() == f"{answer}</s>"
 
 
 def test_a_ban_on_repeats_still_lets_the_model_copy_from_its_prompt(tmp_path):
@@ -202,7 +202,7 @@ def test_masked_loss_is_the_stock_models_on_the_same_masks(tmp_path, family):
     for (text, _), example in zip(tiny.text_rows(12, "xyz"), task.test, strict=True):
         whole, ids = (
             tokenizer(text, return_tensors="pt").input_ids,
-            torch.tensor(example.input.token_sequences[0].ids)[None],
+            torch.tensor(example.input.sequences[0].ids)[None],
         )
         assert (ids != whole).sum() == max(1, round(0.15 * len(text.split())))
         expected.append(-stock_nll(stock, {"input_ids": ids, "labels": whole.where(ids != whole, -100)})[0])

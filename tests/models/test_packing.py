@@ -59,4 +59,4 @@ def test_a_model_for_which_packing_is_not_exact_is_padded(tmp_path, family, sett
 
 
 def test_texts_are_cut_at_the_models_last_position(bert):
-    assert tiny.encode(bert, ["w1 " * 500], 512)[0].token_sequences[0].ids.shape == (64,)
+    assert tiny.encode(bert, ["w1 " * 500], 512)[0].sequences[0].ids.shape == (64,)

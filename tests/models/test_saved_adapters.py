@@ -145,12 +145,12 @@ def test_a_classifiers_adapter_brings_its_head(tmp_path, family, task_type):
         batch = inputs
     else:
         inputs = {"input_ids": ids}
-        token_sequence = (
+        sequence = (
             TokenSequence(np.array([0, 5, 6, 7]), source=ids[0].numpy())
             if family == "t5"
             else TokenSequence(ids[0].numpy())
         )
-        batch = model.collate([Encoded((token_sequence,))], pack=False, few_shapes=False)
+        batch = model.collate([Encoded((sequence,))], pack=False, few_shapes=False)
     assert_same(model.own_head.eval()(model.read(model.backbone, batch).representation), tuned(**inputs).logits)
 
 

@@ -24,7 +24,7 @@ class Seen(Strategy):
         self.gradient = {name: w.grad.clone() for name, w in step.run._network.named_parameters() if w.grad is not None}
 
     def logits(self, example, delta):
-        ids = torch.tensor(example.input.token_sequences[0].ids).long()[None]
+        ids = torch.tensor(example.input.sequences[0].ids).long()[None]
         backbone = self.network.backbone
         hidden = backbone(inputs_embeds=backbone.get_input_embeddings()(ids) + delta).last_hidden_state
         return self.network.heads["a"](hidden[:, 0])
@@ -81,7 +81,7 @@ def test_freelb_trains_on_the_mean_loss_along_each_examples_own_ascent(steady_be
     seen, terms = one_update(steady_bert, "freelb(steps=4, alpha=0.2, epsilon=0.3)")
     total = 0
     for example in seen.examples:
-        delta = torch.zeros(len(example.input.token_sequences[0].ids), 16)
+        delta = torch.zeros(len(example.input.sequences[0].ids), 16)
         for _ in range(4):
             loss = functional.cross_entropy(seen.logits(example, delta.requires_grad_()), label(example))
             (g,) = torch.autograd.grad(loss, delta, retain_graph=True)

@@ -137,7 +137,7 @@ def test_diagnostics_can_be_switched_on_after_training(scenario, bert):
     layer, inputs = bert.backbone.get_submodule(path), []
     with layer.register_forward_pre_hook(lambda _, x: inputs.append(x[0][0])):
         for encoded in tiny.encode(bert, [text for text, _ in tiny.text_rows(12, "pqrs", 15)], 128):
-            bert.backbone(torch.tensor(encoded.token_sequences[0].ids)[None])
+            bert.backbone(torch.tensor(encoded.sequences[0].ids)[None])
     x, delta = torch.cat(inputs), layer.weight * k
     assert vefa.layers["k_max"][path] == k.abs().max()
     assert vefa.layers["damage/probe"][path] == pytest.approx(

@@ -9,11 +9,12 @@ from torch import nn
 
 from clforget.models.base import Pretrained
 from clforget.models.head import VALUE, Head
-from clforget.models.hf.architectures import IMAGE_FAMILIES, TEXT_FAMILIES, Family
+from clforget.models.hf.architectures import DUAL_FAMILIES, Family
 from clforget.models.hf.causal_lm import CausalModel
+from clforget.models.hf.classifier import ClassifierModel
 from clforget.models.hf.clip import DualEncoder
 from clforget.models.hf.seq2seq import Seq2SeqModel
-from clforget.models.hf.vision import ImageModel, resampled_positions, sides
+from clforget.models.hf.vision import AnyImageModel, ImageModel, resampled_positions, sides
 from clforget.runner.exportable import last_token_output
 
 _T5 = Family((nn.Dropout, "classification_head.dense"), "classification_head.out_proj")
@@ -45,6 +46,8 @@ def assemble(
     model = getattr(transformers, auto_class).from_config(config, dtype=torch.float32).eval()
     if isinstance(pretrained, DualEncoder):
         model.vision_model.load_state_dict(backbone.vision_model.state_dict(), strict=False)
+    elif isinstance(pretrained, AnyImageModel):
+        model.load_state_dict(backbone.state_dict(), strict=False)
     else:
         model.base_model.load_state_dict(backbone.base_model.state_dict(), strict=False)
     family = _family(pretrained, config)
@@ -66,7 +69,7 @@ def fit_positions(model: Any, shapes: set[tuple[int, int]], *, in_weights: bool)
     With `in_weights`, the positions are stored as they were resampled, if the configuration can say so.
     """
     config, family = getattr(model.config, "vision_config", model.config), model.config.model_type
-    if family in ("dinov2", "resnet") or shapes == {sides(config.image_size)}:  # those two take any size
+    if family not in ("vit", *DUAL_FAMILIES) or shapes == {sides(config.image_size)}:  # the others were never told to
         return False
     (height, width), *others = shapes
     if not in_weights or others or (height != width and family != "vit"):
@@ -87,4 +90,4 @@ def _family(pretrained: Pretrained, config: Any) -> Family:
         return _T5
     if isinstance(pretrained, CausalModel):
         return Family(output=last_token_output(config) or "")
-    return {**TEXT_FAMILIES, **IMAGE_FAMILIES}.get(config.model_type, Family())
+    return pretrained.family if isinstance(pretrained, ClassifierModel) else Family()

@@ -88,6 +88,8 @@ def save_model(
         "answers": _answers(task),
         "asking": asking,
         "remote_code": trusted and any("auto_map" in file.read_text("utf-8") for file in folder.glob("*config.json")),
+        # timm's is part of the model's config.json, which an adapter does not have.
+        "base_processor": adapter and type(processor).__name__ == "TimmWrapperImageProcessor",
         "image_mode": getattr(processor, "image_mode", None),
         "white_levels": {mode: white for one in scored.sharing_its_head for mode, white in one.white_levels.items()},
     }

@@ -95,10 +95,8 @@ class _Trial:
             short.append((ended,))
         for row in [*short, *((text, *pair) for text in texts[2:] for pair in ((), (texts[1],)))]:
             (example,) = self._examples([row if len(row) > 1 else row[0]])
-            (token_sequence,) = example.input.token_sequences
-            self._same_tokens(
-                token_sequence.source if len(token_sequence.source) else token_sequence.ids, card.prepare(*row)
-            )
+            (sequence,) = example.input.sequences
+            self._same_tokens(sequence.source if len(sequence.source) else sequence.ids, card.prepare(*row))
             if row in short:
                 self._same_outputs("a text", self._logits([example])[0], card.logits(*row))
         if card.model.config.get_text_config().pad_token_id is not None:
@@ -107,12 +105,12 @@ class _Trial:
 
     def _language(self, texts: list[str]) -> None:
         for number, (text, example) in enumerate(zip(texts, self._examples(texts), strict=True)):
-            (token_sequence,) = example.input.token_sequences
+            (sequence,) = example.input.sequences
             if self._about["auto_class"] == "AutoModelForMaskedLM":
-                ids = token_sequence.ids.copy()
-                ids[token_sequence.reads] = token_sequence.targets
+                ids = sequence.ids.copy()
+                ids[sequence.reads] = sequence.targets
             else:
-                ids = np.r_[token_sequence.ids[0], token_sequence.targets]
+                ids = np.r_[sequence.ids[0], sequence.targets]
             self._same_tokens(ids, self._card.prepare(text))
             if number < 2:
                 self._same_token_logits(example)
@@ -160,14 +158,12 @@ class _Trial:
             raise _Differs("it decodes another reply")
 
     def _same_token_logits(self, example: Example) -> None:
-        (token_sequence,) = example.input.token_sequences
-        ids, source = (
-            torch.tensor(part, dtype=torch.long)[None] for part in (token_sequence.ids, token_sequence.source)
-        )
+        (sequence,) = example.input.sequences
+        ids, source = (torch.tensor(part, dtype=torch.long)[None] for part in (sequence.ids, sequence.source))
         inputs = {"input_ids": source, "decoder_input_ids": ids} if source.numel() else {"input_ids": ids}
         with self._learner.scoring(self._task) as network:
-            scored = network(network.collate([example])).logits[: len(token_sequence.reads)]
-        self._same_outputs("a text", scored, self._card.model(**inputs).logits[0, token_sequence.reads.tolist()])
+            scored = network(network.collate([example])).logits[: len(sequence.reads)]
+        self._same_outputs("a text", scored, self._card.model(**inputs).logits[0, sequence.reads.tolist()])
 
     def _same_tokens(self, scored: np.ndarray, found: Mapping[str, Tensor]) -> None:
         if scored.tolist() != found["input_ids"][0].tolist():

@@ -1,4 +1,7 @@
-"""Where each transformers architecture's standard classifier ends its backbone and starts its head."""
+"""Where each transformers architecture's standard classifier ends its backbone and starts its head.
+
+The families that are listed here get faster paths. `tracing` works the others out.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,14 +15,14 @@ from torch import Tensor, nn
 @dataclass(frozen=True)
 class Family:
     #: The layers between the representation and the output layer: paths in the standard model, or activations.
-    body: tuple[str | type[nn.Module], ...] = ()
+    body: tuple[str | Callable[[], nn.Module], ...] = ()
     output: str = "classifier"
 
 
 @dataclass(frozen=True)
 class TextFamily(Family):
-    """The head reads the first token."""
-
+    #: The head reads the mean of the tokens' states, and not the first.
+    reads_mean: bool = False
     #: Several texts can share a row, given restarted positions and a block mask.
     packs: bool = True
     #: Positions count on from the padding token's id, as in RoBERTa, and not from 0.
@@ -91,7 +94,6 @@ DUAL_FAMILIES = {"clip": DualFamily("longest", 1), "siglip": DualFamily("max_len
 SEQ2SEQ_FAMILIES = ("t5", "mt5")
 #: Any causal language model runs, and these are packed.
 PACKED_CAUSAL_FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
-OTHER_FAMILIES = {"text": [*SEQ2SEQ_FAMILIES, "causal language models"], "image": list(DUAL_FAMILIES)}
 
 
 def is_causal(config: Any) -> bool:

@@ -1,8 +1,8 @@
 """What text and image models from transformers have in common: loading, and the standard head."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,22 +10,19 @@ from torch import nn
 from clforget.errors import UserError
 from clforget.models.base import Pretrained
 from clforget.models.head import VALUE, Head
-from clforget.models.hf.architectures import OTHER_FAMILIES, Family
+from clforget.models.hf.architectures import Family
 from clforget.models.loading.saved_model import Location
 from clforget.models.loading.weights import SAVED_SETTINGS, load_weights
 from clforget.models.text.tokenized import Encoded
 from clforget.utils.hashing import digest
 
-F = TypeVar("F", bound=Family)
 
-
-def family_of(config: Any, families: Mapping[str, F], modality: str) -> F:
-    if config.model_type not in families:
-        raise UserError(
-            f"a {config.model_type!r} model cannot run {modality} tasks. "
-            f"These architectures can: {', '.join([*families, *OTHER_FAMILIES[modality]])}."
-        )
-    return families[config.model_type]
+def check_has_classifier(config: Any, auto_class: Any, modality: str) -> None:
+    its_own = auto_class.__name__ in getattr(config, "auto_map", {})
+    if not (its_own or type(config) in auto_class._model_mapping):
+        raise UserError(f"a {config.model_type!r} model cannot run {modality} tasks: it has no {auto_class.__name__}.")
+    if getattr(config, "is_encoder_decoder", False):
+        raise UserError(f"a {config.model_type!r} model cannot run {modality} tasks. Of encoder-decoders, T5 can.")
 
 
 class ClassifierModel(Pretrained):
@@ -35,11 +32,15 @@ class ClassifierModel(Pretrained):
         config = hf_model.config
         self.name = config.name_or_path or config.model_type
         self.fingerprint = fingerprint_of(hf_model)
-        self._config = config
+        self._config, self.family = config, family
 
         layers = [hf_model.get_submodule(part) if isinstance(part, str) else part() for part in family.body]
         self._body = nn.Sequential(*layers).float()
-        self._untrained = [index for index, part in enumerate(family.body) if f"{part}.weight" in missing]
+        self._untrained = [
+            index
+            for index, part in enumerate(family.body)
+            if f"{part}.weight" in missing and isinstance(layers[index], nn.Linear)
+        ]
         output = hf_model.get_submodule(family.output).float()
         self._features = output.in_features
         self.representation_size = next(m for m in [*layers, output] if isinstance(m, nn.Linear)).in_features
@@ -73,10 +74,7 @@ def in_vocabulary(model: Any, encoded: list[Encoded]) -> list[Encoded]:
     rows = len(model.backbone.get_input_embeddings().weight)
     if len(model.tokenizer) > rows:
         parts = (
-            part
-            for example in encoded
-            for token_sequence in example.token_sequences
-            for part in (token_sequence.ids, token_sequence.targets)
+            part for example in encoded for sequence in example.sequences for part in (sequence.ids, sequence.targets)
         )
         if (last := int(max((part.max(initial=0) for part in parts), default=0))) >= rows:
             raise UserError(

@@ -1,4 +1,4 @@
-"""Text encoders. A head reads a text's first token, and the model's own head fills in masked ones."""
+"""Text encoders. A head reads a text's first token or its mean, and the model's own head fills in masked ones."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from clforget.errors import UserError
 from clforget.models.hf.architectures import TEXT_FAMILIES
-from clforget.models.hf.classifier import ClassifierModel, family_of, in_vocabulary, load_hf_model
+from clforget.models.hf.classifier import ClassifierModel, check_has_classifier, in_vocabulary, load_hf_model
+from clforget.models.hf.tracing import trace_text_family
 from clforget.models.loading.hub_files import from_pretrained, loading
 from clforget.models.text import packing
 from clforget.models.text.base import TokenModel, compute_dtype, load_tokenizer, outside_base_model
@@ -27,7 +28,7 @@ class TextModel(ClassifierModel, TokenModel):
     def __init__(self, hf_model: Any, tokenizer: Any, missing: Sequence[str], masked: Any = None) -> None:
         """With `masked`, the same checkpoint as an `AutoModelForMaskedLM`, that is the backbone."""
         config = hf_model.config
-        family = family_of(config, TEXT_FAMILIES, "text")
+        family = TEXT_FAMILIES.get(config.model_type) or trace_text_family(hf_model)
         super().__init__(hf_model, family, missing)
         if masked is not None:
             self.backbone, self.head_paths = masked.eval(), outside_base_model(masked)
@@ -37,16 +38,18 @@ class TextModel(ClassifierModel, TokenModel):
         self._first_position = self._padding_id + 1 if family.positions_follow_padding else 0
         self._most_tokens = positions(config)
         self._has_token_types = getattr(config, "type_vocab_size", 0) > 0
-        self.replayable = getattr(config, "position_buckets", 0) <= 0  # DeBERTa makes their bounds on the host
+        self._reads_mean = family.reads_mean
+        # DeBERTa makes the bounds of its position buckets on the host.
+        self.replayable = config.model_type in TEXT_FAMILIES and getattr(config, "position_buckets", 0) <= 0
         self.packs = family.packs and self._packing_is_exact()
 
     @classmethod
     def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
         with loading(model_id):
             config = from_pretrained(transformers.AutoConfig, model_id, revision)
-            family_of(config, TEXT_FAMILIES, "text")
-            tokenizer = tokenizer or load_tokenizer(model_id, revision)
             auto_class = transformers.AutoModelForSequenceClassification
+            check_has_classifier(config, auto_class, "text")
+            tokenizer = tokenizer or load_tokenizer(model_id, revision)
             hf_model, missing = load_hf_model(auto_class, model_id, config, revision, dtype)
             # Whether or not a task needs it, so that a probe added later finds the same model.
             if any(name.endswith(("ForMaskedLM", "ForPreTraining")) for name in config.architectures or []):
@@ -62,23 +65,23 @@ class TextModel(ClassifierModel, TokenModel):
             self.check_answers(task)
         encoded, masks = [], task.kind.per_token and self.head_paths
         for row in self._tokenized(inputs, task, return_special_tokens_mask=True):
-            token_sequence = TokenSequence(tokens(row["input_ids"]), types=tokens(row.get("token_type_ids", 0)))
-            token_sequence = self._masked(token_sequence, row["special_tokens_mask"]) if masks else token_sequence
-            encoded.append(Encoded((token_sequence,), cut=row["cut"]))
+            sequence = TokenSequence(tokens(row["input_ids"]), types=tokens(row.get("token_type_ids", 0)))
+            sequence = self._masked(sequence, row["special_tokens_mask"]) if masks else sequence
+            encoded.append(Encoded((sequence,), cut=row["cut"]))
         return in_vocabulary(self, encoded)
 
     def check_answers(self, task: Task) -> None:
         if task.kind.per_token and not self.head_paths:
             raise UserError(f"{self.name} came without its head for masked tokens, so it cannot model {task.name}.")
 
-    def _masked(self, token_sequence: TokenSequence, special: Sequence[int]) -> TokenSequence:
+    def _masked(self, sequence: TokenSequence, special: Sequence[int]) -> TokenSequence:
         """The text itself seeds the choice, so that every model is asked the same."""
         words = np.flatnonzero(np.logical_not(special))
         count = max(1, round(MASKED_SHARE * len(words)))
-        reads = np.sort(np.random.default_rng(token_sequence.ids.tolist()).permutation(words)[:count])
-        ids = token_sequence.ids.copy()
+        reads = np.sort(np.random.default_rng(sequence.ids.tolist()).permutation(words)[:count])
+        ids = sequence.ids.copy()
         ids[reads] = self.tokenizer.mask_token_id
-        return token_sequence._replace(ids=ids, reads=reads, targets=token_sequence.ids[reads])
+        return sequence._replace(ids=ids, reads=reads, targets=sequence.ids[reads])
 
     def _run(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Any:
         arguments = {"input_ids": inputs["input_ids"]}

@@ -70,36 +70,36 @@ class Seq2SeqModel(GenerativeModel):
         ]
 
     def _lay_out(
-        self, token_sequences: Sequence[TokenSequence], *, pack: bool, few_shapes: bool
+        self, sequences: Sequence[TokenSequence], *, pack: bool, few_shapes: bool
     ) -> tuple[packing.Layout, dict[str, np.ndarray]]:
         """The sources are packed, and each sequence goes into the row of its own."""
-        lengths = [len(token_sequence.source) for token_sequence in token_sequences]
+        lengths = [len(sequence.source) for sequence in sequences]
         sources = packing.lay_out(lengths, pack=pack, few_shapes=few_shapes)
         used: Counter[int] = Counter()
         places = []
-        for token_sequence, start in zip(token_sequences, sources.starts, strict=True):
+        for sequence, start in zip(sequences, sources.starts, strict=True):
             row = start // sources.width
             places.append((row, used[row]))
-            used[row] += len(token_sequence.ids)
+            used[row] += len(sequence.ids)
         bucket = DECODER_BUCKET if pack and few_shapes else 1
         width = -(-max(used.values()) // bucket) * bucket
         return packing.Layout(sources.rows, width, [row * width + column for row, column in places]), {
             "source_ids": packing.fill(
-                sources, lengths, np.concatenate([p.source for p in token_sequences]), self._padding_id
+                sources, lengths, np.concatenate([p.source for p in sequences]), self._padding_id
             ),
             "source_segments": packing.segments(sources, lengths),
         }
 
     def _run(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Any:
-        sources, token_sequences = inputs["source_segments"], inputs["segments"]
+        sources, sequences = inputs["source_segments"], inputs["segments"]
         if block_mask:
             dtype = compute_dtype(backbone)
             encoder_mask = packing.block_mask(sources, dtype)
-            cross_mask = packing.block_mask(token_sequences, dtype, keys=sources)
-            decoder_mask = packing.block_mask(token_sequences, dtype, causal=True)
+            cross_mask = packing.block_mask(sequences, dtype, keys=sources)
+            decoder_mask = packing.block_mask(sequences, dtype, causal=True)
         else:
             encoder_mask = cross_mask = (sources > 0).long()
-            decoder_mask = (token_sequences > 0).long()
+            decoder_mask = (sequences > 0).long()
         # Apart, since the standard model would give the encoder's mask to the decoder too.
         encoded = backbone.encoder(input_ids=inputs["source_ids"], attention_mask=encoder_mask, return_dict=True)
         return backbone(

@@ -12,20 +12,23 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers.models.vit.modeling_vit import ViTEmbeddings
 
-from clforget.errors import UserError
+from clforget.errors import UserError, first_line
 from clforget.models.base import BackboneOutput
 from clforget.models.fast.last_block import only_at_class_token
 from clforget.models.hf.architectures import IMAGE_FAMILIES
-from clforget.models.hf.classifier import ClassifierModel, family_of, load_hf_model
+from clforget.models.hf.classifier import ClassifierModel, check_has_classifier, load_hf_model
+from clforget.models.hf.tracing import trace_image_family
 from clforget.models.loading.hub_files import from_pretrained, loading
+from clforget.models.loading.saved_model import Location
 from clforget.tasks.task import Task
+from clforget.utils.extras import require
 
 
 class ImageModel(ClassifierModel):
     kind = "image"
 
     def __init__(self, hf_model: Any, missing: Sequence[str]) -> None:
-        self._family = family_of(hf_model.config, IMAGE_FAMILIES, "image")
+        self._family = IMAGE_FAMILIES.get(hf_model.config.model_type) or trace_image_family(hf_model)
         super().__init__(hf_model, self._family, missing)
         if hf_model.config.model_type == "vit":
             hf_model.base_model.embeddings.__class__ = _AnyGrid
@@ -34,13 +37,17 @@ class ImageModel(ClassifierModel):
     def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32") -> "ImageModel":
         with loading(model_id):
             config = from_pretrained(transformers.AutoConfig, model_id, revision)
-            family_of(config, IMAGE_FAMILIES, "image")
             auto_class = transformers.AutoModelForImageClassification
-            return cls(*load_hf_model(auto_class, model_id, config, revision, dtype))
+            check_has_classifier(config, auto_class, "image")
+            model_class = ImageModel if config.model_type in IMAGE_FAMILIES else AnyImageModel
+            return model_class(*load_hf_model(auto_class, model_id, config, revision, dtype))
 
     def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> Sequence[Any]:
-        check_fits(self.name, self.backbone.config, inputs[0])
+        self._check_fits(inputs[0])
         return super().encode(task, inputs, targets)
+
+    def _check_fits(self, image: Tensor) -> None:
+        check_fits(self.name, self.backbone.config, image)
 
     def collate(self, inputs: Sequence[Tensor], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
         return {"pixel_values": stacked(inputs)}
@@ -49,6 +56,32 @@ class ImageModel(ClassifierModel):
         with only_at_class_token(backbone, self._family.blocks):
             outputs = backbone(**inputs, **dict(self._family.arguments), return_dict=True)
         return BackboneOutput(self._family.pool(outputs.last_hidden_state))
+
+
+class AnyImageModel(ImageModel):
+    """Its backbone is the whole classifier but for its last layer, so its logits are the representation."""
+
+    replayable = False
+
+    def __init__(self, hf_model: Any, missing: Sequence[str]) -> None:
+        super().__init__(hf_model, missing)
+        hf_model.set_submodule(self.family.output, nn.Identity())
+        self.backbone = hf_model.eval()
+        if untrained := [name for name, weight in hf_model.named_parameters() if name in missing and weight.ndim > 1]:
+            raise UserError(f"{self.name} came without {untrained[0]}. Give a checkpoint that has its classifier.")
+
+    def read(self, backbone: Any, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
+        return BackboneOutput(backbone(**inputs, return_dict=True).logits)
+
+    @torch.no_grad()
+    def _check_fits(self, image: Tensor) -> None:
+        try:
+            self.read(self.backbone, {"pixel_values": image[None].to(self.backbone.dtype)})
+        except (ValueError, RuntimeError, AssertionError) as error:
+            raise UserError(
+                f"{self.name} cannot read images of {list(image.shape)}: {first_line(error)} "
+                "In a scenario, model.image_size sets their size."
+            ) from error
 
 
 class _AnyGrid(ViTEmbeddings):
@@ -109,10 +142,14 @@ def load_processor(model_id: str, revision: str | None, image_size: int | None) 
     """
     channels = 3
     with loading(model_id):
+        if is_timm := "pretrained_cfg" in Location(model_id, revision).json("config.json"):
+            require("timm")
         processor = from_pretrained(transformers.AutoImageProcessor, model_id, revision)
         with suppress(OSError, ValueError):  # an adapter has no configuration
             config = from_pretrained(transformers.AutoConfig, model_id, revision)
             channels = getattr(getattr(config, "vision_config", config), "num_channels", channels)
+    if is_timm and image_size is not None:
+        raise UserError("a timm model reads images at the size in its configuration. Remove model.image_size.")
     if channels not in (1, 3):
         raise UserError(
             f"{model_id} reads {channels} channels, and an image file is read as 3 or 1. "

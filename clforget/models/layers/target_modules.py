@@ -45,6 +45,9 @@ def find_targets(
     """Layers by path. See `Run.target_layers`."""
     every = adaptable(backbone, head_paths)
     layers = {path: layer for path, layer in every.items() if _is_called(backbone, path)}
+    # A low-rank update of a grouped convolution cannot be merged, so a transformers model's must be named.
+    named_only = hasattr(backbone, "base_model_prefix") and targets in (None, "all", "all-linear")
+    layers = {path: layer for path, layer in layers.items() if not named_only or getattr(layer, "groups", 1) == 1}
     attention = {path: layer for path, layer in layers.items() if path.split(".")[-1] in QUERY_AND_VALUE}
     if targets is None:
         found = attention or layers

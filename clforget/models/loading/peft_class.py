@@ -4,7 +4,7 @@ from typing import Any
 
 import transformers
 
-from clforget.models.hf.architectures import DUAL_FAMILIES, IMAGE_FAMILIES, SEQ2SEQ_FAMILIES, is_causal
+from clforget.models.hf.architectures import SEQ2SEQ_FAMILIES, is_causal
 from clforget.models.loading.saved_model import Adapter
 
 #: The names of standard classifiers' output layers.
@@ -55,7 +55,7 @@ def _by_task_and_weights(adapter: Adapter, config: Any) -> str:
         return "AutoModelForImageTextToText"
     if task in TASK_CLASSES:
         return TASK_CLASSES[task]
-    images = config.model_type in (*IMAGE_FAMILIES, *DUAL_FAMILIES)
+    images = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
     classifier = "AutoModelForImageClassification" if images else "AutoModelForSequenceClassification"
     if has_head:
         return classifier

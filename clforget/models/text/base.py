@@ -34,6 +34,8 @@ class TokenModel(Pretrained):
     packs: bool
     #: The token of a text that a classification head reads.
     _summary_position = 0
+    #: It reads the mean of all tokens instead.
+    _reads_mean = False
     _first_position = 0
     _padding_id = 0
     _most_tokens: int
@@ -54,12 +56,10 @@ class TokenModel(Pretrained):
         return example.input.lost_tokens
 
     def length(self, example: Example) -> int:
-        return sum(
-            len(token_sequence.ids) + len(token_sequence.source) for token_sequence in example.input.token_sequences
-        )
+        return sum(len(sequence.ids) + len(sequence.source) for sequence in example.input.sequences)
 
     def sequences(self, encoded: Encoded) -> list[Encoded]:
-        return [Encoded((token_sequence,)) for token_sequence in encoded.token_sequences]
+        return [Encoded((sequence,)) for sequence in encoded.sequences]
 
     def stored_input(self, encoded: Encoded) -> dict[str, Any]:
         return stored(encoded)
@@ -70,40 +70,35 @@ class TokenModel(Pretrained):
     def model_input(self, backbone: Any, inputs: dict[str, Tensor]) -> ModelInput:
         return ModelInput("input_ids", backbone.get_input_embeddings(), inputs["examples"][inputs["segments"]])
 
-    def shape(self, sequence: Encoded) -> tuple[int, ...]:
-        (token_sequence,) = sequence.token_sequences
-        return len(token_sequence.ids), len(token_sequence.source)
+    def shape(self, encoded: Encoded) -> tuple[int, ...]:
+        (sequence,) = encoded.sequences
+        return len(sequence.ids), len(sequence.source)
 
     def target_tokens(self, example: Example) -> int:
-        return sum(len(token_sequence.targets) for token_sequence in example.input.token_sequences)
+        return sum(len(sequence.targets) for sequence in example.input.sequences)
 
     def collate(self, inputs: Sequence[Encoded], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
-        token_sequences = [token_sequence for encoded in inputs for token_sequence in encoded.token_sequences]
-        layout, others = self._lay_out(token_sequences, pack=pack and self.packs, few_shapes=few_shapes)
-        lengths = [len(token_sequence.ids) for token_sequence in token_sequences]
-        owners = np.repeat(np.arange(len(inputs)), [len(encoded.token_sequences) for encoded in inputs])
+        sequences = [sequence for encoded in inputs for sequence in encoded.sequences]
+        layout, others = self._lay_out(sequences, pack=pack and self.packs, few_shapes=few_shapes)
+        lengths = [len(sequence.ids) for sequence in sequences]
+        owners = np.repeat(np.arange(len(inputs)), [len(encoded.sequences) for encoded in inputs])
         summaries = np.add(layout.starts, np.mod(self._summary_position, lengths))
-        counts = [len(token_sequence.targets) for token_sequence in token_sequences]
-        choices = packing.joined([token_sequence.choices for token_sequence in token_sequences], counts)
+        counts = [len(sequence.targets) for sequence in sequences]
+        choices = packing.joined([sequence.choices for sequence in sequences], counts)
         offered = np.zeros((len(inputs), choices.max(initial=0) + 1), dtype=bool)
         offered[:, 0] = offered[owners.repeat(counts), choices] = True
         fill = partial(packing.fill, layout, lengths)
         arrays = {
-            "input_ids": fill(
-                np.concatenate([token_sequence.ids for token_sequence in token_sequences]), self._padding_id
-            ),
-            "token_type_ids": fill(
-                packing.joined([token_sequence.types for token_sequence in token_sequences], lengths)
-            ),
+            "input_ids": fill(np.concatenate([sequence.ids for sequence in sequences]), self._padding_id),
+            "token_type_ids": fill(packing.joined([sequence.types for sequence in sequences], lengths)),
             "position_ids": fill(packing.within(lengths) + self._first_position),
             "segments": packing.segments(layout, lengths),
             "summaries": summaries[np.unique(owners, return_index=True)[1]],
             # By segment, so that 0 is padding here too.
             "examples": np.r_[0, owners + 1],
             # One entry for each target token.
-            "reads": np.concatenate([token_sequence.reads for token_sequence in token_sequences])
-            + np.repeat(layout.starts, counts),
-            "target_ids": np.concatenate([token_sequence.targets for token_sequence in token_sequences]),
+            "reads": np.concatenate([sequence.reads for sequence in sequences]) + np.repeat(layout.starts, counts),
+            "target_ids": np.concatenate([sequence.targets for sequence in sequences]),
             "owners": owners.repeat(counts),
             "choices": choices,
             **others,
@@ -117,12 +112,10 @@ class TokenModel(Pretrained):
         return self._read(backbone, inputs, heads, block_mask=self.packs)
 
     def _lay_out(
-        self, token_sequences: Sequence[TokenSequence], *, pack: bool, few_shapes: bool
+        self, sequences: Sequence[TokenSequence], *, pack: bool, few_shapes: bool
     ) -> tuple[packing.Layout, dict[str, np.ndarray]]:
         """Where each sequence goes, and any further arrays that the model needs."""
-        return packing.lay_out(
-            [len(token_sequence.ids) for token_sequence in token_sequences], pack=pack, few_shapes=few_shapes
-        ), {}
+        return packing.lay_out([len(sequence.ids) for sequence in sequences], pack=pack, few_shapes=few_shapes), {}
 
     def _read(
         self, backbone: Any, inputs: dict[str, Tensor], heads: Sequence[str], *, block_mask: bool
@@ -133,6 +126,10 @@ class TokenModel(Pretrained):
             # The model's own head, whatever its architecture, then computes logits at the target tokens alone.
             hidden = output.last_hidden_state.flatten(0, 1)
             states.update({name: hidden.index_select(0, inputs[name]) for name in ("summaries", "reads")})
+            if self._reads_mean:
+                owners, count = inputs["examples"][inputs["segments"]].flatten(), len(inputs["summaries"]) + 1
+                sizes = sums_by(owners, hidden.new_ones(len(owners), 1, dtype=torch.float32), count)
+                states["summaries"] = sums_by(owners, hidden.float(), count)[1:] / sizes[1:]  # 0 owns the padding
             is_target = inputs["owners"] < len(inputs["summaries"])  # a filler passes no gradient back
             output.last_hidden_state = (states["reads"] * is_target[:, None])[None]
 

@@ -70,9 +70,7 @@ class CausalPrompting(Prompting):
 
     def _offered(self, settings: TrainSettings, prompt: Prompt) -> list[TokenSequence]:
         offered = zip(self._format(settings, prompt.variables).offer(prompt), prompt.choices, strict=True)
-        return [
-            self._token_sequence(settings, *self._tokens(settings, written), choice)[0] for written, choice in offered
-        ]
+        return [self._sequence(settings, *self._tokens(settings, written), choice)[0] for written, choice in offered]
 
     def _answered(self, settings: TrainSettings, prompt: Prompt, answer: str) -> Encoded:
         form = self._format(settings, prompt.variables)
@@ -86,11 +84,11 @@ class CausalPrompting(Prompting):
             rest = self._continuation(written.text[len(text) :])
             ids, first = asked + rest, len(asked)
             taught = np.r_[self._tokens(settings, RenderedChat(text, written.replies))[1], np.ones(len(rest), bool)]
-        token_sequence, limit = self._token_sequence(settings, ids, taught, first, answer)
+        sequence, limit = self._sequence(settings, ids, taught, first, answer)
         references: tuple[str, ...] = ()
         if prompt.reply and prompt.reply.calls:
             references = (self.output_format.answer_in(self.written(ids[first:])),)
-        return Encoded((token_sequence,), tokens(asked)[kept_of_prompt(len(asked), limit)], references=references)
+        return Encoded((sequence,), tokens(asked)[kept_of_prompt(len(asked), limit)], references=references)
 
     def _continuation(self, text: str) -> list[int]:
         """Its tokens inside a longer text. SentencePiece would put a space before a text of its own."""
@@ -116,7 +114,7 @@ class CausalPrompting(Prompting):
         starts, ends = np.reshape(row["offset_mapping"], (-1, 2)).T
         return row["input_ids"], [(int((ends <= start).sum()), int((starts < end).sum())) for start, end in replies]
 
-    def _token_sequence(
+    def _sequence(
         self, settings: TrainSettings, ids: Sequence[int], taught: np.ndarray, first: int, answer: str
     ) -> tuple[TokenSequence, int]:
         """Cut to fit, and the limit of its prompt."""

@@ -87,9 +87,9 @@ class Prompting(ABC):
         encoded = []
         for prompt, target in zip(prompts, targets, strict=True):
             if prompt.choices:
-                token_sequences = self._offered(settings, prompt)
-                cut = any(token_sequence.cut for token_sequence in token_sequences)
-                encoded.append(Encoded(_as_choices(token_sequences), original=prompt, cut=cut))
+                sequences = self._offered(settings, prompt)
+                cut = any(sequence.cut for sequence in sequences)
+                encoded.append(Encoded(_as_choices(sequences), original=prompt, cut=cut))
             else:
                 example = self._answered(settings, prompt, target[0])
                 encoded.append(example._replace(original=prompt, references=example.references or tuple(target)))
@@ -138,17 +138,17 @@ class Prompting(ABC):
         return (text if back.strip() == text.strip() else back), lost
 
 
-def _as_choices(token_sequences: Sequence[TokenSequence]) -> tuple[TokenSequence, ...]:
+def _as_choices(sequences: Sequence[TokenSequence]) -> tuple[TokenSequence, ...]:
     """Choices that the model reads alike, as all those of one token, share a sequence."""
     alike = defaultdict(list)
-    for number, token_sequence in enumerate(token_sequences):
-        key = token_sequence.ids.tobytes(), token_sequence.source.tobytes()
-        alike[key].append(token_sequence._replace(choices=np.full(len(token_sequence.targets), number)))
+    for number, sequence in enumerate(sequences):
+        key = sequence.ids.tobytes(), sequence.source.tobytes()
+        alike[key].append(sequence._replace(choices=np.full(len(sequence.targets), number)))
     return tuple(
         group[0]._replace(
-            reads=np.concatenate([token_sequence.reads for token_sequence in group]),
-            targets=np.concatenate([token_sequence.targets for token_sequence in group]),
-            choices=np.concatenate([token_sequence.choices for token_sequence in group]),
+            reads=np.concatenate([sequence.reads for sequence in group]),
+            targets=np.concatenate([sequence.targets for sequence in group]),
+            choices=np.concatenate([sequence.choices for sequence in group]),
         )
         for group in alike.values()
     )

@@ -23,15 +23,13 @@ class Seq2SeqPrompting(Prompting):
 
     def _answered(self, settings: TrainSettings, prompt: Prompt, answer: str) -> Encoded:
         ids, end = self._ids(answer), self.end_ids[:1]
-        token_sequence = self._token_sequence(settings, prompt, ids if ids[-1:] == end else ids + end)
-        return Encoded((token_sequence,), token_sequence.source)
+        sequence = self._sequence(settings, prompt, ids if ids[-1:] == end else ids + end)
+        return Encoded((sequence,), sequence.source)
 
     def _offered(self, settings: TrainSettings, prompt: Prompt) -> list[TokenSequence]:
-        return [
-            self._token_sequence(settings, prompt, self._ids(choice) or self.end_ids[:1]) for choice in prompt.choices
-        ]
+        return [self._sequence(settings, prompt, self._ids(choice) or self.end_ids[:1]) for choice in prompt.choices]
 
-    def _token_sequence(self, settings: TrainSettings, prompt: Prompt, answer: list[int]) -> TokenSequence:
+    def _sequence(self, settings: TrainSettings, prompt: Prompt, answer: list[int]) -> TokenSequence:
         limit, asked = self.limit(settings), tokens(self.prompt_ids(settings, prompt))
         ids, source = answer[:limit], asked[kept_of_prompt(len(asked), limit)]
         cut = max(len(asked), len(answer)) > limit

@@ -31,7 +31,7 @@ class TokenSequence(NamedTuple):
 class Encoded(NamedTuple):
     """An example's input. Only multiple choice has several sequences."""
 
-    token_sequences: tuple[TokenSequence, ...]
+    sequences: tuple[TokenSequence, ...]
     #: The tokens from which an answer is generated.
     prompt: np.ndarray = tokens()
     #: The input as it was before it was encoded.
@@ -43,27 +43,27 @@ class Encoded(NamedTuple):
 
     @property
     def lost_tokens(self) -> bool:
-        return self.cut or any(token_sequence.cut for token_sequence in self.token_sequences)
+        return self.cut or any(sequence.cut for sequence in self.sequences)
 
 
 def stored(encoded: Encoded) -> dict[str, Any]:
     """What training reads of it, as tensors, numbers and text."""
-    token_sequences = [
+    sequences = [
         {name: torch.tensor(part) if np.ndim(part) else int(part) for name, part in parts.items() if np.size(part)}
-        for parts in map(TokenSequence._asdict, encoded.token_sequences)
+        for parts in map(TokenSequence._asdict, encoded.sequences)
     ]
     asked = encoded.original
     prompt = asked and {"turns": [[turn.role, turn.text] for turn in asked.turns], "choices": list(asked.choices)}
-    return {"passages": token_sequences, "prompt": prompt}
+    return {"passages": sequences, "prompt": prompt}
 
 
 def restored(content: dict[str, Any]) -> Encoded:
     def array(part: Any) -> Any:
         return part if isinstance(part, int) else part.numpy()
 
-    token_sequences = tuple(
+    sequences = tuple(
         TokenSequence(**{name: array(part) for name, part in parts.items()}) for parts in content["passages"]
     )
     asked = content["prompt"]
     prompt = asked and Prompt(tuple(Turn(*turn) for turn in asked["turns"]), tuple(asked["choices"]))
-    return Encoded(token_sequences, original=prompt)
+    return Encoded(sequences, original=prompt)

@@ -198,9 +198,7 @@ class BenchmarkReader:
 def _hashable(encoded: Any) -> bytes | torch.Tensor:
     if not isinstance(encoded, Encoded):
         return torch.as_tensor(getattr(encoded, "pixels", encoded))
-    parts = [
-        part.tobytes() if isinstance(part, np.ndarray) else b"%d" % part for p in encoded.token_sequences for part in p
-    ]
+    parts = [part.tobytes() if isinstance(part, np.ndarray) else b"%d" % part for p in encoded.sequences for part in p]
     return b"".join([repr(([*map(len, parts)], getattr(encoded.original, "choices", ()))).encode(), *parts])
 
 
