@@ -47,12 +47,12 @@ class Workload:
         """The same tokens, as `Trainer` takes them."""
         rows = []
         for example in examples:
-            (token_sequence,) = example.input.token_sequences
+            (sequence,) = example.input.sequences
             if self.task.kind.per_token:
-                ids = [*token_sequence.ids.tolist(), int(token_sequence.targets[-1])]
-                labels: Any = [-100] * (len(ids) - len(token_sequence.targets)) + token_sequence.targets.tolist()
+                ids = [*sequence.ids.tolist(), int(sequence.targets[-1])]
+                labels: Any = [-100] * (len(ids) - len(sequence.targets)) + sequence.targets.tolist()
             else:
-                ids, labels = token_sequence.ids.tolist(), self.task.labels.index(example.target)
+                ids, labels = sequence.ids.tolist(), self.task.labels.index(example.target)
             rows.append({"input_ids": ids, "labels": labels})
         return rows
 

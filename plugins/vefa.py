@@ -15,6 +15,7 @@ from clforget import Run, Strategy, hookimpl, option
 from ._layers import Wrapper, matrix
 
 #: The default targets and learning rate. docs/vefa-and-coai.md says how they were chosen.
+#: A stored run records only "auto", so a change here needs a migration.
 BY_MODEL = {
     "text-encoder": ("all-linear", 2e-2),
     "image": ("all-linear", 1e-2),

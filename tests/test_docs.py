@@ -35,15 +35,17 @@ TEXT_SETS = {
     "PolyAI/banking77": ["text"],
     "DeepPavlov/hwu64": ["utterance"],
     "local/pheme": ["text"],
-    "community-datasets/yahoo_answers_topics": ["question_title"],
     "stanfordnlp/imdb": ["text"],
     "Salesforce/wikitext/wikitext-2-v1": ["text"],
     "tuetschek/e2e_nlg": ["meaning_representation", "human_reference"],
 }
+TUNING = "clforget run benchmarks/tuning/coai-text.yaml --plugin benchmarks/tuning/training_rows.py --seeds 0,1"
 #: Added to the commands of whole studies, whose other runs would only repeat other tests.
 SHORTER = {
     "clforget run text-sequence": "-s nullspace -s ranpac",
     "python benchmarks/nullspace.py": "benchmarks/pairs-sequence.yaml --seeds 0",
+    "python benchmarks/goals.py": "vefa-text --seeds 0 --workers 1",
+    TUNING: "-s coai",
     "clforget run quickstart": "--set defaults.limit.train=20 --set defaults.limit.test=10",
     "python benchmarks/speed.py": "--updates 2 --rounds 1 sst2 e2e strategies steps fisher five-tasks",
 }

@@ -222,7 +222,8 @@ def test_an_adapter_that_diverged_loads_as_it_is(tied):
     tuned = tune(causal(tied), peft.LoraConfig())
     next(weight for weight in tuned.parameters() if weight.requires_grad).data.fill_(math.nan)
     tuned.save_pretrained("adapter")
-    assert load().backbone(IDS).logits.isnan().all()
+    # Not by its logits: on some CPUs, torch's attention turns a query of NaN into zeros.
+    assert load().backbone.model.layers[0].self_attn.q_proj.weight.isnan().all()
 
 
 def test_our_own_exported_adapter_is_a_model(scenario, tmp_path):

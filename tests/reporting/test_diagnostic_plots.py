@@ -75,7 +75,7 @@ def test_geometry_states_each_models_values(draw):
     figure = draw(plot_geometry, before, {AWKWARD: -before, "collapsed": np.ones_like(before)}, labels)
     came, flipped, collapsed = np.reshape([axes.get_title() for axes in figure.axes], (4, 3)).T.tolist()
     spread = [f"uniformity −{-geometry.uniformity(before):.3f}", f"alignment {geometry.alignment(before, labels):.3f}"]
-    assert came == ["as it came", *spread, "mean drift 0.000"]
+    assert came == ["base model", *spread, "mean drift 0.000"]
     assert flipped == [AWKWARD, *spread, "mean drift 2.000"]
     assert collapsed[:3] == ["collapsed", "uniformity 0.000", "alignment 0.000"]
     assert [axes.patches[0].get_data().values.sum() for axes in figure.axes[6:]] == [77] * 3 + [154] * 3
@@ -93,7 +93,7 @@ def test_tsne_draws_the_joint_embedding_and_names_only_few_labels(draw, count, n
     figure = draw(plot_tsne, before, {AWKWARD: after}, [f"label {index}" for index in range(count)])
     drawn = [points.get_offsets() for points in figure.axes[0].collections]
     assert np.array_equal(drawn, geometry.tsne([before, after]))
-    assert texts(figure.legends[0].texts) == ["as it came", "after the run", *named]
+    assert texts(figure.legends[0].texts) == ["base model", "after the run", *named]
 
 
 def test_tsne_has_a_panel_for_each_run(draw):

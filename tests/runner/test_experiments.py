@@ -98,7 +98,7 @@ def test_independent_tasks_start_afresh_and_probe_one_another(tmp_path, cli):
     Path("each.yaml").write_text(json.dumps(scenario))
     assert "each task alone" in cli("run", "each.yaml", "-s", "vefa", "--out", "out").out
     plain, turned = clforget.Results.load("out").runs
-    assert (plain.options["vefa"]["lr"], turned.options["vefa"]["lr"]) == (1e-2, 0.5)
+    assert (plain.learning_rates["adapter"], turned.learning_rates["adapter"]) == ([1e-2], [0.5])
     assert plain.examples_seen == 40 + 40 + 16
     assert turned.metrics["robustness"] == turned.scores["plain"][1] - plain.scores["plain"][0]
 

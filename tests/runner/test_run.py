@@ -33,7 +33,7 @@ def test_the_results_file_keeps_its_contract(scenario):
     assert vefa["scores"]["second"] == vefa["scores_by_metric"]["second"]["f1"]
     assert vefa["metrics"]["average"] == pytest.approx((vefa["scores"]["first"][2] + vefa["scores"]["second"][2]) / 2)
     assert vefa["metrics"]["forward_transfer"] is None
-    assert (vefa["trainable_parameters"], vefa["state_bytes"], vefa["examples_seen"]) == (2 * 2 * 16, 0, 96)
+    assert (vefa["trainable_parameters"], vefa["state_bytes"], vefa["examples_seen"]) == (2 * (5 * 16 + 32), 0, 96)
     assert ewc["state_bytes"] == 2 * 4 * ewc["trainable_parameters"]
     assert (ewc["options"]["ewc"]["strength"], ewc["options"]["train"]["lr"], ewc["device"]) == (5, 3e-3, "cpu")
     assert min(ewc["train_seconds"], ewc["eval_seconds"]) > 0
