@@ -56,15 +56,21 @@ Transform = Annotated[str, BeforeValidator(lambda text: text or ""), AfterValida
 Generate = Annotated[dict[str, Any], AfterValidator(lambda values: checked_options(Decoding, values, "key"))]
 
 
-def _metric_name(written: Any, info: ValidationInfo) -> str:
-    """A torchmetrics metric, written out or given as an object, joins the registry here."""
-    known = registry_of(info).metrics
+def from_torchmetrics(written: Any) -> Metric | None:
+    """If `written` is one of its metrics, as text or as an object."""
     is_object = any(base.__module__ == "torchmetrics.metric" for base in type(written).__mro__)
     if not is_object and not str(written).startswith(PREFIX):
-        return known[spelt_as_in(known, written)].name
-    from clforget.tasks.metrics import from_torchmetrics  # slow to import
+        return None
+    from clforget.tasks.metrics.from_torchmetrics import given, named  # slow to import
 
-    metric = from_torchmetrics.given(written) if is_object else from_torchmetrics.named(written)
+    return given(written) if is_object else named(written)
+
+
+def _metric_name(written: Any, info: ValidationInfo) -> str:
+    """A torchmetrics metric joins the registry here."""
+    known = registry_of(info).metrics
+    if (metric := from_torchmetrics(written)) is None:
+        return known[spelt_as_in(known, written)].name
     if known.setdefault(metric.name, metric) != metric:
         raise UserError(f"two metrics are called {metric.name}. Write each as text, with its options.")
     return metric.name

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from clforget.tasks.kinds.base import TaskKind
-from clforget.tasks.kinds.multiple_choice import ABSENT
+from clforget.tasks.kinds.classification import Classification
+from clforget.tasks.kinds.multiple_choice import ABSENT, uniform_over_present
 from clforget.tasks.task import Batch
 
 
@@ -38,6 +39,8 @@ class Output:
     _answers: list[HeadOutput]
     #: A factor for the loss of each row of `logits`.
     _row_weights: Tensor | None = None
+    #: A strategy has changed the logits, and may have masked some.
+    _adjusted: bool = False
 
     @property
     def logits(self) -> Tensor:
@@ -108,7 +111,9 @@ class Output:
         return torch.stack(owned).any(0) if owned else torch.zeros_like(self._answers[0].owns)
 
     def _with_logits(self, logits: Tensor) -> "Output":
-        return replace(self, _answers=[own._replace(logits=logits[:, : own.logits.shape[1]]) for own in self._answers])
+        logits = logits.clamp_min(ABSENT)  # −inf would make a divergence NaN
+        answers = [own._replace(logits=logits[:, : own.logits.shape[1]]) for own in self._answers]
+        return replace(self, _answers=answers, _adjusted=True)
 
     def _weighted(self, weights: Tensor) -> "Output":
         return replace(self, _row_weights=weights if self._row_weights is None else self._row_weights * weights)
@@ -123,7 +128,9 @@ class Output:
         losses = means(answer.kind.losses(answer.logits, self._targets(answer)))
         if self.batch.smoothing is None:
             return losses
-        return losses.lerp(means(answer.kind.uniform_losses(answer.logits)), self.batch.smoothing)
+        masked = self._adjusted and isinstance(answer.kind, Classification)
+        uniform = uniform_over_present(answer.logits) if masked else answer.kind.uniform_losses(answer.logits)
+        return losses.lerp(means(uniform), self.batch.smoothing)
 
     def _sums(self, answer: HeadOutput, rows: Tensor) -> Tensor:
         if not answer.kind.per_token:

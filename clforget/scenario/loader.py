@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from clforget.data.cells import HALF_A_CHARACTER
 from clforget.data.readers.encoding import read_text
 from clforget.data.schema import NAMED_SOURCES
-from clforget.data.task_schema import KINDS_WITH_KEY, TaskConfig
+from clforget.data.task_schema import KINDS_WITH_KEY, TaskConfig, from_torchmetrics
 from clforget.errors import UserError, unknown, within
 from clforget.plugin_system.registry import Registry
 from clforget.scenario.bundled import bundled
@@ -184,7 +184,8 @@ def _defaults_for(entry: dict[str, Any], group: str, defaults: dict[str, Any], k
         left_out |= {key for key, kinds in KINDS_WITH_KEY.items() if kind.name not in kinds}
         left_out |= set() if kind.has_labels or kind.name == defaults.get("kind") else {"labels"}
         metrics = defaults.get("metrics")
-        named = [known.metrics.get(str(name).lower()) for name in (metrics if isinstance(metrics, list) else [metrics])]
+        written = metrics if isinstance(metrics, list) else [metrics]
+        named = [from_torchmetrics(name) or known.metrics.get(str(name).lower()) for name in written]
         if any(metric and metric.form not in kind.forms for metric in named):
             left_out.add("metrics")
     if (kind := kind or known.kinds.get(str(defaults.get("kind")).lower())) and kind.prompted and entry.keys() & ASKING:

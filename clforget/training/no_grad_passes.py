@@ -90,8 +90,8 @@ class Features:
         self._splits: dict[Any, tuple[Any, Tensor]] | None = None
         backbone, pretrained = network.backbone, network.pretrained
         # A strategy's own layers may depend on more than their weights.
-        hf_model = list(map(type, backbone.modules())) == list(map(type, pretrained.backbone.modules()))
-        if hf_model and not is_watched(backbone):
+        is_plain = list(map(type, backbone.modules())) == list(map(type, pretrained.backbone.modules()))
+        if is_plain and not is_watched(backbone):
             weights = (network.device, _signature(backbone.state_dict().values()))
             # What the main process computes alone, the others lack, and would wait for it to share in.
             kept = _kept.setdefault(pretrained, {})

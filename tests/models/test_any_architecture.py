@@ -26,6 +26,7 @@ TEXT = {
     "modernbert": ("modernbert", {"classifier_pooling": "mean", **SPECIAL}),
     "modernbert-cls": ("modernbert", {"classifier_pooling": "cls", **SPECIAL}),
     "electra": ("electra", {"embedding_size": 8}),
+    "layoutlm": ("layoutlm", {}),
     "albert": ("albert", {"embedding_size": 8}),
 }
 IMAGES = {

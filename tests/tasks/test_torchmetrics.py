@@ -12,7 +12,7 @@ from sklearn import metrics
 
 import clforget
 from clforget import UserError
-from clforget.tasks.metrics.from_torchmetrics import given, named
+from clforget.tasks.metrics.from_torchmetrics import CLASSES, given, named
 
 AUROC, CALIBRATION = "torchmetrics.AUROC", "torchmetrics.CalibrationError(n_bins=1)"
 
@@ -30,7 +30,7 @@ def one_against_the_rest(targets, rows):
     return np.mean([metrics.roc_auc_score([t == own for t in targets], [row[own] for row in rows]) for own in labels])
 
 
-@pytest.mark.parametrize(("labels", "offered"), [("ba", "ab"), ("abc", "cab"), ("cd", "abcd")])
+@pytest.mark.parametrize(("labels", "offered"), [("ba", "ab"), ("abc", "cab"), ("cde", "abcde")])
 def test_classification_on_a_head_of_its_own_and_on_a_shared_one(labels, offered):
     targets, rows = drawn(labels, offered)
     answers, labels = [max(row, key=row.get) for row in rows], list(labels)
@@ -47,6 +47,45 @@ def test_the_second_label_is_the_positive_one():
     targets, answers = ["no", "no", "yes"], ["yes", "no", "yes"]
     assert named("torchmetrics.Precision")(targets, answers, ["no", "yes"]) == 0.5
     assert named("torchmetrics.Precision")(targets, answers, ["yes", "no"]) == 1
+
+
+def test_a_binary_metric_stays_binary_on_a_shared_head():
+    for last in "ac":
+        assert named("torchmetrics.F1Score")(list("aaab"), [*"aaa", last], ["a", "b"]) == 0
+    targets, rows = drawn("cd", "abcd")
+    expected = metrics.roc_auc_score([target == "d" for target in targets], [row["d"] for row in rows])
+    assert named(AUROC)(targets, rows, ["c", "d"]) == pytest.approx(expected)
+
+
+def test_a_threshold_applies_to_the_positive_labels_probability():
+    rows = [{"a": 1 - p, "b": p} for p in (0.1, 0.4)]
+    assert named("torchmetrics.Accuracy(threshold=0.3)")(["a", "b"], rows, ["a", "b"]) == 1
+
+
+def test_every_metric_that_is_accepted_prefers_right_answers():
+    rows = {
+        "label": (list("abcabc"), list("abcabc"), list("abacab")),
+        "number": ([1.0, 2.0, 4.0, 7.0], [1.0, 2.0, 4.0, 7.0], [3.0, 6.0, 2.0, 4.0]),
+        "text": ([("a b c d e",)], ["a b c d e"], ["a x y e z"]),
+    }
+    checked = 0
+    for name in CLASSES.keys() - {"BERTScore", "InfoLM", "ROUGEScore"}:  # which download something
+        try:
+            metric = named(f"torchmetrics.{name}")
+            targets, right, wrong = rows[metric.form]
+            scores = [metric.oriented(metric(targets, answers, list("abc"))) for answers in (right, wrong)]
+        except (UserError, KeyError):
+            continue
+        assert scores[0] > scores[1], name
+        checked += 1
+    assert checked > 30
+
+
+def test_an_entry_of_another_kind_takes_no_default_metric_that_does_not_fit(scenario):
+    scenario["defaults"] = {"metrics": [AUROC]}
+    scenario["probes"][0]["kind"] = "language-modeling"
+    found = clforget.check(scenario)
+    assert [found[group][0]["metrics"] for group in ("tasks", "probes")] == [[AUROC], ["perplexity"]]
 
 
 def test_top_k_reads_probabilities():
@@ -68,6 +107,7 @@ def test_an_object_is_left_as_it_is_and_keeps_its_settings():
     assert given(own)(list("aabc"), list("abbb"), list("abc")) == 0.5
     assert (own.update_count, own.average) == (0, "macro")
     assert given(own) != given(torchmetrics.Recall("multiclass", num_classes=3))
+    assert len({repr(given(torchmetrics.text.BLEUScore(2, weights=own))) for own in ([1, 0], [0, 1])}) == 2
     with pytest.raises(UserError, match="made for 3 classes, and there are 4"):
         given(own)(list("abcd"), list("abcd"), list("abcd"))
 

@@ -103,3 +103,17 @@ def test_a_wrong_shape_and_examples_in_a_replayable_step_are_refused(bert):
     for strategy, message in [(Wrong(), r"loss_weights must return .* \[4\]"), (Reading(), "replayable = False")]:
         with pytest.raises(UserError, match=message):
             tiny.learner_for(bert, "naive", strategy).learn(tiny.task_for(bert))
+
+
+def test_smoothing_spreads_over_the_classes_that_are_not_masked(bert):
+    class Masking(Watching):
+        @hookimpl
+        def adjust_logits(self, step):
+            super().adjust_logits(step)
+            return step.logits.masked_fill(functional.one_hot((self.targets + 1) % 3, 3).bool(), -torch.inf)
+
+    seen = Masking()
+    (terms,) = tiny.learner_for(bert, "naive", seen).learn(tiny.task_for(bert, count=4, label_smoothing=0.2)).losses
+    left = seen.logits.gather(1, torch.stack([seen.targets, (seen.targets + 2) % 3], 1))
+    expected = functional.cross_entropy(left, torch.zeros_like(seen.targets), label_smoothing=0.2)
+    assert terms["task"] == pytest.approx(expected.item())

@@ -10,7 +10,7 @@ from torch import nn
 from clforget.errors import UserError
 from clforget.models.base import Pretrained
 from clforget.models.head import VALUE, Head
-from clforget.models.hf.architectures import Family
+from clforget.models.hf.architectures import TEXT_FAMILIES, Family
 from clforget.models.loading.saved_model import Location
 from clforget.models.loading.weights import SAVED_SETTINGS, load_weights
 from clforget.models.text.tokenized import Encoded
@@ -49,7 +49,8 @@ class ClassifierModel(Pretrained):
 
         self.backbone = hf_model.base_model.eval()
         if any(str(part).startswith(f"{hf_model.base_model_prefix}.pooler") for part in family.body):
-            hf_model.base_model.pooler = None
+            # Some models call their pooler even if it is None.
+            hf_model.base_model.pooler = None if config.model_type in TEXT_FAMILIES else nn.Identity()
 
     def new_head(self) -> Head:
         body = copy.deepcopy(self._body)

@@ -29,7 +29,8 @@ def trace_text_family(hf_model: Any) -> TextFamily:
     ids, states = torch.arange(5, 13).view(2, 4), []
     with hf_model.base_model.register_forward_hook(lambda _, __, output: states.append(output[0])):
         *calls, last = _calls(hf_model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, "text")
-    prefix, body, features = f"{hf_model.base_model_prefix}.", [], last.input
+    prefix, features = f"{hf_model.base_model_prefix}.", last.input
+    body: list[Any] = []
     while calls and (not calls[-1].path.startswith(prefix) or calls[-1].path.startswith(f"{prefix}pooler")):
         call = calls.pop()
         between = [] if _same(call.output, features) else [_activation(call.output, features, hf_model)]

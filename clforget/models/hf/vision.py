@@ -76,7 +76,7 @@ class AnyImageModel(ImageModel):
     @torch.no_grad()
     def _check_fits(self, image: Tensor) -> None:
         try:
-            self.read(self.backbone, {"pixel_values": image[None].to(self.backbone.dtype)})
+            self.read(self.backbone, {"pixel_values": image[None].to(next(self.backbone.parameters()).dtype)})
         except (ValueError, RuntimeError, AssertionError) as error:
             raise UserError(
                 f"{self.name} cannot read images of {list(image.shape)}: {first_line(error)} "

@@ -10,6 +10,11 @@ CHOICE_HEAD = "choices"
 ABSENT = torch.finfo(torch.float32).min
 
 
+def uniform_over_present(logits: Tensor) -> Tensor:
+    present = logits > ABSENT
+    return -logits.log_softmax(-1).where(present, 0).sum(-1) / present.sum(-1)
+
+
 class MultipleChoice(Classification):
     """A choice's logit is its log-likelihood after the prompt."""
 
@@ -21,8 +26,7 @@ class MultipleChoice(Classification):
         return CHOICE_HEAD
 
     def uniform_losses(self, logits: Tensor) -> Tensor:
-        present = logits > ABSENT
-        return -logits.log_softmax(-1).where(present, 0).sum(-1) / present.sum(-1)
+        return uniform_over_present(logits)
 
 
 class ZeroShot(Classification):

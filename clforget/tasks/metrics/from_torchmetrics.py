@@ -22,6 +22,8 @@ NEED_PROBABILITIES = (
     *(classification.BinaryCalibrationError, classification.MulticlassCalibrationError),
     *(classification.BinaryHingeLoss, classification.MulticlassHingeLoss),
 )
+#: Where torchmetrics says nothing, or the wrong thing.
+HIGHER_IS_BETTER = {regression.TweedieDevianceScore: False, text.WordInfoPreserved: True}
 
 
 def named(written: str) -> Metric:
@@ -37,7 +39,8 @@ def named(written: str) -> Metric:
 def given(metric: torchmetrics.Metric) -> Metric:
     name = TORCHMETRICS_PREFIX + type(metric).__name__
     public = {key: value for key, value in vars(metric).items() if not key.startswith("_") and key != "training"}
-    settings = {key: value for key, value in public.items() if isinstance(value, str | int | float | None)}
+    plain = str | int | float | list | tuple | None
+    settings = {key: value for key, value in public.items() if isinstance(value, plain) and key not in metric._defaults}
     with within(name):
         return _as_metric(name, _Scorer(repr([name, sorted(settings.items())]), metric, {}))
 
@@ -55,20 +58,21 @@ class _Scorer:
         try:
             with warnings.catch_warnings(action="ignore"):  # of absent classes and of its buffers' size
                 value = self._compute(targets, predictions, labels)
-        except (ValueError, RuntimeError, TypeError, ImportError) as error:
+        except Exception as error:  # its metrics fail in many ways on inputs that they were not made for
             raise UserError(f"torchmetrics cannot compute it: {first_line(error)}") from error
         if not isinstance(value, torch.Tensor) or value.numel() != 1:
             raise UserError("it gives several values, and a score is one number.")
         return float(value)
 
-    def build(self, classes: int) -> Any:
+    def build(self, classes: int, *, two_labels: bool = False) -> Any:
         if isinstance(self.template, torchmetrics.Metric):
             metric = self.template.clone().cpu()
             metric.reset()
         else:
             filled: dict[str, Any] = {}
             if issubclass(self.template, _ClassificationTaskWrapper):
-                binary = classes == 2 and not self.options.keys() & {"average", "top_k"}  # which binary ones ignore
+                # A binary metric would ignore the first two options, and a multiclass one the last.
+                binary = (two_labels and not self.options.keys() & {"average", "top_k"}) or "threshold" in self.options
                 filled = {"task": "binary" if binary else "multiclass", "num_classes": classes}
             elif self.template.__name__.startswith("Multiclass"):
                 filled = {"num_classes": classes}
@@ -90,20 +94,23 @@ class _Scorer:
     def _classification(self, targets: Sequence[str], predictions: Sequence[Any], labels: Sequence[str]) -> Any:
         offered = predictions if self.form == "label" else predictions[0]
         classes = list(dict.fromkeys([*labels, *sorted({*targets, *offered})]))
-        metric, number = self.build(len(classes)), {label: index for index, label in enumerate(classes)}
-        expected = getattr(metric, "num_classes", 2)
-        if expected < len(classes) or (expected > len(classes) and self.form == "probabilities"):
-            raise ValueError(f"it was made for {expected} classes, and there are {len(classes)}.")
+        metric = self.build(len(classes), two_labels=len(labels) == 2)
+        number, is_binary = {label: index for index, label in enumerate(classes)}, not hasattr(metric, "num_classes")
+        expected, found = (2, len({*labels, *targets})) if is_binary else (metric.num_classes, len(classes))
+        if expected < found or (expected > found and self.form == "probabilities"):
+            raise ValueError(f"it was made for {expected} classes, and there are {found}.")
+        right = torch.tensor([number[label] for label in targets])
         if self.form == "label":
             answers = torch.tensor([number[label] for label in predictions])
+            answers = answers.where(answers < 2, 1 - right) if is_binary else answers  # another task's label is wrong
         else:
             answers = torch.tensor([[row.get(label, 0.0) for label in classes] for row in predictions])
-            answers = answers if hasattr(metric, "num_classes") else answers[:, 1]
+            answers = answers[:, 1] if is_binary else answers
         # torchmetrics would count a 0 for a class that has no test rows, such as another task's on a shared head.
         is_macro = getattr(metric, "average", None) == "macro"
         if is_macro:
             metric.average = "none"
-        metric.update(answers, torch.tensor([number[label] for label in targets]))
+        metric.update(answers, right)
         return (
             metric.compute()[[number[label] for label in sorted(set(targets))]].mean() if is_macro else metric.compute()
         )
@@ -124,7 +131,9 @@ def _as_metric(name: str, scorer: _Scorer) -> Metric:
         "text": ([("a b",)], ["a b"]),
     }
     scorer(*rows[scorer.form], labels)
-    lower_is_better = sample.higher_is_better is False
+    if (higher_is_better := HIGHER_IS_BETTER.get(type(sample), sample.higher_is_better)) is None:
+        raise UserError("it does not say whether higher is better. Wrap it in a clforget.Metric.")
+    lower_is_better = not higher_is_better
     scale = UNIT_SCALE if sample.plot_upper_bound == 1 and not lower_is_better else name
     return Metric(name, scorer, form=scorer.form, lower_is_better=lower_is_better, scale=scale, needs_labels=True)
 
