@@ -23,7 +23,7 @@ NEED_PROBABILITIES = (
     *(classification.BinaryHingeLoss, classification.MulticlassHingeLoss),
 )
 #: Where torchmetrics says nothing, or the wrong thing.
-HIGHER_IS_BETTER = {regression.TweedieDevianceScore: False, text.WordInfoPreserved: True}
+HIGHER_IS_BETTER: dict[type, bool] = {regression.TweedieDevianceScore: False, text.WordInfoPreserved: True}
 
 
 def named(written: str) -> Metric:
