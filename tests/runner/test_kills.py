@@ -1,4 +1,4 @@
-"""`KILLS=100 pytest -s tests/survival/test_kills.py` is the long form, which takes in every strategy."""
+"""`KILLS=100 pytest -s tests/runner/test_kills.py` is the long form, which takes in every strategy."""
 
 import os
 import random
