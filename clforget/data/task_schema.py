@@ -218,12 +218,11 @@ class TaskConfig(Section):
             raise UserError(f"{self.kind} has no classes. Cut it by a column.")
         if not kind.has_labels and self.limit.shots:
             raise UserError(f"{self.kind} has no classes to take shots of. Use limit.train.")
-        fitting = [name for name, metric in known.metrics.items() if metric.form in kind.forms]
         for metric in self._metrics:
             # torchmetrics numbers the classes, and multiple choice has other ones in every row.
             lacks_classes = metric.name.startswith(PREFIX) and metric.form == "label" and not kind.has_labels
             if metric.form not in kind.forms or lacks_classes:
-                ours = [name for name in fitting if not name.startswith(PREFIX)]
+                ours = [n for n, own in known.metrics.items() if own.form in kind.forms and not n.startswith(PREFIX)]
                 raise UserError(f"{metric.name} cannot score {self.kind}. These can: {', '.join(ours)}.")
         if self.needs_training_rows and not (self.data.named_sources or self.data.train):
             raise UserError("data needs train: the rows to learn from.")

@@ -69,7 +69,7 @@ def fit_positions(model: Any, shapes: set[tuple[int, int]], *, in_weights: bool)
     With `in_weights`, the positions are stored as they were resampled, if the configuration can say so.
     """
     config, family = getattr(model.config, "vision_config", model.config), model.config.model_type
-    if family not in ("vit", *DUAL_FAMILIES) or shapes == {sides(config.image_size)}:  # the others were never told to
+    if family not in ("vit", *DUAL_FAMILIES) or shapes == {sides(config.image_size)}:  # no other model gets that flag
         return False
     (height, width), *others = shapes
     if not in_weights or others or (height != width and family != "vit"):

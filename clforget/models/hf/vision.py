@@ -15,7 +15,7 @@ from transformers.models.vit.modeling_vit import ViTEmbeddings
 from clforget.errors import UserError, first_line
 from clforget.models.base import BackboneOutput
 from clforget.models.fast.last_block import only_at_class_token
-from clforget.models.hf.architectures import IMAGE_FAMILIES
+from clforget.models.hf.architectures import IMAGE_FAMILIES, ImageFamily
 from clforget.models.hf.classifier import ClassifierModel, check_has_classifier, load_hf_model
 from clforget.models.hf.tracing import trace_image_family
 from clforget.models.loading.hub_files import from_pretrained, loading
@@ -26,10 +26,11 @@ from clforget.utils.extras import require
 
 class ImageModel(ClassifierModel):
     kind = "image"
+    family: ImageFamily
 
     def __init__(self, hf_model: Any, missing: Sequence[str]) -> None:
-        self._family = IMAGE_FAMILIES.get(hf_model.config.model_type) or trace_image_family(hf_model)
-        super().__init__(hf_model, self._family, missing)
+        family = IMAGE_FAMILIES.get(hf_model.config.model_type) or trace_image_family(hf_model)
+        super().__init__(hf_model, family, missing)
         if hf_model.config.model_type == "vit":
             hf_model.base_model.embeddings.__class__ = _AnyGrid
 
@@ -53,9 +54,9 @@ class ImageModel(ClassifierModel):
         return {"pixel_values": stacked(inputs)}
 
     def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
-        with only_at_class_token(backbone, self._family.blocks):
-            outputs = backbone(**inputs, **dict(self._family.arguments), return_dict=True)
-        return BackboneOutput(self._family.pool(outputs.last_hidden_state))
+        with only_at_class_token(backbone, self.family.blocks):
+            outputs = backbone(**inputs, **dict(self.family.arguments), return_dict=True)
+        return BackboneOutput(self.family.pool(outputs.last_hidden_state))
 
 
 class AnyImageModel(ImageModel):
