@@ -107,7 +107,7 @@ def padded(rows: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
 
 def trainer_lora(workload: Workload, seed: int, **options: Any) -> Timings:
     transformers.set_seed(seed)
-    model, task, writes = workload.stock(), workload.task, workload.task.kind.per_token
+    model, task, writes = workload.stock(), workload.task, workload.task.predicts_tokens
     # Our head includes BERT's pooler, so it trains here too.
     pooler = ["pooler"] if model.config.model_type == "bert" else None
     adapter = LoraConfig(task_type="CAUSAL_LM" if writes else "SEQ_CLS", modules_to_save=pooler, fan_in_fan_out=writes)

@@ -10,10 +10,10 @@ import torch
 import transformers
 
 import clforget
+from clforget.kinds import KINDS
 from clforget.models.base import Pretrained
 from clforget.models.hf.encoder import TextModel
 from clforget.models.text.tokenized import Encoded, TokenSequence, tokens
-from clforget.tasks import KINDS
 from clforget.tasks.config import TrainSettings
 from clforget.tasks.metrics.scores import METRICS
 from clforget.tasks.task import Example, Task
@@ -48,7 +48,7 @@ class Workload:
         rows = []
         for example in examples:
             (sequence,) = example.input.sequences
-            if self.task.kind.per_token:
+            if self.task.predicts_tokens:
                 ids = [*sequence.ids.tolist(), int(sequence.targets[-1])]
                 labels: Any = [-100] * (len(ids) - len(sequence.targets)) + sequence.targets.tolist()
             else:

@@ -14,19 +14,19 @@ if TYPE_CHECKING:
     from clforget.commands.catalog import catalog
     from clforget.commands.export.export import export
     from clforget.commands.scaffold import new_plugin, new_scenario
+    from clforget.data.source import Source
     from clforget.errors import RunsFailed, UserError
     from clforget.hookspecs import hookimpl
     from clforget.integrations.adapters import adapt, merge
     from clforget.integrations.trainer_callback import ProbeCallback
+    from clforget.kinds.base import TaskKind
+    from clforget.kinds.classification import Classification
+    from clforget.kinds.regression import Regression
     from clforget.models.output import Output
     from clforget.options import option
-    from clforget.plugin_system.source import Source
     from clforget.reporting.report_page import report
     from clforget.reporting.stats.comparison import compare
     from clforget.strategy import Strategy
-    from clforget.tasks.kinds.base import TaskKind
-    from clforget.tasks.kinds.classification import Classification
-    from clforget.tasks.kinds.regression import Regression
     from clforget.tasks.metrics.retention_metric import Retention
     from clforget.tasks.metrics.scores import Metric
     from clforget.tasks.task import Batch, Example, Task
@@ -46,13 +46,13 @@ _HOMES = {
     "integrations.trainer_callback": ["ProbeCallback"],
     "models.output": ["Output"],
     "options": ["option"],
-    "plugin_system.source": ["Source"],
+    "data.source": ["Source"],
     "reporting.report_page": ["report"],
     "reporting.stats.comparison": ["compare"],
     "strategy": ["Strategy"],
-    "tasks.kinds.base": ["TaskKind"],
-    "tasks.kinds.classification": ["Classification"],
-    "tasks.kinds.regression": ["Regression"],
+    "kinds.base": ["TaskKind"],
+    "kinds.classification": ["Classification"],
+    "kinds.regression": ["Regression"],
     "tasks.metrics.retention_metric": ["Retention"],
     "tasks.metrics.scores": ["Metric"],
     "tasks.task": ["Batch", "Example", "Task"],

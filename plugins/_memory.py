@@ -11,7 +11,7 @@ from clforget import Example, Strategy, Task, hookimpl, option
 #: Heads get equal shares; a head's labels share its part equally; and so do the tasks that have one label.
 SHARES: list[Callable[[Example], Hashable]] = [
     lambda example: example.task.head,
-    lambda example: example.target if example.task.kind.has_labels else None,
+    lambda example: example.task.kind.class_of(example.target),
     lambda example: example.task.name,
 ]
 

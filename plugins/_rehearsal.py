@@ -20,7 +20,7 @@ def summarised(earlier: dict[str, Tensor], run: Run, task: Task) -> dict[str, Te
     """The summary of the `earlier` tasks and of one more."""
     outputs = map(run.forward, run.batches(task.train, 4 * task.settings.batch_size))
     rows = torch.cat([torch.column_stack([output.representation, output.targets]) for output in outputs]).double()
-    _, groups, counts = (rows[:, -1] * task.kind.has_labels).unique(return_inverse=True, return_counts=True)
+    _, groups, counts = (rows[:, -1] * bool(task.classes)).unique(return_inverse=True, return_counts=True)
     means = rows.new_zeros(len(counts), rows.shape[1]).index_add(0, groups, rows) / counts[:, None]
     deviations = rows - means[groups]
     own = {"means": means.float(), "counts": counts}
@@ -44,7 +44,7 @@ def rehearsal_loss(run: Run, task: Task, source: dict[str, Tensor], count: int) 
     head: Any = run.head(task)
     means = source["means"][source["groups"][torch.randint(len(source["groups"]), (count,), device=run.device)]]
     rows = means + torch.randn_like(means) @ source["root"]
-    return task.kind.losses(head(rows[:, :-1]), (means if task.kind.has_labels else rows)[:, -1]).mean()
+    return task.kind.losses(head(rows[:, :-1]), (means if task.classes else rows)[:, -1]).mean()
 
 
 def shares_a_head(run: Run, task: Task) -> bool:

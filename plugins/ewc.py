@@ -38,7 +38,7 @@ class EWC(Strategy):
     @hookimpl
     def check_task(self, run: Run, task: Task) -> None:
         protected = [run.reference(name, inputs_only=True) for name in self.references]
-        if self.fisher == "exact" and any(earlier.kind.per_token for earlier in [*protected, task]):
+        if self.fisher == "exact" and any(earlier.predicts_tokens for earlier in [*protected, task]):
             raise UserError('fisher="exact" would take a pass for each token of the vocabulary. Use "sampled".')
 
     @hookimpl

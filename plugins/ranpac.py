@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, pad
 
-from clforget import Example, Run, Strategy, Task, UserError, hookimpl, option
+from clforget import Classification, Example, Regression, Run, Strategy, Task, UserError, hookimpl, option
 
 #: The values of λ that are tried, as multiples of the mean of G's diagonal.
 PENALTIES = [10.0**power for power in range(3, -5, -1)]
@@ -37,8 +37,10 @@ class RanPAC(Strategy):
 
     @hookimpl
     def check_task(self, task: Task) -> None:
-        if task.kind.own_head(task.name):
+        if task.uses_pretrained_head:
             raise UserError(f"it solves a new head, and in {task.kind.name} the model's own head answers.")
+        if not isinstance(task.kind, Classification | Regression):
+            raise UserError(f"it solves for one class or one number, and {task.kind.name} has other targets.")
 
     @hookimpl
     def task_examples(self, run: Run, examples: Sequence[Example]) -> Sequence[Example]:
@@ -56,7 +58,7 @@ class RanPAC(Strategy):
             )
             for batch in run.batches([task.train[row] for row in rows.tolist()], 4 * task.settings.batch_size):
                 H = head.body(run.forward(batch).representation).double()
-                Y = one_hot(batch.targets.long(), width) if task.kind.has_labels else batch.targets[:, None]
+                Y = one_hot(batch.targets.long(), width) if task.classes else batch.targets[:, None]
                 G.addmm_(H.T, H)
                 C.addmm_(H.T, Y.double())
             return G, C

@@ -26,7 +26,7 @@ class SCL(Strategy):
 
     @hookimpl
     def check_tasks(self, tasks: Sequence[Task]) -> None:
-        labelled = [task for task in tasks if task.kind.has_labels]
+        labelled = [task for task in tasks if task.classes]
         if not labelled:
             raise UserError(f"it contrasts labels, and {tasks[0].kind.name} has none. r3f and coai need none.")
         if all(task.settings.batch_size < 3 for task in labelled):

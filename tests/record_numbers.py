@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from clforget import Strategy, UserError, hookimpl
+from clforget.kinds import KINDS
 from clforget.plugin_system.registry import Registry
-from clforget.tasks import KINDS
 from clforget.testing import train
 
 OPTIONS = {"ranpac": {"features": 8}}

@@ -18,9 +18,9 @@ from PIL import Image
 from processes import Command
 
 import clforget
-from clforget.data.task_schema import KINDS_WITH_KEY, TaskConfig
+from clforget.kinds import KINDS
 from clforget.scenario.schema import Scenario
-from clforget.tasks import KINDS
+from clforget.scenario.task_schema import TaskConfig
 from clforget.tasks.config import Decoding, TrainSettings
 
 ROOT = Path(__file__).parents[1]
@@ -162,7 +162,11 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_has_every_key_and_the_true_defaults():
     page, kinds = ((ROOT / "docs" / name).read_text() for name in ("scenarios.md", "kinds.md"))
-    common = {*Scenario.model_fields, *TaskConfig.model_fields} - KINDS_WITH_KEY.keys()
+    common = {*Scenario.model_fields, *TaskConfig.model_fields}
     assert [key for key in common if f"| `{key}` |" not in page] == []
-    assert [key for key in [*KINDS, *KINDS_WITH_KEY, *vars(Decoding())] if f"`{key}" not in kinds] == []
+    assert [
+        key
+        for key in [*KINDS, *(key for kind in KINDS.values() for key in kind.keys), *vars(Decoding())]
+        if f"`{key}" not in kinds
+    ] == []
     assert [f.name for f in fields(TrainSettings) if f"| `{f.name}` | `{f.default}` |" not in page] == []

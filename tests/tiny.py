@@ -9,6 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from torch import nn
 
+from clforget.kinds import KINDS
 from clforget.models.hf.architectures import DUAL_FAMILIES, PACKED_CAUSAL_FAMILIES, SEQ2SEQ_FAMILIES
 from clforget.models.hf.causal_lm import CausalModel
 from clforget.models.hf.clip import DualEncoder
@@ -17,7 +18,6 @@ from clforget.models.hf.seq2seq import Seq2SeqModel
 from clforget.models.hf.vision import ImageModel
 from clforget.models.text.base import TokenModel
 from clforget.plugin_system.registry import Registry
-from clforget.tasks import KINDS
 from clforget.tasks.config import TrainSettings
 from clforget.tasks.metrics.scores import METRICS
 from clforget.tasks.prompt import Prompt, Turn
@@ -172,7 +172,11 @@ def write_csv(path, rows, header=("text", "label")):
 
 def encode(model, texts, max_length):
     task = Task("any", KINDS["text-classification"], None, settings=TrainSettings(max_length=max_length))
-    return model.encode(task, texts, [None] * len(texts))
+    return model.encode(task, texts)
+
+
+def encoded(model, task, inputs, targets):
+    return task.kind.encode(model, task, inputs, targets)
 
 
 def task_for(model, name="a", *, count=12, labels=("x", "y", "z"), head=None, seed=0, kind=None, **settings):
@@ -183,17 +187,20 @@ def task_for(model, name="a", *, count=12, labels=("x", "y", "z"), head=None, se
     else:
         kind = KINDS[kind or "image-classification"]
         inputs = torch.randn(count, 3, 28, 28, generator=torch.Generator().manual_seed(seed))
-    if kind.prompted:
-        inputs = [Prompt((Turn("user", text),), () if kind.per_token else tuple(labels)) for text in inputs]
-        targets = [(target,) for target in targets] if kind.per_token else targets
+    if kind.name in ("text-generation", "multiple-choice"):
+        writes = kind.name == "text-generation"
+        inputs = [Prompt((Turn("user", text),), () if writes else tuple(labels)) for text in inputs]
+        targets = [(target,) for target in targets] if writes else targets
     train = TrainSettings(**{"epochs": 1, "batch_size": 4, "lr": 1e-2, "max_length": 32, **settings})
-    head = kind.own_head(name) or head or name
-    task = Task(name, kind, head, tuple(labels) if kind.has_labels else (), train, (METRICS[kind.default_metric],))
+    head = kind.head_name(name, head or name)
+    task = Task(
+        name, kind, head, tuple(labels) if kind.labels_in(targets[0]) else (), train, (METRICS[kind.default_metric],)
+    )
     task.is_reference = name == "general"
     if kind.name == "zero-shot-classification":
         task.class_prompts = tuple(f"a photo of {label}" for label in labels)
     ids = [f"{name}:{row}" for row in range(count)]
-    task.train = task.test = task.examples(model.encode(task, inputs, targets), targets, ids)
+    task.train = task.test = task.examples(encoded(model, task, inputs, targets), targets, ids)
     return task
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from clforget.data.table import Table
-from clforget.errors import UserError
+from clforget.errors import UserError, within
 from clforget.tasks.labels import fold, label_key, narrow
 
 #: Training squares errors and their gradients in fp32, which ends at 3e38.
@@ -41,6 +41,15 @@ def check_cells(table: Table, column: str) -> None:
             raise UserError(f"row {place}: {column} holds half of a character, as a text cut inside an emoji does.")
 
 
+def filled_inputs(table: Table, inputs: Sequence[str], others: Sequence[str] = ()) -> list[bool]:
+    """For each row, whether any of the `inputs` holds a text. Their cells are checked, and those of the `others`."""
+    for column in filter(table.has, [*inputs, *others]):
+        check_cells(table, column)
+    columns = [table.columns[table.find(column)] for column in inputs]
+    with within(f"column {' or '.join(inputs)}"):
+        return [any(map(as_text, cells)) for cells in zip(*columns, strict=True)]
+
+
 def _texts_in(cell: Any) -> Iterator[str]:
     if isinstance(cell, dict | list):
         for item in cell.values() if isinstance(cell, dict) else cell:
@@ -57,6 +66,12 @@ def names_in(table: Table, column: str) -> list[str | None]:
         names = dict(enumerate(table.class_names[column]))
         return [names.get(number) for number in cells]
     return [as_text(cell) or None for cell in cells]
+
+
+def checked_cells(table: Table, column: str) -> Sequence[Any]:
+    """With a data set's class numbers as their names."""
+    check_cells(table, column)
+    return names_in(table, column) if table.find(column) in table.class_names else table.columns[table.find(column)]
 
 
 def numbers_in(table: Table, column: str) -> list[float | None]:

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from clforget.data.conversations import ROLES, VARIABLES, is_conversation, is_conversation_in_json, speaker
 from clforget.data.readers.header import CONVERSATIONS
 from clforget.data.table import Table
-from clforget.data.task_schema import TaskConfig
 from clforget.data.templates import leaves
 from clforget.errors import UserError
 from clforget.tasks.prompt import ASSISTANT
@@ -15,6 +15,18 @@ from clforget.tasks.prompt import ASSISTANT
 ANSWERS = ("output", "completion", "response")
 #: The columns that belong to a conversation.
 BESIDE_CONVERSATIONS = ("system", "tools", "functions", "documents", VARIABLES)
+
+
+class PromptKeys(NamedTuple):
+    """What a task says about its prompts and answers."""
+
+    inputs: Sequence[str]
+    target: str
+    #: Whether the task named those columns, which are otherwise the defaults.
+    inputs_are_named: bool
+    target_is_named: bool
+    template: str | None
+    system: str | None
 
 
 @dataclass(frozen=True)
@@ -33,19 +45,18 @@ class Layout:
         return self.conversation and self.target is not None and _column(self.target) == _column(self.inputs[0])
 
 
-def layout_of(table: Table, config: TaskConfig) -> Layout:
-    named = "target" in config.model_fields_set or config.ranks_choices
-    target = config.target if named or table.has(config.target) else next(filter(table.has, ANSWERS), config.target)
-    keyed = config.input or config.prompt
-    layout = Layout(config.input_columns, target) if keyed else _usual(table, Layout(config.input_columns, target))
+def layout_of(table: Table, keys: PromptKeys) -> Layout:
+    named = keys.target_is_named
+    target = keys.target if named or table.has(keys.target) else next(filter(table.has, ANSWERS), keys.target)
+    layout = Layout(keys.inputs, target) if keys.inputs_are_named else _usual(table, Layout(keys.inputs, target))
     if any(_gives_answer_away(table, path, target) for path in layout.inputs):
-        if config.prompt or len(layout.inputs) > 1:
+        if keys.template or len(layout.inputs) > 1:
             raise UserError("the prompt holds every turn, and so the answer. Give the conversation's column as input.")
         layout = replace(layout, inputs=[_column(layout.inputs[0])])
     cells = table.columns[table.find(layout.inputs[0])]
-    if not config.prompt and len(layout.inputs) == 1 and cells and is_conversation_in_json(cells[0]):
+    if not keys.template and len(layout.inputs) == 1 and cells and is_conversation_in_json(cells[0]):
         cells = [json.loads(cell) for cell in cells if is_conversation_in_json(cell)]
-    if config.prompt or len(layout.inputs) > 1 or not (layout.conversation or any(map(is_conversation, cells))):
+    if keys.template or len(layout.inputs) > 1 or not (layout.conversation or any(map(is_conversation, cells))):
         return layout
     # A column of completions follows a conversation. A column of labels does only if there is no reply to take.
     has_replies = (layout.conversation and not any(map(is_conversation, cells))) or any(map(_has_reply, cells))

@@ -1,21 +1,25 @@
 """From a task's `data` key to a table for each split."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from clforget.data.built_in import DATA_SETS
 from clforget.data.readers.arrow import from_arrow, read_saved
 from clforget.data.readers.files import from_python, readable
 from clforget.data.readers.paths import is_saved, locate, saved_splits, splits_of, subfolders
 from clforget.data.readers.shards import read_parts
-from clforget.data.schema import SPLITS, DataConfig
-from clforget.data.table import Table
+from clforget.data.source import Source
+from clforget.data.table import SPLITS, Table
 from clforget.errors import UserError, first_line, unknown, within
-from clforget.plugin_system.source import Source
 from clforget.utils import hub
+
+if TYPE_CHECKING:
+    from clforget.scenario.data_schema import DataConfig
 
 #: Well-known ids that hold only a loading script, which `datasets` no longer runs, and their Parquet copies.
 CONVERTED = {"PolyAI/banking77": "legacy-datasets/banking77"}

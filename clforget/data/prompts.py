@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from clforget.data.cells import as_text, check_cells, names_in
-from clforget.data.chat_formats import Layout, layout_of
+from clforget.data.cells import as_text, checked_cells
+from clforget.data.chat_formats import Layout, PromptKeys, layout_of
 from clforget.data.conversations import (
     VARIABLES,
     documents_of,
@@ -18,24 +18,31 @@ from clforget.data.conversations import (
     variables_of,
 )
 from clforget.data.table import Table
-from clforget.data.task_schema import TaskConfig
+from clforget.data.target_leaks import check_target_hidden
 from clforget.data.templates import Template, indented, leaves, written_out
 from clforget.errors import UserError, within
 from clforget.tasks.prompt import ASSISTANT, DEVELOPER, SYSTEM, USER, Prompt, Turn, trimmed
 
 
-def read_prompts(table: Table, config: TaskConfig) -> tuple[list[Prompt | None], list[Any]]:
-    """Each row's prompt and target, or None where it has none."""
-    layout = layout_of(table, config)
-    template = Template.parse(config.prompt) if config.prompt else None
-    names = list(dict.fromkeys([*layout.inputs, *layout.extras]))
-    prompts = []
-    for place, *cells in zip(table.places, *(_cells(table, name) for name in names), strict=True):
-        with within(f"row {place}"):
-            prompts.append(_prompt(dict(zip(names, cells, strict=True)), layout, template, config.system))
-    if config.ranks_choices:
-        return _with_choices(table, config, [prompt and _without_answer(prompt) for prompt in prompts])
-    targets = _cells(table, layout.target) if layout.target else [None] * len(prompts)
+def check_answer_hidden(
+    table: Table, keys: PromptKeys, *, harmless: Sequence[str] = (), whole_examples: bool = False
+) -> None:
+    layout = layout_of(table, keys)
+    if layout.target and not layout.conversation:
+        key = "prompt" if keys.template else "input"
+        check_target_hidden(table, layout.inputs, layout.target, key, harmless, whole_examples=whole_examples)
+
+
+def read_questions(table: Table, keys: PromptKeys) -> list[Prompt | None]:
+    """Each row's prompt, without a reply that ends it, or None where it has none."""
+    return [prompt and _without_answer(prompt) for prompt in _prompts(table, layout_of(table, keys), keys)]
+
+
+def read_answered(table: Table, keys: PromptKeys) -> tuple[list[Prompt | None], list[Any]]:
+    """Each row's prompt and references, or None where it has none."""
+    layout = layout_of(table, keys)
+    prompts = _prompts(table, layout, keys)
+    targets = checked_cells(table, layout.target) if layout.target else [None] * len(prompts)
     answered = []
     for place, prompt, target in zip(table.places, prompts, targets, strict=True):
         with within(f"row {place}, column {layout.target}"):
@@ -43,18 +50,23 @@ def read_prompts(table: Table, config: TaskConfig) -> tuple[list[Prompt | None],
     return [prompt for prompt, _ in answered], [references for _, references in answered]
 
 
-def blank_prompt(config: TaskConfig, table: Table | None = None) -> Prompt:
+def blank_prompt(keys: PromptKeys, table: Table) -> Prompt:
     """With each column's name, in braces, where its cell goes."""
-    layout = layout_of(table, config) if table else Layout(config.input_columns, config.target)
+    layout = layout_of(table, keys)
     columns = ["text"] if layout.conversation else layout.inputs
-    asked = config.prompt or "\n".join(f"{{{column}}}" for column in columns)
-    system = [Turn(SYSTEM, config.system)] if config.system else []
-    return Prompt((*system, Turn(USER, asked)), templated=bool(config.prompt) or layout.verbatim)
+    asked = keys.template or "\n".join(f"{{{column}}}" for column in columns)
+    system = [Turn(SYSTEM, keys.system)] if keys.system else []
+    return Prompt((*system, Turn(USER, asked)), templated=bool(keys.template) or layout.verbatim)
 
 
-def _cells(table: Table, column: str) -> Sequence[Any]:
-    check_cells(table, column)
-    return names_in(table, column) if table.find(column) in table.class_names else table.columns[table.find(column)]
+def _prompts(table: Table, layout: Layout, keys: PromptKeys) -> list[Prompt | None]:
+    template = Template.parse(keys.template) if keys.template else None
+    names = list(dict.fromkeys([*layout.inputs, *layout.extras]))
+    prompts = []
+    for place, *cells in zip(table.places, *(checked_cells(table, name) for name in names), strict=True):
+        with within(f"row {place}"):
+            prompts.append(_prompt(dict(zip(names, cells, strict=True)), layout, template, keys.system))
+    return prompts
 
 
 def _prompt(row: dict[str, Any], layout: Layout, template: Template | None, system: str | None) -> Prompt | None:
@@ -121,27 +133,3 @@ def _before_last_reply(prompt: Prompt) -> tuple[Prompt, tuple[str] | None]:
             reply = None if turn == Turn(ASSISTANT, text) else turn
             return replace(prompt, turns=prompt.turns[:number], reply=reply), (text,)
     return prompt, None
-
-
-def _with_choices(
-    table: Table, config: TaskConfig, prompts: list[Prompt | None]
-) -> tuple[list[Prompt | None], list[Any]]:
-    """The answers stay as they are written, and an empty choice keeps its place, until all splits are read."""
-    columns = config.choices or (["choices"] if table.has("choices") else [])
-    answers = names_in(table, config.target)
-    if not columns:
-        return prompts, answers
-    with within(f"column {' or '.join(columns)}"):
-        lists = [_cells(table, column) for column in columns]
-        if len(lists) == 1:
-            lists = [[parsed(cell, "a list of choices") if str(cell).startswith("[") else cell for cell in lists[0]]]
-        cells = zip(*lists, strict=True)
-        offered = [tuple(map(written_out, leaves(["" if cell is None else cell for cell in row]))) for row in cells]
-    if table.find(config.target) in table.class_names:
-        numbers = table.columns[table.find(config.target)]
-        answers = [answer and str(number) for answer, number in zip(answers, numbers, strict=True)]
-    for place, choices, answer in zip(table.places, offered, answers, strict=True):
-        if answer and sum(map(bool, choices)) < 2:
-            raise UserError(f"row {place} has one choice. Give a list in a cell, or several columns under choices.")
-    asked = zip(prompts, offered, strict=True)
-    return [prompt and replace(prompt, choices=choices) for prompt, choices in asked], answers

@@ -13,7 +13,7 @@ Identity = tuple[str, ...]
 
 def of_text(parts: Sequence[str], target: Any) -> Identity:
     """The same text is the same example. So is one in another case or spacing, unless that changes the target."""
-    first = target[0] if isinstance(target, tuple) else target
+    first = target[0] if isinstance(target, tuple) and target else target
     exact = [unicodedata.normalize("NFC", part) for part in parts]
     return _short("exact", *exact), _short("folded", *map(fold, parts), str(first))
 

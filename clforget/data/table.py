@@ -1,11 +1,14 @@
 """Rows from any source, column by column."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from clforget.errors import UserError, unknown
 from clforget.tasks.labels import fold
+from clforget.tasks.prompt import Prompt
+
+SPLITS = ("train", "validation", "test")
 
 
 @dataclass(frozen=True)
@@ -31,3 +34,26 @@ class Table:
         if not matches:
             raise unknown("column", name, self.columns)
         return matches[0]
+
+
+class Row(NamedTuple):
+    index_in_table: int
+    target: Any
+    prompt: Prompt | None = None
+
+
+def complete_rows(
+    table: Table,
+    target: str,
+    targets: Sequence[Any],
+    has_input: Sequence[bool] | None,
+    warn: Callable[[str], None],
+    prompts: Sequence[Prompt | None] | None = None,
+) -> list[Row]:
+    """Those that have both an input and a target, whose column is called `target`."""
+    has_input = has_input or [True] * len(targets)
+    for part, flags in [(target, [own is not None for own in targets]), ("input", has_input)]:
+        if missing := flags.count(False):
+            warn(f"{missing} rows have no {part} and are left out; the first is row {table.places[flags.index(False)]}")
+    complete = (index for index, own in enumerate(targets) if own is not None and has_input[index])
+    return [Row(index, targets[index], prompts[index] if prompts else None) for index in complete]

@@ -5,16 +5,22 @@ from typing import Any
 
 from clforget.data.cells import as_text, names_in
 from clforget.data.table import Table
-from clforget.data.task_schema import TaskConfig
 from clforget.errors import UserError
 from clforget.tasks.labels import fold, label_key
 
 
-def check_target_hidden(table: Table, inputs: Sequence[str], target: str, config: TaskConfig) -> None:
-    """A column that is one of several choices does not say that it is the right one."""
-    key = "prompt" if config.prompt and config.task_kind.prompted else "input"
+def check_target_hidden(
+    table: Table,
+    inputs: Sequence[str],
+    target: str,
+    key: str = "input",
+    harmless: Sequence[str] = (),
+    *,
+    whole_examples: bool = False,
+) -> None:
+    """`key` is the one that named the inputs. With `whole_examples`, none may be a question and then its answer."""
     for column in inputs:
-        if fold(column) in map(fold, config.choices or ()):
+        if fold(column) in map(fold, harmless):
             continue
         if f"{fold(column)}.".startswith(f"{fold(target)}."):
             raise UserError(f"{key} holds the target, {target}, so the model would read the answer. Take it out.")
@@ -22,7 +28,7 @@ def check_target_hidden(table: Table, inputs: Sequence[str], target: str, config
             continue
         # A copy that is the only input makes a task of copying.
         if (len(inputs) > 1 and _is_copy(table, column, target)) or (
-            config.task_kind.per_token and _is_whole_example(table, column, target)
+            whole_examples and _is_whole_example(table, column, target)
         ):
             raise UserError(
                 f"{key} holds {column}, which repeats the target, {target}, in every row, so the model would read "

@@ -7,7 +7,7 @@ from typing import Any
 
 from clforget.data.cells import as_text
 from clforget.data.table import Table
-from clforget.errors import UserError, unknown
+from clforget.errors import UserError, unknown, within
 from clforget.tasks.prompt import trimmed
 
 
@@ -88,3 +88,11 @@ def _step(cell: Any, key: str) -> Any:
     if isinstance(cell, list):
         return [_step(item, key) for item in cell]
     return cell.get(key) if isinstance(cell, dict) else None
+
+
+def fields_of_prompt(prompt: str) -> list[str]:
+    """Those of a task's key `prompt`, which needs at least one."""
+    with within("prompt"):
+        if not (fields := Template.parse(prompt).fields):
+            raise UserError("it names no column, so every row would be the same. Write {column} where one goes.")
+    return fields

@@ -9,12 +9,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from clforget.models.hf.generation import GenerativeModel
 from clforget.tasks.config import Decoding
-from clforget.tasks.kinds.multiple_choice import ABSENT
-from clforget.tasks.task import Example, Task
+from clforget.tasks.task import ABSENT, Example, Task
 from clforget.training import no_grad_passes
 from clforget.training.learner import Learner
 
 ROWS_THROUGH_A_HEAD = 4096
+#: Generating makes logits for one token at a time, so it takes this many times the training batch.
+GENERATION_BATCH_FACTOR = 4
 #: The references say nothing of how long a model reasons before it answers.
 TOKENS_TO_THINK = 1024
 
@@ -44,7 +45,7 @@ def texts(learner: Learner, task: Task, examples: Sequence[Example]) -> list[str
     assert isinstance(model, GenerativeModel)
     decoding = decoding_for(model, task, examples)
     to_think = 0 if task.decoding.max_new_tokens else TOKENS_TO_THINK
-    size = max(1, task.settings.batch_size * no_grad_passes.BATCH_FACTOR // decoding.beams)
+    size = max(1, task.settings.batch_size * GENERATION_BATCH_FACTOR // decoding.beams)
     with learner.scoring(task) as network, network.autocast():
 
         def generate(chunk: list[Example]) -> list[str]:

@@ -61,11 +61,22 @@ class Pretrained(ABC):
         model.backbone, model.own_head, model.fingerprint = backbone, head, fingerprint
         return model
 
-    def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> Sequence[Any]:
-        """The work on a data set's inputs that is done once, for all strategies."""
-        if task.kind.own_head(task.name):
-            raise UserError(f"{self.name} cannot run {task.kind.name}, which needs a model such as CLIP or SigLIP.")
+    def encode(self, task: Task, inputs: Sequence[Any]) -> Sequence[Any]:
+        """For a new head. Like the methods below, it does the work that is needed once, for all strategies."""
         return inputs
+
+    def encode_for_language_modeling(self, task: Task, texts: Sequence[Any]) -> Sequence[Any]:
+        raise UserError(f"{self.name} models no texts, and cannot run {task.kind.name}.")
+
+    def encode_prompts(self, task: Task, prompts: Sequence[Any], targets: Sequence[Any]) -> Sequence[Any]:
+        raise UserError(f"{self.name} is an encoder, and cannot run {task.kind.name}. GPT-2, Llama and T5 can.")
+
+    def encode_with_class_prompts(self, task: Task, images: Sequence[Any]) -> Sequence[Any]:
+        raise UserError(f"{self.name} cannot run {task.kind.name}, which needs a model such as CLIP or SigLIP.")
+
+    def with_token_targets(self, encoded: Any) -> Any:
+        """An input that was encoded for a new head, as one for language modelling."""
+        raise UserError(f"{self.name} models no texts.")
 
     def sequences(self, encoded: Any) -> list[Any]:
         """An input as inputs of one sequence each."""
@@ -87,7 +98,7 @@ class Pretrained(ABC):
 
     def check_answers(self, task: Task) -> None:
         """Refuse a task that needs a head of the model's own, if it came without."""
-        if self.missing and task.kind.own_head(task.name):
+        if self.missing and task.uses_pretrained_head:
             raise UserError(f"{self.name} came without {self.missing[0]}, so it cannot run {task.kind.name}.")
 
     def target_tokens(self, example: Example) -> int:

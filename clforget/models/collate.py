@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from clforget.errors import UserError
 from clforget.models.text.packing import with_bucketed_targets
-from clforget.tasks.kinds.multiple_choice import CHOICE_HEAD
-from clforget.tasks.task import Batch, Example
+from clforget.tasks.task import CHOICE_HEAD, Batch, Example, is_pretrained_head
 from clforget.utils import distributed
 
 if TYPE_CHECKING:
@@ -35,18 +36,13 @@ def collate(
     tasks = list(dict.fromkeys(example.task for example in examples))
     heads = dict(sorted({task.head: task.kind for task in tasks if task.head is not None}.items()))
     places = {task: list(heads).index(task.head) if task.head else 0 for task in tasks}
-    outputs = {task: network.outputs(task) for task in tasks if labelled and task.kind.has_labels}
-    targets: list[float] = []
-    classes: list[float] = []
-    for position, example in enumerate(examples):
-        if example.task in outputs:
-            targets.append(outputs[example.task][example.target])
-            classes.append(targets[-1] * len(heads) + places[example.task])
-        else:
-            targets.append(_unlabelled_target(example) if labelled else 0)
-            classes.append(-1 - position)
+    head_index = [places[example.task] for example in examples]
+    rows = _encoded_targets(network, examples) if labelled else [0] * len(examples)
+    targets, shapes = _stacked(rows, head_index, len(heads))
+    has_class = [labelled and example.task.kind.class_of(example.target) is not None for example in examples]
+    classes = [rows[n] * len(heads) + head_index[n] if has_class[n] else -1 - n for n in range(len(examples))]
     # Where the model's own head is one of several, a share might have nothing for it to answer.
-    divisible = len(heads) == 1 or not any(kind.own_head(name) for name, kind in heads.items())
+    divisible = len(heads) == 1 or not any(map(is_pretrained_head, heads))
     own = _own_share(network, examples) if divided and divisible and distributed.world_size() > 1 else None
     read = examples if own is None else [examples[position % len(examples)] for position in own]
     pack = pack and all(task.settings.packing for task in tasks)
@@ -54,16 +50,18 @@ def collate(
     if own is not None and CHOICE_HEAD in heads:
         missing = max(len(example.input.original.choices) for example in examples) - inputs["offered"].shape[1]
         inputs["offered"] = torch.nn.functional.pad(inputs["offered"], (0, missing))
-    sizes = [_size(network, example) for example in examples] if labelled else [1.0] * len(examples)
-    smoothing = [e.task.settings.label_smoothing * ("number" not in e.task.kind.forms) for e in examples]
+    weights = [e.task.kind.example_weight(network.pretrained, e) if labelled else None for e in examples]
+    sizes = [1.0 if weight is None else weight for weight in weights]
+    smoothing = [example.task.settings.label_smoothing for example in examples]
     batch = Batch(
         inputs=inputs,
-        targets=torch.tensor(targets, dtype=torch.float32),
+        targets=targets,
         classes=torch.tensor(classes),
         heads=tuple(heads.items()),
-        head_index=torch.tensor([places[example.task] for example in examples]),
+        head_index=torch.tensor(head_index),
+        target_shapes=shapes,
         size=sum(sizes),
-        weights=torch.tensor(sizes) / sum(sizes) if any(task.kind.per_token for task in tasks) else None,
+        weights=torch.tensor(sizes) / sum(sizes) if any(weight is not None for weight in weights) else None,
         smoothing=torch.tensor(smoothing) if any(smoothing) else None,
         places=None if own is None else torch.tensor(own),
         _examples=tuple(examples),
@@ -84,14 +82,20 @@ def _own_share(network: Network, examples: Sequence[Example]) -> list[int]:
     return list(distributed.shard(by_length)) or [len(examples)]
 
 
-def _size(network: Network, example: Example) -> float:
-    """Within a task every target token counts the same, and between tasks every example does on average."""
-    if not example.task.kind.per_token:
-        return 1.0
-    return network.pretrained.target_tokens(example) / network.mean_target_tokens(example.task)
+def _encoded_targets(network: Network, examples: Sequence[Example]) -> list[Any]:
+    labels = {task: network.output_labels(task) for task in {example.task for example in examples}}
+    return [example.task.kind.encode_target(example, labels[example.task]) for example in examples]
 
 
-def _unlabelled_target(example: Example) -> float:
-    if example.task.head == CHOICE_HEAD:
-        return example.input.original.choices.index(example.target)
-    return 0 if example.task.kind.per_token else example.target
+def _stacked(rows: Sequence[Any], head_index: Sequence[int], heads: int) -> tuple[Tensor, tuple[tuple[int, ...], ...]]:
+    """See `Batch.targets` and `Batch.target_shapes`."""
+    if all(isinstance(row, int | float) for row in rows):
+        return torch.tensor(rows, dtype=torch.float32), ((),) * heads
+    tensors = [torch.as_tensor(row, dtype=torch.float32) for row in rows]
+    found = sorted({(head, tuple(tensor.shape)) for head, tensor in zip(head_index, tensors, strict=True)})
+    if len(found) > heads:
+        raise UserError("encode_target must give all the examples of one head the same shape.")
+    shapes = tuple(shape for _, shape in found)
+    if len(set(shapes)) == 1:
+        return torch.stack(tensors), shapes
+    return pad_sequence([tensor.flatten() for tensor in tensors], batch_first=True), shapes

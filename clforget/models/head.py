@@ -6,9 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from clforget.tasks.labels import match_outputs
-
-#: The name of a regression head's only output.
-VALUE = "value"
+from clforget.tasks.task import VALUE
 
 
 class Head(nn.Module):
@@ -31,6 +29,10 @@ class Head(nn.Module):
     def outputs(self, labels: Sequence[str]) -> dict[str, int]:
         """The output for each of `labels` that it has."""
         return match_outputs(labels, self.labels, 0 if self.as_in_format_1 else self.came_with)
+
+    def suits(self, labels: Sequence[str]) -> bool:
+        """Whether it is of the sort that a task with these labels needs: one for labels or, with none, for a number."""
+        return bool(labels) != (self.labels == [VALUE])
 
     def grow(self, labels: Sequence[str], block: nn.Module) -> None:
         self.labels += labels

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -18,9 +17,9 @@ from clforget.errors import UserError
 from clforget.models.base import Pretrained
 from clforget.models.collate import collate
 from clforget.models.fast import cpu_dropout, last_block, sdpa_backend
-from clforget.models.head import VALUE, Head
+from clforget.models.head import Head
 from clforget.models.output import HeadOutput, Output
-from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
+from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task, is_pretrained_head
 from clforget.utils.rng import Stream
 
 
@@ -60,13 +59,13 @@ class Network(nn.Module):
     def make_head(self, task: Task) -> None:
         """Make the task's head, or give the one it shares an output for each new label."""
         assert task.head is not None
-        if task.kind.own_head(task.name):
+        if task.uses_pretrained_head:
             return
         body, width = self._head_body or (None, 0)
         head = self.head(task.head) or (self.pretrained.new_head() if body is None else Head(body))
-        if head.labels and task.kind.has_labels == (head.labels == [VALUE]):
+        if head.labels and not head.suits(task.labels):
             raise UserError(f"{task.name} cannot share a head with a different kind. Use heads: per-task.")
-        labels = task.labels if task.kind.has_labels else (VALUE,)
+        labels = task.output_labels
         known = head.outputs(labels)
         if new := [label for label in labels if label not in known]:
             head.grow(new, self.pretrained.new_outputs(new) if body is None else nn.Linear(width, len(new), bias=False))
@@ -82,19 +81,19 @@ class Network(nn.Module):
 
     def outputs(self, task: Task) -> dict[str, int]:
         """The head's output for each of the task's labels."""
-        if task.class_prompts:
+        if task.uses_pretrained_head:
             return {label: output for output, label in enumerate(task.labels)}
         head = self.head(task.head)
         assert head is not None, f"{task.name} has not started, so it has no head"
         return head.outputs(task.labels)
 
+    def output_labels(self, task: Task) -> list[str]:
+        """The names of the outputs of the task's head, with its own labels as it spells them."""
+        spellings, head = {output: label for label, output in self.outputs(task).items()}, self.head(task.head)
+        return [spellings.get(output, label) for output, label in enumerate(head.labels if head else task.labels)]
+
     def collate(self, examples: Sequence[Example], **options: bool) -> Batch:
         return collate(self, examples, **options)
-
-    def mean_target_tokens(self, task: Task) -> float:
-        if task.mean_target_tokens is None:
-            task.mean_target_tokens = fmean(map(self.pretrained.target_tokens, task.train or task.test))
-        return task.mean_target_tokens
 
     def forward(self, batch: Batch) -> Output:
         if batch.examples_read > 1:
@@ -108,20 +107,21 @@ class Network(nn.Module):
                 layer.train()
 
     def _answer(self, batch: Batch) -> Output:
-        own = [name for name, kind in batch.heads if kind.own_head(name)]
+        own = [name for name, _ in batch.heads if is_pretrained_head(name)]
         logits: Mapping[str, Tensor] = {}
         if (representation := batch.features) is None:
             stream = None if batch.places is None else self.own_stream
             with self.autocast(), self._dropout(), stream.active() if stream else nullcontext():
                 representation, logits = self.pretrained.read(self.backbone, batch.inputs, own)
             representation = batch.whole(representation.float())  # heads are small, and a regression needs the digits
-            kinds = dict(batch.heads)
-            logits = {name: logits[name] if kinds[name].per_token else batch.whole(logits[name]) for name in own}
-        heads = {**self.fixed_heads, **self.heads}
-        answers = [
-            HeadOutput(kind, logits[name] if name in own else heads[name](representation), batch.head_index == index)
-            for index, (name, kind) in enumerate(batch.heads)
-        ]
+        heads, answers = {**self.fixed_heads, **self.heads}, []
+        for position, (name, kind) in enumerate(batch.heads):
+            rows = kind.row_examples(batch)
+            if name in own:
+                found = batch.whole(logits[name]) if rows is None else logits[name]
+            else:
+                found = heads[name](representation)
+            answers.append(HeadOutput(kind, found, position, rows))
         return Output(batch, representation, answers)
 
     def _dropout(self) -> AbstractContextManager[Any]:

@@ -1,15 +1,17 @@
 """A forward pass, as the loop and the strategies see it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from clforget.tasks.kinds.base import TaskKind
-from clforget.tasks.kinds.classification import Classification
-from clforget.tasks.kinds.multiple_choice import ABSENT, uniform_over_present
-from clforget.tasks.task import Batch
+from clforget.tasks.task import ABSENT, Batch, is_pretrained_head
+
+if TYPE_CHECKING:
+    from clforget.kinds.base import TaskKind
 
 
 def sums_by(owners: Tensor, rows: Tensor, count: int) -> Tensor:
@@ -18,11 +20,14 @@ def sums_by(owners: Tensor, rows: Tensor, count: int) -> Tensor:
 
 
 class HeadOutput(NamedTuple):
-    """One head's logits for a whole batch, and which of the examples are its own."""
+    """One head's logits for a whole batch."""
 
     kind: TaskKind
     logits: Tensor
-    owns: Tensor
+    #: Among the batch's heads.
+    position: int
+    #: Each row's example, unless a row is an example.
+    row_examples: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -39,19 +44,18 @@ class Output:
     _answers: list[HeadOutput]
     #: A factor for the loss of each row of `logits`.
     _row_weights: Tensor | None = None
-    #: A strategy has changed the logits, and may have masked some.
-    _adjusted: bool = False
 
     @property
     def logits(self) -> Tensor:
         """Each example's logits from its own head. Narrower heads are filled up with the lowest float."""
         if len(self._answers) == 1:
             return self._answers[0].logits
-        if any(answer.kind.per_token for answer in self._answers):
+        if any(answer.row_examples is not None for answer in self._answers):
             raise RuntimeError("this batch mixes tokens with labels, so use its losses or divergence_from")
         width = max(answer.logits.shape[1] for answer in self._answers)
         logits = self.representation.new_full((len(self.batch), width), ABSENT)
-        for _, own, owns in self._answers:
+        for answer in self._answers:
+            own, owns = answer.logits, self.batch.head_index == answer.position
             logits[:, : own.shape[1]] = own.where(owns[:, None], logits[:, : own.shape[1]])
         return logits
 
@@ -63,17 +67,17 @@ class Output:
     @property
     def is_answer(self) -> Tensor:
         """For each row of `logits`, whether it counts. A replayed step has rows that only fill up its target tokens."""
-        if self._answers[0].kind.per_token:
-            return self.batch.inputs["owners"] < self.batch.examples_read
-        return torch.ones_like(self._answers[0].owns)
+        if (owners := self._answers[0].row_examples) is None:
+            return torch.ones_like(self.batch.head_index, dtype=torch.bool)
+        return owners < self.batch.examples_read
 
     @property
     def example_index(self) -> Tensor:
         """For each row of `logits`, the position of its example in the batch."""
         batch = self.batch
-        if not self._answers[0].kind.per_token:
+        if (owners := self._answers[0].row_examples) is None:
             return torch.arange(len(batch), device=batch.targets.device)
-        owners = batch.inputs["owners"].clamp_max(batch.examples_read - 1)  # a row that does not count may be any's
+        owners = owners.clamp_max(batch.examples_read - 1)  # a row that does not count may be any's
         return owners if batch.places is None else batch.places[owners].clamp_max(len(batch) - 1)
 
     @property
@@ -93,7 +97,7 @@ class Output:
             [self._sums(a, a.kind.log_likelihood(a.logits, self._targets(a))) for a in self._answers],
         )
 
-    def divergence_from(self, reference: "Output", *, temperature: float = 1.0, detach: bool = True) -> Tensor:
+    def divergence_from(self, reference: Output, *, temperature: float = 1.0, detach: bool = True) -> Tensor:
         """Each example's KL(reference ‖ this). With `detach`, no gradient passes through the reference."""
         by_head = []
         for answer, other in zip(self._answers, reference._answers, strict=True):
@@ -106,39 +110,37 @@ class Output:
     @property
     def from_own_head(self) -> Tensor:
         """For each example, whether the model's own head answers it, as in generation."""
-        names = (name for name, _ in self.batch.heads)
-        owned = [a.owns for name, a in zip(names, self._answers, strict=True) if a.kind.own_head(name)]
-        return torch.stack(owned).any(0) if owned else torch.zeros_like(self._answers[0].owns)
+        own = [position for position, (name, _) in enumerate(self.batch.heads) if is_pretrained_head(name)]
+        return torch.stack([self.batch.head_index == position for position in [-1, *own]]).any(0)
 
-    def _with_logits(self, logits: Tensor) -> "Output":
+    def _with_logits(self, logits: Tensor) -> Output:
         logits = logits.clamp_min(ABSENT)  # −inf would make a divergence NaN
         answers = [own._replace(logits=logits[:, : own.logits.shape[1]]) for own in self._answers]
-        return replace(self, _answers=answers, _adjusted=True)
+        return replace(self, _answers=answers)
 
-    def _weighted(self, weights: Tensor) -> "Output":
+    def _weighted(self, weights: Tensor) -> Output:
         return replace(self, _row_weights=weights if self._row_weights is None else self._row_weights * weights)
 
     def _targets(self, answer: HeadOutput) -> Tensor:
-        return self.batch.inputs["target_ids"] if answer.kind.per_token else self.batch.targets * answer.owns
+        return answer.kind.row_targets(self.batch, self.batch.targets_for(answer.position))
 
     def _losses(self, answer: HeadOutput) -> Tensor:
         def means(rows: Tensor) -> Tensor:
             return self._means(answer, rows if self._row_weights is None else rows * self._row_weights)
 
-        losses = means(answer.kind.losses(answer.logits, self._targets(answer)))
+        targets = self._targets(answer)
+        losses = means(answer.kind.losses(answer.logits, targets))
         if self.batch.smoothing is None:
             return losses
-        masked = self._adjusted and isinstance(answer.kind, Classification)
-        uniform = uniform_over_present(answer.logits) if masked else answer.kind.uniform_losses(answer.logits)
-        return losses.lerp(means(uniform), self.batch.smoothing)
+        return losses.lerp(means(answer.kind.uniform_losses(answer.logits, targets)), self.batch.smoothing)
 
     def _sums(self, answer: HeadOutput, rows: Tensor) -> Tensor:
-        if not answer.kind.per_token:
+        if answer.row_examples is None:
             return rows
-        return self.batch.whole(sums_by(self.batch.inputs["owners"], rows, self.batch.examples_read))
+        return self.batch.whole(sums_by(answer.row_examples, rows, self.batch.examples_read))
 
     def _means(self, answer: HeadOutput, rows: Tensor) -> Tensor:
-        if not answer.kind.per_token:
+        if answer.row_examples is None:
             return rows
         return self._sums(answer, rows) / self._sums(answer, torch.ones_like(rows)).clamp_min(1)
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from clforget.errors import UserError, first_line, unknown
 from clforget.models import avalanche_modules
 from clforget.models.base import BackboneOutput, ModelInput, Pretrained
-from clforget.models.head import VALUE, Head
+from clforget.models.head import Head
+from clforget.tasks.task import VALUE
 from clforget.utils.code_hashing import behaviour_of
 from clforget.utils.hashing import digest
 from clforget.utils.rng import Stream

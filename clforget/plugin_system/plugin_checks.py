@@ -5,13 +5,13 @@ import keyword
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_type_hints
 
+from clforget.data.source import Source
 from clforget.errors import UserError, unknown
 from clforget.hookspecs import PROJECT, STRATEGY_HOOKS
-from clforget.plugin_system.source import Source
+from clforget.kinds.base import TaskKind
 from clforget.strategy import Strategy
-from clforget.tasks.kinds.base import Form, TaskKind
 from clforget.tasks.metrics.scores import Metric
 
 #: In a strategy's text, this part holds the training settings.
@@ -51,12 +51,13 @@ def check_source(source: type[Source]) -> None:
 
 def check_metric(metric: Metric) -> None:
     check_name(metric.name)
-    if metric.form not in get_args(Form):
-        raise unknown("form", metric.form, get_args(Form))
 
 
 def check_kind(kind: TaskKind) -> None:
     check_name(kind.name, hyphens=True)
+    for needed in ("default_metric", "forms"):
+        if not hasattr(kind, needed):
+            raise UserError(f"it needs the class attribute {needed}.")
     if kind.modality not in ("text", "image"):
         raise unknown("modality", kind.modality, ["text", "image"])
 

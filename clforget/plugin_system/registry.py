@@ -11,15 +11,15 @@ from typing import Any, Generic, TypeVar
 
 import pluggy
 
+from clforget.data.source import Source
 from clforget.errors import UserError, first_line, unknown
 from clforget.hookspecs import PLUGIN_HOOKS, PROJECT, PluginHooks
+from clforget.kinds import KINDS
+from clforget.kinds.base import TaskKind
 from clforget.migrations import BUILT_IN
 from clforget.plugin_system import plugin_checks
 from clforget.plugin_system.file_loader import import_file
-from clforget.plugin_system.source import Source
 from clforget.strategy import Strategy
-from clforget.tasks import KINDS
-from clforget.tasks.kinds.base import TaskKind
 from clforget.tasks.metrics.scores import METRICS, Metric
 from clforget.utils.hashing import digest
 

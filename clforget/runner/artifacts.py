@@ -40,7 +40,7 @@ def keep_records(
 
 def has_texts(task: Task) -> bool:
     """Whether its targets and predictions are texts of the examples', and not labels or numbers."""
-    return task.kind.prompted
+    return not task.labels and not set(task.kind.forms) <= {"number", "likelihood"}
 
 
 def describe_data(model: Pretrained, task: Task) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def asking_of(model: Pretrained, task: Task) -> dict[str, Any] | None:
     examples = task.test or task.leaked
     if task.prompt is None or not examples or not isinstance(model, GenerativeModel):
         return None
-    decoding = asdict(decoding_for(model, task, examples)) if task.kind.per_token else None
+    decoding = asdict(decoding_for(model, task, examples)) if task.predicts_tokens else None
     # Unless the task is `limited`, max_new_tokens only goes by its references, and is no setting of the model's.
     return {"prompt": task.prompt.as_json(), "decoding": decoding, "limited": task.decoding.max_new_tokens is not None}
 

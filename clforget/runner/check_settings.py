@@ -27,7 +27,7 @@ def check_own_settings(spec: StrategySpec, tasks: Sequence[Task]) -> None:
         raise UserError("momentum is for sgd, and would be ignored. Add optimizer='sgd', or remove it.")
     if "epochs" in spec.train and all(task.settings.updates for task in tasks):
         raise UserError("updates takes the place of epochs, which would be ignored. Set updates, or updates=None too.")
-    if all(task.kind.own_head(task.name) for task in tasks):
+    if all(task.uses_pretrained_head for task in tasks):
         for key in sorted(spec.train.keys() & {"head_lr", "head_weight_decay"}):
             raise UserError(
                 f"{key} would be ignored: no task has a new head, and the model's own trains with the rest."

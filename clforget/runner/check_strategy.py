@@ -4,12 +4,11 @@ from collections.abc import Iterable
 
 from clforget.errors import UserError, within
 from clforget.models.base import Pretrained
-from clforget.models.head import VALUE
 from clforget.models.torch_module import PlainModel
 from clforget.plugin_system.strategy_spec import StrategySpec
 from clforget.scenario.avalanche.from_benchmark import TaskSequence
 from clforget.tasks.labels import check_matches, match_outputs, some
-from clforget.tasks.task import SHARED_HEAD, Task
+from clforget.tasks.task import SHARED_HEAD, VALUE, Task
 from clforget.training.check_can_act import check_can_act
 from clforget.training.learner import Learner
 from clforget.training.ops.reference_head import on_shared_head
@@ -51,11 +50,14 @@ def _check_own_head(model: Pretrained, spec: StrategySpec, sequence: TaskSequenc
     references = [shared for reference in read if (shared := on_shared_head(model, reference))]
     check_matches([task.labels for task in [*tasks, *probes, *references]], head.labels, f", or {NEW_HEAD}")
 
-    def outputs(group: Iterable[Task]) -> set[int]:
-        label_sets = ([*dict.fromkeys([*task.labels, *(row.target for row in task.test)])] for task in group)
-        return {output for labels in label_sets for output in match_outputs(labels, head.labels).values()}
+    def labels_of(task: Task) -> list[str]:
+        tested = (label for row in task.test for label in task.kind.labels_in(row.target))
+        return list(dict.fromkeys([*task.labels, *tested]))
 
-    if not tasks or not all(task.kind.has_labels for task in tasks):
+    def outputs(group: Iterable[Task]) -> set[int]:
+        return {output for task in group for output in match_outputs(labels_of(task), head.labels).values()}
+
+    if not tasks or not all(task.classes for task in tasks):
         return
     if not (earlier := set(range(len(head.labels))) - outputs(tasks)):
         return

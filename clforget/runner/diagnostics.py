@@ -126,4 +126,4 @@ def shown(task: Task) -> list[Example]:
 
 
 def _labels(task: Task) -> list[str] | None:
-    return [example.target for example in shown(task)] if task.kind.has_labels else None
+    return [example.target for example in shown(task)] if task.classes else None

@@ -78,7 +78,7 @@ def continued(sequence: TaskSequence, start: Start, known: Registry, *, numbered
     learnt = [from_outline(outline, known.kinds, known.metrics) for outline in outlines]
     tasks = [_as_learnt(described.pop(task.name), task) if task.name in described else task for task in learnt]
     for task in described.values():
-        if numbered_heads and task.has_task_id and not task.kind.own_head(task.name):
+        if numbered_heads and task.has_task_id and not task.uses_pretrained_head:
             task.head = str(len(tasks))
         tasks.append(task)
     if clash := {probe.name for probe in sequence.probes} & {task.name for task in learnt}:
@@ -88,7 +88,7 @@ def continued(sequence: TaskSequence, start: Start, known: Registry, *, numbered
 
 def _as_learnt(task: Task, learnt: Task) -> Task:
     """The scenario's `task`, for its test rows, with the head and the labels that the checkpoint has for it."""
-    if task.kind != learnt.kind:
+    if task.kind.name != learnt.kind.name:
         raise UserError(f"{task.name} was learnt as {learnt.kind.name}. Keep its kind, or give it another name.")
     task.head = learnt.head
     if task.fingerprints.get("train") == learnt.fingerprints["train"]:
@@ -102,10 +102,10 @@ def _as_learnt(task: Task, learnt: Task) -> Task:
             del task.fingerprints[split]
     task.train, task.fingerprints["train"] = learnt.train, learnt.fingerprints["train"]
     task.mean_target_tokens = learnt.mean_target_tokens
-    if task.kind.has_labels and not task.class_prompts:
+    task.labels = task.labels if task.uses_pretrained_head else learnt.labels
+    if task.classes and not task.uses_pretrained_head:
         targets = list({example.target for example in [*task.test, *task.validation]})
         spelt = {label: learnt.labels[index] for label, index in match_labels(targets, learnt.labels).items()}
-        task.labels = learnt.labels
         for examples in (task.test, task.validation):
             examples[:] = [replace(example, target=spelt.get(example.target, example.target)) for example in examples]
     return task

@@ -199,8 +199,7 @@ class SequenceRun:
     def _about(self, learner: Learner, *, reshaped: bool) -> dict[str, Any]:
         """All that it takes to rebuild the model at this checkpoint, besides the base model."""
         task, position = learner.run.tasks[-1], len(learner.run.tasks)
-        if task.kind.per_token:
-            learner.network.mean_target_tokens(task)
+        task.kind.example_weight(self._setting.model, task.train[0])  # the outline keeps what that is relative to
         shaping = [
             part.name
             for part in learner.hooks.strategies

@@ -47,7 +47,7 @@ def warnings(prepared: Prepared) -> Iterator[str]:
 
 def _describe(task: TaskData) -> dict[str, Any]:
     rows = next(filter(None, task.labelled.values()))
-    counts, first = Counter(rows.targets), rows.rows[0]
+    counts, first = Counter(rows.labels), rows.rows[0]
     sizes = {split: len(task.splits.get(split, ())) for split in ("train", "validation", "test", "leaked")}
     return {
         "name": task.name,
@@ -68,17 +68,19 @@ def _warnings(task: TaskData, *, shared_head: bool) -> Iterator[str]:
     labels = task.labels
     if not labels:
         return
-    tested = Counter(task.splits["test"].targets)
+    tested = Counter(task.splits["test"].labels)
     if unseen := sorted(tested.keys() - match_labels(list(tested), labels).keys()):
         rows = sum(tested[label] for label in unseen)
         yield f"{rows} test rows have labels that are not among the training rows: {', '.join(unseen[:5])}"
+    if not any(task.splits["train"].classes):
+        return
     if len(labels) == 1 and not shared_head:
         yield f"every training row has the label {labels[0]!r}: with one class only, there is nothing to learn"
     elif len(tested) == 1 and len(labels) > 1:
         yield f"every test row has the label {next(iter(tested))!r}: with one class only, the score says little"
     if joined := next((label for label in labels if "|" in label), None):
         yield f"a label such as {joined!r} is one class, and not several tags"
-    if marked := sum(rows.targets.count("-1") for rows in task.splits.values()):
+    if marked := sum(rows.labels.count("-1") for rows in task.splits.values()):
         yield (
             f"{marked} rows have the label -1, which is taken as a label like any other. "
             "If it marks unlabelled rows, list the real labels under where"

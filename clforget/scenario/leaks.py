@@ -50,7 +50,7 @@ def without_leaks(prepared: Prepared, trained_on: Collection[str], *, tuning: bo
     def scored(task: TaskData) -> TaskData:
         everywhere = scenario.probe_others or task.name not in by_name
         orders = tuple(prepared.orders if everywhere else orders_of.get(task.name, ()))
-        fitted = set() if task.config.uses_own_head else _hashes([task], "train")  # as a probe's fresh head is
+        fitted = set() if task.config.uses_pretrained_head else _hashes([task], "train")  # as a probe's fresh head is
         return cleaned(task, [always, fitted, hashes_in(orders, "train")], [probed, hashes_in(orders, "test")])
 
     return replace(

@@ -10,20 +10,18 @@ from pydantic import ValidationError
 
 from clforget.data.cells import HALF_A_CHARACTER
 from clforget.data.readers.encoding import read_text
-from clforget.data.schema import NAMED_SOURCES
-from clforget.data.task_schema import KINDS_WITH_KEY, TaskConfig, from_torchmetrics
 from clforget.errors import UserError, unknown, within
 from clforget.plugin_system.registry import Registry
 from clforget.scenario.bundled import bundled
+from clforget.scenario.data_schema import NAMED_SOURCES
 from clforget.scenario.schema import Scenario
+from clforget.scenario.task_schema import TaskConfig, from_torchmetrics, kinds_with_key
 
 MOST_PROBLEMS_SHOWN = 5
 LARGEST_FILE = 2**20
 MOST_VALUES, DEEPEST = 100_000, 20
 MOST_ENTRIES = 2000
 TOO_LARGE = f"a scenario holds at most {MOST_VALUES:,} values, nested {DEEPEST} deep, aliases included."
-#: Either of these takes the place of the other.
-ASKING = {"input", "prompt"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -164,8 +162,8 @@ def _with_defaults(keys: dict[str, Any], known: Registry) -> dict[str, Any]:
     if not isinstance(defaults, dict):
         return keys
     for key in defaults:
-        if key not in TaskConfig.model_fields:
-            raise UserError(f"defaults: {unknown('key', key, TaskConfig.model_fields)}")
+        if key not in (valid := TaskConfig.valid_keys(known)):
+            raise UserError(f"defaults: {unknown('key', key, valid)}")
     groups = {group: keys.get(group) for group in ("tasks", "probes", "references", "pretraining")}
     if sum(len(entries) for entries in groups.values() if isinstance(entries, list)) > MOST_ENTRIES:
         raise UserError(f"a scenario lists at most {MOST_ENTRIES:,} tasks, probes and references.")
@@ -181,15 +179,14 @@ def _defaults_for(entry: dict[str, Any], group: str, defaults: dict[str, Any], k
     """Only tasks are cut, and an entry with its own kind takes nothing that belongs to other kinds."""
     left_out = {"cut"} if group != "tasks" else set()
     if kind := known.kinds.get(str(entry.get("kind")).lower()):
-        left_out |= {key for key, kinds in KINDS_WITH_KEY.items() if kind.name not in kinds}
-        left_out |= set() if kind.has_labels or kind.name == defaults.get("kind") else {"labels"}
+        left_out |= kinds_with_key(known).keys() - kind.keys
         metrics = defaults.get("metrics")
         written = metrics if isinstance(metrics, list) else [metrics]
         named = [from_torchmetrics(name) or known.metrics.get(str(name).lower()) for name in written]
         if any(metric and metric.form not in kind.forms for metric in named):
             left_out.add("metrics")
-    if (kind := kind or known.kinds.get(str(defaults.get("kind")).lower())) and kind.prompted and entry.keys() & ASKING:
-        left_out |= ASKING
+    if kind := kind or known.kinds.get(str(defaults.get("kind")).lower()):
+        left_out |= kind.keys_not_inherited(defaults, entry)
     return {key: value for key, value in defaults.items() if key not in left_out}
 
 

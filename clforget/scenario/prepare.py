@@ -7,22 +7,20 @@ from functools import cached_property
 from pathlib import Path
 
 from clforget.data.images import white_levels_of
+from clforget.data.labels import all_labels
 from clforget.data.loading import read_splits
 from clforget.data.row_identity import Identity
-from clforget.data.rows import Rows, Sides
-from clforget.data.task_schema import TaskConfig
-from clforget.data.templates import Template, with_fields
+from clforget.data.rows import Rows, Sides, Splits
+from clforget.data.templates import with_fields
 from clforget.errors import UserError, unknown, within
-from clforget.scenario.labels import check_labels, check_not_withheld, check_scored_labels, one_spelling, renamed
+from clforget.scenario.labels import check_scored_labels, renamed
 from clforget.scenario.leaks import without_leaks
-from clforget.scenario.multiple_choice import as_asked, chooses_among_labels, with_right_choices
 from clforget.scenario.schema import Scenario
-from clforget.scenario.task_splits import Splits, TaskSplit, all_labels, cut, select
-from clforget.tasks.labels import match_labels
+from clforget.scenario.task_schema import TaskConfig
+from clforget.scenario.task_splits import TaskSplit, cut, select
 from clforget.tasks.metrics.scores import Metric
 
 DEFAULT_ORDER = "default"
-CLASS_PROMPT = "a photo of a {label}."
 
 
 @dataclass(frozen=True)
@@ -38,8 +36,6 @@ class TaskData:
 
     @property
     def labels(self) -> list[str]:
-        if not self.config.task_kind.has_labels:
-            return []
         return list(self.class_prompts) or all_labels(self.labelled)
 
     @property
@@ -65,7 +61,9 @@ class TaskData:
     @cached_property
     def training_inputs(self) -> list[str]:
         """The hashes that a later `prepare` takes as `trained_on`."""
-        trained = [*self.identities["train"], *self.splits["train"].earlier_replies()] if "train" in self.splits else []
+        trained = (
+            [*self.identities["train"], *self.splits["train"].inner_identities()] if "train" in self.splits else []
+        )
         return sorted({key for identity in trained for key in identity})
 
 
@@ -147,10 +145,9 @@ def _read(
     config: TaskConfig, folder: Path, data_root: Path | None, warn: Callable[[str], None], sides: Sides | None
 ) -> Splits:
     with within(config.name):
-        cut_by = [config.cut.column] if config.cut and config.cut.column else []
-        targets = [config.target, *(config.choices or [])] if config.has_target else []
-        wanted = [*config.input_columns, *targets, *config.where, *cut_by]
-        tables = read_splits(config.data, wanted, folder, data_root, images=config.task_kind.modality == "image")
+        kind = config.task_kind
+        wanted = [*config.input_columns, *kind.target_columns(config), *config.grouping_columns]
+        tables = read_splits(config.data, wanted, folder, data_root, images=kind.modality == "image")
         if "train" not in tables and (config.needs_training_rows or "test" not in tables):
             raise UserError("the data set has no split called train. Name its splits under data.")
         tables = renamed({split: with_fields(table, wanted) for split, table in tables.items()}, config)
@@ -159,14 +156,7 @@ def _read(
         if not config.needs_test_rows:
             tables = {"train": tables["train"]}
         read = {split: Rows.read(table, split, config, warn) for split, table in tables.items()}
-        check_not_withheld(read)
-        labelled = config.task_kind.has_labels or (config.ranks_choices and chooses_among_labels(read))
-        if labelled:
-            read = one_spelling(read)
-        elif config.ranks_choices:
-            read = with_right_choices(read)
-        if config.merge_references:
-            read = {split: rows.merged([*config.where, *cut_by]) for split, rows in read.items()}
+        read = dict(kind.after_reading(read, config))
         # Before any cut, so that a row is on the same side in every task.
         if "test" not in read and config.needs_test_rows:
             held_out = max(1, round(len(read["train"]) * config.data.holdout))
@@ -174,8 +164,7 @@ def _read(
         splits: Splits = {split: rows for split, rows in read.items() if split != "train" or config.reads_training_rows}
         for column, values in config.where.items():
             splits = select(splits, column, values)
-        if labelled:
-            check_labels(splits)
+        kind.check_rows(splits)
         return splits
 
 
@@ -196,9 +185,8 @@ def _with_validation(config: TaskConfig, training_rows: int) -> TaskConfig:
 
 
 def _sampled(piece: TaskSplit, config: TaskConfig, sides: Sides | None) -> TaskData:
-    splits = as_asked(piece.splits, letters=config.letters) if config.ranks_choices else dict(piece.splits)
-    zero_shot = config.task_kind.has_labels and config.uses_own_head
-    class_prompts = _class_prompts(all_labels(splits), config) if zero_shot else {}
+    splits = dict(config.task_kind.after_cutting(piece.splits))
+    class_prompts = config.task_kind.class_prompts(splits, config)
     if config.limit.validation and config.needs_test_rows and "validation" not in splits and "train" in splits:
         spare = len(splits["train"]) - config.limit.validation
         if spare < 1:
@@ -211,22 +199,10 @@ def _sampled(piece: TaskSplit, config: TaskConfig, sides: Sides | None) -> TaskD
             splits[split] = rows = rows.shots(config.limit.shots)
         if limit := getattr(config.limit, split):
             splits[split] = rows = rows.sample(limit, every_label=sides is None or split == "train")
-        if "text" in config.task_kind.forms and split == "train":
-            splits[split] = rows.one_reference_each()
+        if split == "train":
+            splits[split] = config.task_kind.training_rows(rows)
     white_levels = white_levels_of(splits.values()) if config.task_kind.modality == "image" else {}
     return TaskData(piece.name, config, splits, piece.transform, class_prompts, white_levels)
-
-
-def _class_prompts(labels: list[str], config: TaskConfig) -> dict[str, str]:
-    names = {label: label.replace("_", " ") for label in labels}
-    matches = match_labels(list(config.class_names), labels)
-    for label, name in config.class_names.items():
-        if label in matches:
-            names[labels[matches[label]]] = name
-        elif not (config.cut or config.where):  # which leave labels out on purpose
-            raise UserError(f"class_names: {unknown('label', label, labels)}")
-    template = Template.parse(config.prompt or CLASS_PROMPT)
-    return {label: template.fill({"": name, "label": name}) for label, name in names.items()}
 
 
 def _check_orders(orders: Mapping[str, list[str]], tasks: list[str]) -> None:

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, PrivateAttr, model_validator
 
-from clforget.data.task_schema import AuditedConfig, ProbeConfig, ReferenceConfig, TaskConfig
-from clforget.data.validators import Name, Names, Section, Train, one_of
 from clforget.errors import UserError
+from clforget.scenario.task_schema import AuditedConfig, ProbeConfig, ReferenceConfig, TaskConfig
+from clforget.scenario.validators import Name, Names, Section, Train, one_of
 
 DIAGNOSTICS = ("layers", "agreement", "geometry", "tsne")
 Diagnostic = Annotated[str, one_of("diagnostic", *DIAGNOSTICS)]
@@ -82,10 +82,10 @@ class Scenario(Section):
 
     @model_validator(mode="after")
     def _can_be_trained(self) -> Self:
-        golden = [probe for probe in self.probes if probe.head == "model" and not probe.uses_own_head]
+        golden = [probe for probe in self.probes if probe.head == "model" and not probe.uses_pretrained_head]
         if golden and self.heads != "shared":
             raise UserError(f"probe {golden[0].name} scores the shared head, so it needs heads: shared.")
-        sharing = {task.kind for task in [*self.pretraining, *self.tasks, *golden] if not task.uses_own_head}
+        sharing = {task.kind for task in [*self.pretraining, *self.tasks, *golden] if not task.uses_pretrained_head}
         if self.heads == "shared" and len(sharing) > 1:
             raise UserError(f"{' and '.join(sorted(sharing))} cannot share a head. Use heads: per-task.")
         if not self.independent and any(task.options for task in self.tasks):

@@ -34,7 +34,11 @@ def sharers(prepared: Prepared) -> list[TaskData]:
     """The entries that the shared head is trained on."""
     if prepared.scenario.heads != "shared":
         return []
-    return [task for task in [*prepared.pretraining, *prepared.tasks] if task.labels and not task.config.uses_own_head]
+    return [
+        task
+        for task in [*prepared.pretraining, *prepared.tasks]
+        if task.labels and not task.config.uses_pretrained_head
+    ]
 
 
 def shared_classes(prepared: Prepared) -> list[dict[str, Any]]:

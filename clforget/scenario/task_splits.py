@@ -1,16 +1,15 @@
 """Cutting one data set into several tasks."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from clforget.data.cells import commonest_spellings, natural_order
-from clforget.data.rows import Rows
-from clforget.data.task_schema import Cut, TaskConfig
+from clforget.data.labels import all_labels, declared
+from clforget.data.rows import Splits
 from clforget.errors import UserError, unknown
+from clforget.scenario.task_schema import Cut, TaskConfig
 from clforget.tasks.labels import label_key, match_labels
-
-Splits = Mapping[str, Rows]
 
 
 class TaskSplit(NamedTuple):
@@ -24,11 +23,10 @@ def select(splits: Splits, column: str, values: Sequence[str]) -> Splits:
     names = {split: rows.names(column) for split, rows in splits.items()}
     present = natural_order(name for cells in names.values() for name in cells if name is not None)
     rows = next(iter(splits.values()))
-    declared = rows.table.class_names.get(rows.table.find(column))
     for value in values:
         if not match_labels([value], present):
             raise unknown(f"value of {column}", value, present)
-    if declared:  # declared names are exact: two of them may differ in case alone
+    if declared(rows, column):  # declared names are exact: two of them may differ in case alone
         wanted = {present[match_labels([value], present)[value]] for value in values}
     else:
         keys = set(map(label_key, values))
@@ -51,25 +49,12 @@ def cut(config: TaskConfig, splits: Splits) -> list[TaskSplit]:
         cells = rows.names(how.column)
         if None in cells and not how.values:
             raise UserError(f"{rows.place(cells.index(None))} has no {how.column}. Fill it in, or list the values.")
-        values = how.values or natural_order(commonest_spellings(cells).values(), _declared(rows, how.column))
+        values = how.values or natural_order(commonest_spellings(cells).values(), declared(rows, how.column))
         return [TaskSplit(f"{name}-{value}", select(splits, how.column, [value]), config.transform) for value in values]
     return [
         TaskSplit(f"{name}-{number}", select(splits, config.target, labels), config.transform)
-        for number, labels in enumerate(_class_groups(how, labels_of(rows)), 1)
+        for number, labels in enumerate(_class_groups(how, all_labels({"": rows})), 1)
     ]
-
-
-def labels_of(rows: Rows) -> list[str]:
-    return natural_order(rows.targets, _declared(rows, rows.config.target))
-
-
-def all_labels(splits: Splits) -> list[str]:
-    first = next(iter(splits.values()))
-    return natural_order((t for rows in splits.values() for t in rows.targets), _declared(first, first.config.target))
-
-
-def _declared(rows: Rows, column: str) -> Sequence[str]:
-    return rows.table.class_names.get(rows.table.find(column), ())
 
 
 def _class_groups(how: Cut, labels: list[str]) -> list[list[str]]:

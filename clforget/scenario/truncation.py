@@ -5,6 +5,7 @@ from typing import Any
 from clforget.errors import UserError, within
 from clforget.scenario.prepare import Prepared, TaskData
 from clforget.tasks.config import TrainSettings
+from clforget.tasks.task import TOKEN_HEAD
 
 
 def cut_shares(prepared: Prepared) -> dict[str, tuple[float, int]]:
@@ -39,15 +40,16 @@ def _share(task: TaskData, settings: TrainSettings, config: Any, tokenizer: Any,
     from clforget.models.text.max_length import limit_for, positions, tokenized
     from clforget.models.text.seq2seq_prompting import Seq2SeqPrompting
 
-    kind, limit = task.config.task_kind, limit_for(settings.max_length, positions(config), tokenizer)
+    limit = limit_for(settings.max_length, positions(config), tokenizer)
     is_encoder, splits = not (config.model_type in SEQ2SEQ_FAMILIES or is_causal(config)), task.splits.values()
-    if kind.prompted and not is_encoder:
+    has_prompts = any(row.prompt for split in splits for row in split.rows)
+    if has_prompts and not is_encoder:
         family = Seq2SeqPrompting if config.model_type in SEQ2SEQ_FAMILIES else CausalPrompting
         prompting = family(config, tokenizer, generation)
         encoded = (prompting.encode(settings, [row.prompt for row in s.rows if row.prompt], s.targets) for s in splits)
         cut = [example.lost_tokens for examples in encoded for example in examples]
     else:
-        texts = [str(text) if kind.prompted else text for split in splits for text in split.texts()]
-        rows = tokenized(tokenizer, texts, limit, add_special_tokens=is_encoder or not kind.per_token)
+        texts = [str(text) if has_prompts else text for split in splits for text in split.texts()]
+        rows = tokenized(tokenizer, texts, limit, add_special_tokens=is_encoder or task.config.head_name != TOKEN_HEAD)
         cut = [row["cut"] for row in rows]
     return sum(cut) / max(len(cut), 1), limit

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from clforget.errors import UserError
 
@@ -97,3 +98,12 @@ def some(labels: Iterable[str]) -> str:
     """The first few, for a message."""
     names = [*labels]
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def spelt_as_in(known: Iterable[str], name: Any) -> str:
+    """The name in `known` that differs from `name` at most in case and separators, or else `name`."""
+
+    def letters(name: Any) -> str:
+        return re.sub(r"[-_ ]", "", str(name).lower())
+
+    return min((own for own in known if letters(own) == letters(name)), key=lambda own: own != name, default=str(name))

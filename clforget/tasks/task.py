@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from clforget.tasks.config import Decoding, TrainSettings
-from clforget.tasks.kinds.base import Form, TaskKind
 from clforget.tasks.metrics.scores import Metric
 from clforget.tasks.prompt import Prompt
 from clforget.utils import distributed
 
+if TYPE_CHECKING:
+    from clforget.kinds.base import TaskKind
+
 SHARED_HEAD = "shared"
+#: The names under which a model's pre-trained head answers: with tokens, by ranking choices, with the logits of its
+#: own `forward`, and (before a task's name) by comparing an image with prompts.
+TOKEN_HEAD, CHOICE_HEAD, LOGITS_HEAD, CLASS_PROMPTS_HEAD = "tokens", "choices", "logits", "prompts of "
+#: The name of the only output of a head for a task without labels.
+VALUE = "value"
+#: The logit of an answer that an example lacks.
+ABSENT = torch.finfo(torch.float32).min
+
+
+def is_pretrained_head(name: str | None) -> bool:
+    return name in (TOKEN_HEAD, CHOICE_HEAD, LOGITS_HEAD) or (name or "").startswith(CLASS_PROMPTS_HEAD)
 
 
 @dataclass(eq=False)
@@ -25,7 +40,7 @@ class Task:
     kind: TaskKind
     #: The name of the head that answers it; None for a probe that fits its own.
     head: str | None
-    #: The labels of its training examples, in classification.
+    #: The labels of its training examples, if its kind has any.
     labels: tuple[str, ...] = ()
     settings: TrainSettings = field(default_factory=TrainSettings)
     metrics: tuple[Metric, ...] = ()
@@ -58,9 +73,29 @@ class Task:
     transform: str = ""
     #: The number that means white, in each mode of image that is wider than 8 bits.
     white_levels: dict[str, int] = field(default_factory=dict)
+    #: The keys of its kind that the scenario gave, as JSON holds them.
+    kind_keys: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property
-    def forms(self) -> list[Form]:
+    def uses_pretrained_head(self) -> bool:
+        return is_pretrained_head(self.head)
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return self.head == TOKEN_HEAD
+
+    @property
+    def output_labels(self) -> tuple[str, ...]:
+        """The outputs that it needs of a new head."""
+        return self.labels or (VALUE,)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """Its labels, if each example has exactly one of them."""
+        return self.labels if "label" in self.kind.forms else ()
+
+    @property
+    def forms(self) -> list[str]:
         """The predictions that its metrics read. Reports show the label that goes with any probabilities."""
         read = {metric.form for metric in self.metrics}
         return [form for form in self.kind.forms if form in read or (form == "label" and "probabilities" in read)]
@@ -76,7 +111,7 @@ class Example:
 
     task: Task = field(repr=False)
     id: str
-    #: A label's name, a number, the right choice, or the texts that are right answers.
+    #: As its kind read it: a label's name, a number, the right choice, or the texts that are right answers.
     target: Any
     _inputs: Sequence[Any] = field(repr=False)
     _index: int = field(repr=False)
@@ -91,13 +126,15 @@ class Batch:
     """Examples as tensors on the run's device. All but `inputs` have one entry an example, packed or not."""
 
     inputs: dict[str, Tensor]
-    #: The head's output for each example's label or choice, or the number to predict. 0 in generation.
+    #: From the kinds' `encode_target`. Where heads differ in its shape, each row is flattened and filled up with 0.
     targets: Tensor
     #: Equal where two examples have the same label of the same head. Examples without labels all differ.
     classes: Tensor
     #: The heads that answer this batch, and each example's position among them.
     heads: tuple[tuple[str, TaskKind], ...]
     head_index: Tensor
+    #: For each head, the shape of one example's target.
+    target_shapes: tuple[tuple[int, ...], ...]
     #: What the batch counts for in an update. An example counts 1, or in generation its target's relative length.
     size: float
     #: Each example's share of that, where they differ.
@@ -118,6 +155,18 @@ class Batch:
     @property
     def examples_read(self) -> int:
         return len(self if self.places is None else self.places)
+
+    def targets_for(self, position: int) -> Tensor:
+        """`targets` in the shape that one of `heads` takes, with 0 for the examples of the others."""
+        shape = self.target_shapes[position]
+        rows = self.targets.reshape(len(self), -1)[:, : math.prod(shape)]
+        return (rows * (self.head_index == position)[:, None]).reshape(len(self), *shape)
+
+    def through_head(self, task: Task) -> Batch:
+        """The same examples, all for the head of `task`."""
+        assert task.head is not None
+        heads, shapes = ((task.head, task.kind),), (tuple(self.targets.shape[1:]),)
+        return replace(self, heads=heads, target_shapes=shapes, head_index=torch.zeros_like(self.head_index))
 
     def whole(self, rows: Tensor) -> Tensor:
         """A row for every example, from one for each that this process read."""

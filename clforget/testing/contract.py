@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from clforget.errors import UserError
+from clforget.kinds import KINDS
 from clforget.plugin_system import plugin_checks
 from clforget.strategy import Strategy
-from clforget.tasks import KINDS
 from clforget.testing.graph_safety import obstacles
 from clforget.testing.stub_strategies import SomeAdapter, SomeRegulariser
 from clforget.testing.trial import Heads, Trial

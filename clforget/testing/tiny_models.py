@@ -9,14 +9,16 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import nn
 
+from clforget.data.table import Table
+from clforget.kinds import Generation, MultipleChoice, ZeroShot
+from clforget.kinds.base import TaskKind
 from clforget.models.base import Pretrained
 from clforget.models.hf.causal_lm import CausalModel
 from clforget.models.hf.clip import DualEncoder
 from clforget.models.hf.encoder import TextModel
 from clforget.models.torch_module import PlainModel
 from clforget.tasks.config import Decoding, TrainSettings
-from clforget.tasks.kinds.base import TaskKind
-from clforget.tasks.metrics.scores import METRICS
+from clforget.tasks.metrics.scores import Metric
 from clforget.tasks.prompt import Prompt, Turn
 from clforget.tasks.task import SHARED_HEAD, Task
 from clforget.utils.rng import Stream
@@ -32,7 +34,7 @@ SETTINGS = {"epochs": 1, "batch_size": 4, "lr": 1e-2, "head_lr": 1e-2, "warmup":
 
 def model_for(kind: TaskKind) -> Pretrained:
     """An encoder, a causal model, a convolutional network with BatchNorm, or CLIP."""
-    return _model(kind.modality, kind.own_head("any") is not None)
+    return _model(kind.modality, kind.head_name("any", None) is not None)
 
 
 def task_for(kind: TaskKind, number: int, heads: str, settings: dict[str, Any]) -> Task:
@@ -43,26 +45,28 @@ def task_for(kind: TaskKind, number: int, heads: str, settings: dict[str, Any]) 
     inputs: Any = [" ".join([*generator.choices(WORDS, k=generator.randint(2, 6)), label]) for label in targets]
     if kind.modality == "image":
         inputs = torch.randn(EXAMPLES, *IMAGE, generator=torch.Generator().manual_seed(number))
-    if kind.prompted:
-        # Examples differ in their number of choices, and in the length of their answer.
-        choices = [() if kind.per_token else (*labels, *["w23 w22"] * (row % 2)) for row in range(EXAMPLES)]
-        inputs = [Prompt((Turn("user", text),), offered) for text, offered in zip(inputs, choices, strict=True)]
-        targets = [(f"{label} " * (1 + row % 2),) for row, label in enumerate(targets)] if kind.per_token else targets
-    elif "number" in kind.forms:
-        targets = [generator.random() for _ in targets]
+    if isinstance(kind, Generation):  # examples differ in the length of their answer, and in their number of choices
+        inputs = [Prompt((Turn("user", text),)) for text in inputs]
+        targets = [(f"{label} " * (1 + row % 2),) for row, label in enumerate(targets)]
+    elif isinstance(kind, MultipleChoice):
+        inputs = [Prompt((Turn("user", text),), (*labels, *["w23 w22"] * (row % 2))) for row, text in enumerate(inputs)]
+    else:
+        cells = [generator.random() for _ in targets] if "number" in kind.forms else targets
+        targets = list(kind.read_targets(Table(name, {"label": cells}, range(EXAMPLES)), "label"))
+    labels = tuple(dict.fromkeys(label for target in targets for label in kind.labels_in(target)))
     task = Task(
         name,
         kind,
-        kind.own_head(name) or (SHARED_HEAD if heads == "shared" else name),
-        labels if kind.has_labels else (),
+        kind.head_name(name, SHARED_HEAD if heads == "shared" else name),
+        labels,
         TrainSettings(**{**SETTINGS, **settings}),
-        (next(metric for metric in METRICS.values() if metric.form == kind.forms[0]),),
+        (Metric("any", lambda *_: 0.0, form=kind.forms[0]),),
         Decoding(max_new_tokens=2),
-        class_prompts=labels if kind.has_labels and kind.own_head(name) else (),
+        class_prompts=labels if isinstance(kind, ZeroShot) else (),
         has_task_id=heads != "shared",
     )
     ids = [f"train:{row}" for row in range(EXAMPLES)]
-    task.train = task.test = task.examples(model_for(kind).encode(task, inputs, targets), targets, ids)
+    task.train = task.test = task.examples(kind.encode(model_for(kind), task, inputs, targets), targets, ids)
     return task
 
 

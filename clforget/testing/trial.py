@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from clforget.errors import unknown
 from clforget.evaluation.scoring import predict
+from clforget.kinds import KINDS
+from clforget.kinds.base import TaskKind
 from clforget.plugin_system.plugin_checks import check_combination
 from clforget.strategy import Strategy
-from clforget.tasks import KINDS
 from clforget.tasks.config import TrainSettings
-from clforget.tasks.kinds.base import TaskKind
 from clforget.testing.tiny_models import model_for, task_for
 from clforget.training.check_can_act import check_can_act
 from clforget.training.learner import Learner, TaskRecord

@@ -23,7 +23,7 @@ def check_can_act(learner: Learner, tasks: Sequence[Task]) -> None:
     if freezing is None or any(not name.startswith(towers) for name in learner.run.trainable(head=False)):
         return
     remedy = f"Put an adapter, such as lora, in the place of {freezing.name}"
-    if all(task.kind.own_head(task.name) for task in tasks) and not list(learner.network.auxiliary.parameters()):
+    if all(task.uses_pretrained_head for task in tasks) and not list(learner.network.auxiliary.parameters()):
         raise UserError(
             f"nothing would train: in {tasks[0].kind.name} the model's own head answers, and {freezing.name} freezes "
             f"it. {remedy}. Every run has the scores of the base model."

@@ -92,7 +92,7 @@ class Loop:
             return None
         bucketed = network.few_shapes and network.replayable
         tasks = {example.task for example in examples}
-        if self._features and self._features.has(examples) and not any(t.kind.own_head(t.name) for t in tasks):
+        if self._features and self._features.has(examples) and not any(t.uses_pretrained_head for t in tasks):
             asked_again = any(map(self._hooks.implemented, STEP_HOOKS))
             batch = network.collate(examples, with_inputs=asked_again)
             batch = replace(batch, features=self._features.of(examples).to(run.device))
@@ -125,7 +125,7 @@ class Loop:
 
     def _check_last_update(self) -> None:
         """No later loss shows what it did, and a ruined model that generates would only be given a low score."""
-        examples = [example for example in self._examples[-self._settings.batch_size :] if example.task.kind.per_token]
+        examples = [example for example in self._examples[-self._settings.batch_size :] if example.task.predicts_tokens]
         first = next((terms["task"] for terms in self.losses if terms), None)
         if examples and first is not None:
             with torch.no_grad(), Stream("checking", device=self._run.device).active():
@@ -142,7 +142,7 @@ class Loop:
             return work
         obstacles = [f"{part.name} is not replayable" for part in self._hooks.strategies if not part.replayable]
         obstacles += ["the model is not replayable"] * (not self._network.pretrained.replayable)
-        if self._settings.accumulate > 1 and self._run.tasks[-1].kind.per_token:
+        if self._settings.accumulate > 1 and self._run.tasks[-1].predicts_tokens:
             obstacles.append("each accumulated micro-batch has its own weight")
         obstacles += ["gradient_checkpointing is on"] * self._settings.gradient_checkpointing
         obstacles += ["several processes share them"] * (distributed.world_size() > 1)

@@ -17,8 +17,6 @@ from clforget.tasks.task import Batch, Example, Task
 from clforget.training import cuda_graphs
 from clforget.utils import distributed
 
-#: Scoring keeps no activations, so it takes this many times the training batch.
-BATCH_FACTOR = 4
 #: Texts longer than this get smaller batches, down to that of training.
 SHORT_TEXT = 128
 #: A capture costs about two passes, which fewer batches than this do not repay.
@@ -31,8 +29,7 @@ _kept: WeakKeyDictionary[Pretrained, dict[int, tuple[Any, dict[Any, tuple[Any, T
 
 
 def batch_size_for(task: Task) -> int:
-    """Logits over a vocabulary take as much memory as training does."""
-    return task.settings.batch_size * (1 if task.kind.per_token or task.kind.prompted else BATCH_FACTOR)
+    return task.settings.batch_size * task.kind.eval_batch_factor
 
 
 def in_batches(

@@ -16,7 +16,6 @@ from clforget.models.layers.output_gradients import output_gradients
 from clforget.models.layers.target_modules import CONVOLUTIONS, adaptable, find_targets, fused_outputs
 from clforget.models.network import Network
 from clforget.models.output import Output
-from clforget.models.pretrained_head import for_own_head
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
 from clforget.training.ops.covariance import add_products, of_all_processes, own_chunks
 from clforget.training.ops.per_sample_gradients import mean_gradient_power
@@ -121,7 +120,7 @@ class Run:
         if name in self._sharing:
             return self._sharing[name]
         network.pretrained.check_answers(reference)
-        if reference.head and not reference.kind.own_head(name) and reference.head not in network.fixed_heads:
+        if reference.head and not reference.uses_pretrained_head and reference.head not in network.fixed_heads:
             network.fixed_heads[reference.head] = fit_head(network.pretrained, reference, self.device)
         return reference
 
@@ -131,7 +130,7 @@ class Run:
 
     def outputs(self, task: Task) -> list[int]:
         """Where in its head's logits the task's labels are, or its number is."""
-        return list(self._network.outputs(task).values()) if task.kind.has_labels else [0]
+        return list(self._network.outputs(task).values()) if task.labels else [0]
 
     def replace_heads(self, body: nn.Module, features: int) -> None:
         """In `adapt_model`: have every head be this one `body`, and then linear `blocks` without a bias."""
@@ -170,7 +169,7 @@ class Run:
 
     def for_own_head(self, examples: Sequence[Example], like: Task) -> list[Example]:
         """A classifier's examples as questions to the model's own head, which answers `like`. They have no targets."""
-        return for_own_head(self._network.pretrained, examples, like)
+        return like.kind.for_pretrained_head(self._network.pretrained, examples, like) if examples else []
 
     def forward(self, batch: Batch, weights: Mapping[str, Tensor] | None = None, *, dropout: bool = True) -> Output:
         """A pass with `weights` in place of the model's own. Dropout is on only in the hooks that get a step.

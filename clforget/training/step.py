@@ -1,7 +1,6 @@
 """What a strategy can see of, and add to, one step of training."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -95,7 +94,7 @@ class Step:
         batch = self.batch if batch is None else batch
         self._passed_a_share |= batch.places is not None
         if head is not None and head.head is not None:
-            batch = replace(batch, heads=((head.head, head.kind),), head_index=torch.zeros_like(batch.head_index))
+            batch = batch.through_head(head)
         with perturbed(self.run._network, batch, embedding_delta) as batch:
             return self.run.forward(batch, weights, dropout=dropout)
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from clforget.kinds.base import TaskKind
 from clforget.strategy import Strategy
-from clforget.tasks.kinds.base import TaskKind
 from clforget.tasks.task import Example, Task
 from clforget.training.run import Run
 

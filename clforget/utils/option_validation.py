@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, is_dataclass
 from typing import Annotated, Any, get_type_hints
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from clforget.errors import UserError, unknown
+from clforget.errors import UserError, unknown, within
 
 
-def checked_options(owner: type, values: Mapping[str, Any], what: str = "option") -> dict[str, Any]:
+def checked_options(
+    owner: type, values: Mapping[str, Any], what: str = "option", config: ConfigDict | None = None
+) -> dict[str, Any]:
     """`values`, converted to the types of `owner`'s fields and held to their ranges."""
     declared = {field.name: field for field in fields(owner) if field.init}
     hints = get_type_hints(owner)
@@ -18,15 +20,26 @@ def checked_options(owner: type, values: Mapping[str, Any], what: str = "option"
     for name, value in values.items():
         if name not in declared:
             raise unknown(what, name, declared)
+        if is_dataclass(section := hints[name]) and isinstance(section, type) and isinstance(value, Mapping):
+            with within(name):
+                checked[name] = section(**checked_options(section, value, what, config))
+            continue
         limited: Any = Annotated[hints[name], Field(**declared[name].metadata.get("limits", {}))]
         try:
-            checked[name] = TypeAdapter(limited).validate_python(value)
+            checked[name] = TypeAdapter(limited, config=None if is_dataclass(section) else config).validate_python(
+                value
+            )
         except ValidationError as error:
             expected = " or ".join(problem["msg"].removeprefix("Input should be ") for problem in error.errors())
             raise UserError(f"{name} should be {expected}, not {value!r}.") from None
         if isinstance(checked[name], float) and not math.isfinite(checked[name]):
             raise UserError(f"{name} should be a finite number, not {value!r}.")
     return checked
+
+
+def checked_keys(owner: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """For keys of a scenario, where a name such as a label's may be written as a number."""
+    return checked_options(owner, values, "key", ConfigDict(coerce_numbers_to_str=True))
 
 
 def complete_options(plugin: Any, values: Mapping[str, Any]) -> dict[str, Any]:

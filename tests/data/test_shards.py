@@ -16,7 +16,7 @@ from test_tables import CLEAN, ROWS, read
 
 from clforget import UserError
 from clforget.data.loading import read_splits
-from clforget.data.schema import DataConfig
+from clforget.scenario.data_schema import DataConfig
 from clforget.scenario.loader import load_scenario
 from clforget.scenario.prepare import prepare
 

@@ -9,7 +9,7 @@ import transformers
 from chat_templates import CALLS, TEMPLATES, byte_tokenizer, config_for, turns, unmarked
 
 from clforget import UserError
-from clforget.data.prompts import read_prompts
+from clforget.data.prompts import read_answered
 from clforget.data.table import Table
 from clforget.models.text.causal_prompting import CausalPrompting
 from clforget.scenario.loader import load_scenario
@@ -33,7 +33,7 @@ def encoded(tokenizer, rows, settings=None, **keys):
     config = load_scenario({"model": "any", "tasks": [task]}).tasks[0]
     table = Table("rows", {name: [row.get(name) for row in rows] for name in rows[0]}, range(len(rows)))
     prompting = CausalPrompting(config_for(tokenizer), tokenizer)
-    return prompting.encode(settings or TrainSettings(), *read_prompts(table, config))
+    return prompting.encode(settings or TrainSettings(), *read_answered(table, config.task_kind.prompt_keys(config)))
 
 
 def read_and_taught(template, messages, **columns):

@@ -53,7 +53,7 @@ def as_a_run_reads(scenario):
 def outputs(model, answer="x", **decoding):
     task = tiny.task_for(model, kind="text-generation", max_length=None)
     task.decoding = Decoding(**decoding)
-    examples = task.examples(model.encode(task, [asking("?")], [(answer,)]), [(answer,)], "a")
+    examples = task.examples(tiny.encoded(model, task, [asking("?")], [(answer,)]), [(answer,)], "a")
     return inference.texts(tiny.learner_for(model), task, examples)
 
 
@@ -95,7 +95,7 @@ def test_a_long_prompt_leaves_the_others_their_room(tmp_path):
     model = reciting(tmp_path, byte_tokenizer(), ":abcdefgh</s>", max_position_embeddings=32)
     task = tiny.task_for(model, kind="text-generation", max_length=None)
     answers = [("abcdefgh",), ("a",)]
-    examples = task.examples(model.encode(task, [asking("?"), asking("?" * 20)], answers), answers, "ab")
+    examples = task.examples(tiny.encoded(model, task, [asking("?"), asking("?" * 20)], answers), answers, "ab")
     assert inference.texts(tiny.learner_for(model), task, examples) == ["abcdefgh", "abc"]
 
 
@@ -196,7 +196,7 @@ def test_check_and_a_run_cut_the_same_texts(tmp_path, family, kind, train, longe
 def test_long_texts_are_scored_in_batches_no_larger_than_trainings(tmp_path):
     model = tiny.load(tmp_path, "gpt2", max_position_embeddings=1024)
     task, texts = tiny.task_for(model, batch_size=2, max_length=None), ["7" * 100] * 8 + ["7" * 600] * 6
-    examples = task.examples(model.encode(task, texts, "x" * 14), "x" * 14, texts)
+    examples = task.examples(tiny.encoded(model, task, texts, "x" * 14), "x" * 14, texts)
     network, sizes = tiny.learner_for(model).network, []
     no_grad_passes.outputs(
         network, examples, lambda out: sizes.append(len(out.representation)) or out.representation, heads=False
@@ -214,8 +214,8 @@ def test_a_model_that_ignores_the_attention_mask_generates_as_it_does_alone(tmp_
         torch.nn.init.normal_(weight, std=0.5)
     stock.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
     model = CausalModel.load(str(tmp_path))
-    inputs = model.encode(
-        tiny.task_for(model, kind="text-generation"), [asking("a"), asking("c"), asking("b" * 20)], [("x",)] * 3
+    inputs = tiny.encoded(
+        model, tiny.task_for(model, kind="text-generation"), [asking("a"), asking("c"), asking("b" * 20)], [("x",)] * 3
     )
     alone = [model.generate(model.backbone, [one], Decoding(max_new_tokens=8))[0] for one in inputs]
     assert model.generate(model.backbone, inputs, Decoding(max_new_tokens=8)) == alone

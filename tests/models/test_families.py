@@ -111,4 +111,4 @@ def test_batch_norm_copes_with_bf16_and_a_batch_of_one(tmp_path, strategy):
 
 def test_images_smaller_than_a_patch_are_refused(dinov2_folder):
     with pytest.raises(UserError, match="at least 14 pixels"):
-        ImageModel.load(dinov2_folder).encode(None, [torch.zeros(3, 8, 8)], ["x"])
+        ImageModel.load(dinov2_folder).encode(None, [torch.zeros(3, 8, 8)])

@@ -106,7 +106,7 @@ def test_every_turn_of_the_assistants_is_taught_and_nothing_else(tmp_path, famil
     model = tiny.load(tmp_path, family)
     said = [("system", "no"), ("user", "yes"), ("assistant", "yes"), ("user", "no"), ("assistant", "no"), ("user", "x")]
     task = tiny.task_for(model, **GENERATION)
-    (encoded,) = model.encode(task, [Prompt(tuple(Turn(*turn) for turn in said))], [("x",)])
+    (encoded,) = tiny.encoded(model, task, [Prompt(tuple(Turn(*turn) for turn in said))], [("x",)])
     decode = transformers.AutoTokenizer.from_pretrained(tmp_path).decode
     assert decode(encoded.sequences[0].targets) == taught
     assert decode(encoded.prompt).endswith(
@@ -117,7 +117,7 @@ def test_every_turn_of_the_assistants_is_taught_and_nothing_else(tmp_path, famil
 def test_a_long_prompt_keeps_its_start_its_cue_and_its_whole_answer(tmp_path, caplog):
     model = tiny.load(tmp_path, "gpt2")
     task = tiny.task_for(model, kind="text-generation", max_length=16)
-    (encoded,) = model.encode(task, [Prompt((Turn("user", "yes" + " x" * 900),))], [("no no",)])
+    (encoded,) = tiny.encoded(model, task, [Prompt((Turn("user", "yes" + " x" * 900),))], [("no no",)])
     decode = transformers.AutoTokenizer.from_pretrained(tmp_path).decode
     assert len(encoded.prompt) == 16
     assert decode(encoded.prompt).startswith("yes x")
@@ -136,7 +136,9 @@ def test_the_prompt_is_the_templates_own_whatever_the_answer_or_the_day(tmp_path
     )
     tokenizer.save_pretrained(tmp_path)
     model = CausalModel.load(str(tmp_path))
-    (encoded,) = model.encode(tiny.task_for(model, **GENERATION), [Prompt((Turn("user", "yes or no?"),))], [(answer,)])
+    (encoded,) = tiny.encoded(
+        model, tiny.task_for(model, **GENERATION), [Prompt((Turn("user", "yes or no?"),))], [(answer,)]
+    )
     assert tokenizer.decode(encoded.prompt) == "[2025 yes or no?]"
     assert tokenizer.decode(encoded.sequences[0].targets).strip() == f"{answer}</s>"
 
@@ -145,7 +147,7 @@ def test_a_ban_on_repeats_still_lets_the_model_copy_from_its_prompt(tmp_path):
     model = tiny.load(tmp_path, "gpt2")
     task, learner = tiny.task_for(model, count=4, epochs=40, **GENERATION), tiny.learner_for(model)
     prompts, answers = [Prompt((Turn("user", "a x y z"),)), Prompt((Turn("user", "?"),))], [("x y z",), ("x x x x",)]
-    task.train = task.examples(model.encode(task, prompts, answers), answers, "ab")
+    task.train = task.examples(tiny.encoded(model, task, prompts, answers), answers, "ab")
     learner.learn(task)
     assert inference.texts(learner, task, task.train) == ["x y z", "x x x x"]
     task.decoding = Decoding(no_repeat_ngram=2)
@@ -160,7 +162,7 @@ def test_choices_are_ranked_by_the_stock_models_likelihood(tmp_path, family):
     task = tiny.task_for(model, kind="multiple-choice", max_length=100)
     offered = [("A", "B", "C"), ("yes", "no at all"), ("x", "yes", "y", "no no")]
     prompts = [Prompt((Turn("user", f"w{n} " * n + "?"),), choices) for n, choices in enumerate(offered)]
-    examples = task.examples(model.encode(task, prompts, ["B", "yes", "y"]), ["B", "yes", "y"], "abc")
+    examples = task.examples(tiny.encoded(model, task, prompts, ["B", "yes", "y"]), ["B", "yes", "y"], "abc")
     learner = tiny.learner_for(model)
 
     stock = tiny.hf_class(family).from_pretrained(tmp_path)

@@ -94,9 +94,9 @@ class Distilled(Strategy):
         for task in step.run.tasks[:-1]:
             now = step.forward(head=task)
             before = self.previous(now.batch).logits
-            if not task.labels and not task.kind.per_token:
+            if not task.labels and not task.predicts_tokens:
                 self.term += (before - now.logits).square().mean() / 2
-            elif task.kind.per_token:
+            elif task.predicts_tokens:
                 owners = now.batch.inputs["owners"]
                 rows = kl(before, now.logits, 3)
                 self.term += 9 * torch.stack([rows[owners == owner].mean() for owner in owners.unique()]).mean()

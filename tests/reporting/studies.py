@@ -10,12 +10,12 @@ from rich.console import Console
 
 import clforget
 from clforget.evaluation.scoring import score
+from clforget.kinds import KINDS
 from clforget.reporting.recommendation import decide
 from clforget.reporting.stats.evidence_file import FORMAT
 from clforget.reporting.stats.summaries import evidence_of, summarise_run
 from clforget.reporting.terminal import results_tables
 from clforget.scenario.avalanche.from_benchmark import TaskSequence
-from clforget.tasks import KINDS
 from clforget.tasks.metrics.scores import METRICS
 from clforget.tasks.task import Task
 from clforget.tracking.atomic_io import safe_name, write_checked

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from clforget.kinds import KINDS
 from clforget.reporting.stats.groups import GROUPS, row_keys, rows_of_mean
 from clforget.reporting.stats.intervals import NOT_DISTINGUISHABLE, Estimate, estimate
 from clforget.reporting.stats.jackknife import MOST_RESCORED, change_of, replicated
-from clforget.tasks import KINDS
 from clforget.tasks.metrics.scores import METRICS
 from clforget.tasks.task import Task
 

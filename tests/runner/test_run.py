@@ -9,7 +9,7 @@ import transformers
 from sklearn.linear_model import RidgeClassifier
 
 import clforget
-from clforget.evaluation import linear_probe
+from clforget.tasks import linear_probe
 
 
 def predictions(results, run):

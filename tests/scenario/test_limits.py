@@ -17,12 +17,12 @@ from test_file import GOOD
 
 import clforget
 from clforget import UserError
-from clforget.data.schema import DataConfig
-from clforget.data.task_schema import TaskConfig
 from clforget.plugin_system.registry import Registry
 from clforget.plugin_system.strategy_spec import StrategySpec
+from clforget.scenario.data_schema import DataConfig
 from clforget.scenario.loader import load_scenario, parse_yaml
 from clforget.scenario.schema import Scenario
+from clforget.scenario.task_schema import TaskConfig
 from clforget.tracking.atomic_io import safe_name
 from clforget.tracking.mlflow.outbox import _key
 

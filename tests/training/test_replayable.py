@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import tiny
 
-from clforget.tasks import KINDS
+from clforget.kinds import KINDS
 from clforget.testing.contract import Trial, replay_obstacles
 from clforget.testing.graph_safety import obstacles
 from clforget.training.optimizer import Optimizer

@@ -91,7 +91,7 @@ def find(task: Task, role: str, before: Predictions | None, after: Predictions |
         finding,
         drop=drop / max(abs(base), ROUNDING) if finding.relative else drop,
         change=change_of(task, before, after),
-        classes=_by_class(task, before, after) if task.kind.has_labels else [],
+        classes=_by_class(task, before, after) if task.classes else [],
         worse=[example.id for example, gain in gains if gain < 0],
         better=[example.id for example, gain in gains if gain > 0],
     )
@@ -101,7 +101,7 @@ def find_on_classes(
     task: Task, labels: Collection[str], role: str, before: Predictions, after: Predictions, limit: float
 ) -> Finding:
     """On the rows of the base model's `labels` alone, where what was learnt of new classes cannot hide a drop."""
-    rows = [row for row, example in enumerate(task.test) if example.target in labels]
+    rows = [row for row, example in enumerate(task.test) if set(task.kind.labels_in(example.target)).issubset(labels)]
     part = replace(task, name=f"{task.name} (the base model's classes)", test=[task.test[row] for row in rows])
     old, new = ({form: [own[form][row] for row in rows] for form in own} for own in (before, after))
     return find(part, role, old, new, limit)

@@ -16,6 +16,7 @@ from clforget.utils.option_validation import checked_options
 
 #: Stands for the user's text, to see what a format writes around it.
 MARK = "\ue000"
+PROMPTED_CARDS = ("prompts", "choices")
 #: A reply ends with the model's positions. Where those are many or have no limit, one that loops ends here.
 LONGEST_REPLY, LONGEST_SEQ2SEQ_REPLY = 4096, 512
 
@@ -61,7 +62,7 @@ def asking_of(
     model: Pretrained, task: Task, kept: dict[str, Any] | None
 ) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """What `clforget.json` says of it, and what the card's code needs."""
-    if not task.kind.prompted or not isinstance(model, GenerativeModel):
+    if task.kind.card not in PROMPTED_CARDS or not isinstance(model, GenerativeModel):
         return dict.fromkeys(["prompt", "add_special_tokens", "stop"]), None
     prompt, decoding, causal = prompt_of(kept), decoding_of(kept), isinstance(model, CausalModel)
     text, special = model.asked(task, prompt)
@@ -95,7 +96,7 @@ def asking_of(
         "decoding": asdict(decoding),
         "output": asdict(model.output_format),
     }
-    if isinstance(model, CausalModel) and not task.kind.per_token:
+    if isinstance(model, CausalModel) and task.kind.card == "choices":
         asking |= _before_a_choice(model, task, prompt)
     return {"prompt": text, "add_special_tokens": special, "stop": decoding.stop}, asking
 

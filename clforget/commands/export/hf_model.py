@@ -7,8 +7,9 @@ import torch
 import transformers
 from torch import nn
 
+from clforget.kinds.base import TaskKind
 from clforget.models.base import Pretrained
-from clforget.models.head import VALUE, Head
+from clforget.models.head import Head
 from clforget.models.hf.architectures import DUAL_FAMILIES, Family
 from clforget.models.hf.causal_lm import CausalModel
 from clforget.models.hf.classifier import ClassifierModel
@@ -29,7 +30,7 @@ class Assembled(NamedTuple):
 
 
 def assemble(
-    pretrained: Pretrained, backbone: Any, head: Head | None, labels: list[str], padding_id: int | None
+    pretrained: Pretrained, backbone: Any, kind: TaskKind, head: Head | None, labels: list[str], padding_id: int | None
 ) -> Assembled:
     """`padding_id` is how a causal classifier finds a text's last token."""
     if head is None:
@@ -40,7 +41,8 @@ def assemble(
     config = copy.deepcopy(backbone.config)
     config.id2label = dict(enumerate(labels))
     config.label2id = {label: output for output, label in config.id2label.items()}
-    config.problem_type = "regression" if head.labels == [VALUE] else None
+    config.problem_type = None
+    kind.configure_export(config)
     if isinstance(pretrained, CausalModel):
         config.pad_token_id = config.get_text_config().pad_token_id = padding_id
     model = getattr(transformers, auto_class).from_config(config, dtype=torch.float32).eval()

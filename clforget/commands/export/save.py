@@ -18,8 +18,6 @@ from clforget.models.hf.generation import GenerativeModel
 from clforget.models.hf.vision import shapes_made
 from clforget.models.text.base import TokenModel
 from clforget.runner.merged_backbone import folded_backbone
-from clforget.tasks.kinds.classification import Classification
-from clforget.tasks.kinds.regression import Regression
 from clforget.tasks.labels import number_of
 from clforget.tasks.task import Task
 from clforget.training.learner import Learner
@@ -53,9 +51,9 @@ def save_model(
     with scored.learner.scoring(task) as network:
         head = network.head(task.head)
         labels = _labels(scored, head)
-        tuned = assemble(pretrained, backbone, head, labels, padding_id)
+        tuned = assemble(pretrained, backbone, task.kind, head, labels, padding_id)
         if adapter:
-            base = assemble(pretrained, copy.deepcopy(pretrained.backbone).float(), head, labels, padding_id)
+            base = assemble(pretrained, copy.deepcopy(pretrained.backbone).float(), task.kind, head, labels, padding_id)
             base.model.config.to_json_file(folder / BASE_CONFIG)
             save_adapter(base, tuned, folder, origin["base"])
     generation = None
@@ -85,7 +83,9 @@ def save_model(
         **asked,
     }
     details = {
-        "answers": _answers(task),
+        "card": task.kind.card,
+        "answer_code": task.kind.answer_code(),
+        "served_code": task.kind.served_code(),
         "asking": asking,
         "remote_code": trusted and any("auto_map" in file.read_text("utf-8") for file in folder.glob("*config.json")),
         # timm's is part of the model's config.json, which an adapter does not have.
@@ -113,16 +113,6 @@ def _labels(scored: Scored, head: Head | None) -> list[str]:
         if number_of(label) is None or number_of(head.labels[output]) is not None
     }
     return [spellings.get(output, label) for output, label in enumerate(head.labels)]
-
-
-def _answers(task: Task) -> str | None:
-    """What the card makes of an example's logits, in the kinds that have one row of them."""
-    if task.kind.per_token:
-        return None
-    if task.kind.prompted:
-        return "choice"
-    known: dict[Any, str] = {Classification.predict: "label", Regression.predict: "number"}
-    return known.get(type(task.kind).predict, "logits")
 
 
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from clforget.commands.export.generation_config import PROMPTED_CARDS
 from clforget.models.base import Pretrained
 from clforget.models.hf.causal_lm import CausalModel
 from clforget.models.text.base import TokenModel
@@ -19,11 +20,11 @@ UNUSED_BYTE = "ÿ"
 def tokenizer_for(pretrained: Pretrained, task: Task) -> tuple[Any, int | None]:
     """Also the id by which a causal classifier knows padding. Without one, it takes one text at a time."""
     tokenizer, padding_id = copy.deepcopy(pretrained.tokenizer), None
-    if isinstance(pretrained, TokenModel) and not task.kind.own_head(task.name):
+    if isinstance(pretrained, TokenModel) and not task.uses_pretrained_head:
         tokenizer.model_max_length, tokenizer.padding_side = pretrained.token_limit(task), "right"
         if isinstance(pretrained, CausalModel):
             padding_id = _pad_with_what_ends_no_text(tokenizer, pretrained.backbone)
-    elif isinstance(pretrained, CausalModel) and task.kind.prompted:
+    elif isinstance(pretrained, CausalModel) and task.kind.card in PROMPTED_CARDS:
         tokenizer.padding_side = "left"
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     # A tokenizer saves what it was made with.

@@ -72,10 +72,10 @@ def _names(about: Mapping[str, Any], folder: str, base_model: str) -> dict[str, 
         "GenerationConfig": about["adapter"] and about["generation"],
         "NoRepeatNGramLogitsProcessor": asking and asking["causal"] and asking["decoding"]["no_repeat_ngram"],
     }
-    evaluator = "images" if images else "prompts" if asking else "texts" if about["answers"] else "language"
+    template = {"inputs": "images" if images else "texts", "choices": "prompts"}.get(about["card"], about["card"])
     return {
         **about,
-        "template": f"card-{evaluator}.txt",
+        "template": f"card-{template}.txt",
         "folder": folder,
         "base_model": base_model,
         "local": about["base"]["local"],
@@ -103,4 +103,4 @@ def _example(about: Mapping[str, Any]) -> str:
     if about["asking"] is None:
         return '"Your text"'
     row = literal(dict.fromkeys(about["asking"]["fields"], "Your text"))
-    return row + ', ["One choice", "Another"]' * (about["answers"] == "choice")
+    return row + ', ["One choice", "Another"]' * (about["card"] == "choices")

@@ -1,6 +1,7 @@
 """Running the card's code on the files that are about to be exported, against scoring, from the same raw inputs."""
 
 import io
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -69,9 +70,9 @@ class _Trial:
         words, limit = _words(self._model.tokenizer), self._about["limit"]
         lengths = [2, 5, *([limit + 8] if limit <= LONGEST_TEXT else [])]
         texts = [" ".join(islice(cycle(words), length, 2 * length)) for length in lengths]
-        if self._task.kind.prompted:
+        if self._about["asking"]:
             return self._prompts(texts, words)
-        return self._language(texts) if self._task.kind.per_token else self._texts(texts)
+        return self._language(texts) if self._about["card"] == "language" else self._texts(texts)
 
     def _images(self) -> None:
         files, pixels = _image_files(), []
@@ -86,6 +87,7 @@ class _Trial:
             if self._task.class_prompts:  # SigLIP adds one number to all
                 scored, found = scored - scored.mean(), found - found.mean()
             self._same_outputs("an image", scored, found)
+            self._same_answer(self._card.logits(io.BytesIO(file)), self._card.answer(io.BytesIO(file)))
 
     def _texts(self, texts: list[str]) -> None:
         card, tokenizer = self._card, self._model.tokenizer
@@ -99,6 +101,7 @@ class _Trial:
             self._same_tokens(sequence.source if len(sequence.source) else sequence.ids, card.prepare(*row))
             if row in short:
                 self._same_outputs("a text", self._logits([example])[0], card.logits(*row))
+                self._same_answer(card.logits(*row), card.answer(*row))
         if card.model.config.get_text_config().pad_token_id is not None:
             batch = card.tokenizer(texts[:2], padding=True, truncation=True, return_tensors="pt")
             self._same_outputs("a padded batch", self._logits(self._examples(texts[:2])), card.model(**batch).logits)
@@ -117,7 +120,7 @@ class _Trial:
 
     def _prompts(self, texts: list[str], words: list[str]) -> None:
         blank, asking, card = prompt_of(self._scored.asking), self._about["asking"], self._card
-        ranks = self._about["answers"] == "choice"
+        ranks = self._about["card"] == "choices"
         choices = (words[0], " ".join(words[1:3])) if ranks else ()
         target = words[0] if ranks else (words[0],)
         asked: list[tuple[Any, Prompt]] = []
@@ -165,6 +168,12 @@ class _Trial:
             scored = network(network.collate([example])).logits[: len(sequence.reads)]
         self._same_outputs("a text", scored, self._card.model(**inputs).logits[0, sequence.reads.tolist()])
 
+    def _same_answer(self, logits: Tensor, found: Any) -> None:
+        if self._about["answer_code"]:
+            (scored,) = self._task.kind.predict(logits[None], self._about["labels"])
+            if json.dumps(scored) != json.dumps(found):
+                raise _Differs(f"the kind's answer_code gives {found!r:.80}, where its predict gives {scored!r:.80}")
+
     def _same_tokens(self, scored: np.ndarray, found: Mapping[str, Tensor]) -> None:
         if scored.tolist() != found["input_ids"][0].tolist():
             raise _Differs("a text becomes other tokens")
@@ -175,7 +184,8 @@ class _Trial:
 
     def _examples(self, inputs: Sequence[Any], target: Any = None) -> list[Example]:
         targets = [target or next(iter(self._task.labels), 0.0)] * len(inputs)
-        return self._task.examples(self._model.encode(self._task, inputs, targets), targets, [""] * len(inputs))
+        encoded = self._task.kind.encode(self._model, self._task, inputs, targets)
+        return self._task.examples(encoded, targets, [""] * len(inputs))
 
     def _logits(self, examples: Sequence[Example]) -> Tensor:
         return inference.logits(self._learner, self._task, examples)

@@ -1,22 +1,26 @@
 """Tables from the user's own files and objects."""
 
+from __future__ import annotations
+
 import io
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from clforget.data.readers.arrow import from_arrow, read_arrow, read_parquet, read_saved
 from clforget.data.readers.compression import format_of, read_bytes
 from clforget.data.readers.csv import parse_delimited
 from clforget.data.readers.encoding import decode
 from clforget.data.readers.paths import JSON, WORKBOOKS, is_saved
-from clforget.data.schema import DataConfig
 from clforget.data.table import Table
 from clforget.errors import UserError, first_line, within
 from clforget.tasks.labels import fold
 from clforget.utils.extras import require
+
+if TYPE_CHECKING:
+    from clforget.scenario.data_schema import DataConfig
 
 
 def read_file(path: Path, wanted: Sequence[str], data: DataConfig, split: str) -> Table:

@@ -1,9 +1,12 @@
 """Folders of images, whose labels are their subfolders' names or are in a metadata file."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from clforget.data.cells import as_text
 from clforget.data.readers.compression import format_of
@@ -11,9 +14,11 @@ from clforget.data.readers.concatenate import joined
 from clforget.data.readers.files import read_file
 from clforget.data.readers.image_formats import is_picture
 from clforget.data.readers.paths import SPLIT_WORDS, TABLES, files_in, is_metadata
-from clforget.data.schema import DataConfig
 from clforget.data.table import Table
 from clforget.errors import UserError, within
+
+if TYPE_CHECKING:
+    from clforget.scenario.data_schema import DataConfig
 
 #: The column of a metadata file that has each image's path, as in `datasets`.
 FILE_NAME = "file_name"

@@ -1,9 +1,12 @@
 """One table from all the files and folders of a split."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from clforget.data.readers.concatenate import joined
@@ -11,8 +14,10 @@ from clforget.data.readers.files import read_file
 from clforget.data.readers.image_folders import labelled_by_folder, read_image_folder
 from clforget.data.readers.image_formats import is_picture
 from clforget.data.readers.paths import is_saved
-from clforget.data.schema import DataConfig
 from clforget.data.table import Table
+
+if TYPE_CHECKING:
+    from clforget.scenario.data_schema import DataConfig
 
 #: What Spark and pyarrow call the folder of the rows that have no value.
 NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"

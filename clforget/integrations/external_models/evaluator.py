@@ -13,7 +13,6 @@ from clforget.evaluation.scoring import Predictions, predict
 from clforget.integrations.external_models.label_mapping import are_unnamed, how_to_map, outputs_for
 from clforget.integrations.external_models.loading import in_shape_of, load_tuned, tuned_from
 from clforget.models.base import Pretrained
-from clforget.models.head import VALUE
 from clforget.models.loading.hub_files import loading
 from clforget.models.loading.saved_model import READER_FILES, location_for
 from clforget.plugin_system.registry import Plugin, Registry
@@ -24,7 +23,7 @@ from clforget.scenario.avalanche.to_benchmark import build_benchmarks
 from clforget.scenario.loader import load_scenario
 from clforget.scenario.schema import AuditScenario, Scenario
 from clforget.tasks.labels import match_labels
-from clforget.tasks.task import SHARED_HEAD, Task
+from clforget.tasks.task import SHARED_HEAD, VALUE, Task
 from clforget.tracking.atomic_io import absolute_if_folder
 from clforget.training.learner import Learner
 
@@ -69,7 +68,7 @@ class Evaluation:
 
     def tuned_evaluator(self, name: str, device: torch.device) -> "Evaluator":
         """It reads through its own tokenizer or image processor, and through the base's if it has none."""
-        needs_it = any(entry.config.uses_own_head for entry in self._prepared.entries)
+        needs_it = any(entry.config.uses_pretrained_head for entry in self._prepared.entries)
         tuned = load_tuned(name, self.base, self._source, needs_head=needs_it)
         lost_its_head = self.base.head_paths and (tuned.missing or not tuned.head_paths)
         if lost_its_head and needs_it and (backbone := in_shape_of(self.base, tuned)):
@@ -102,8 +101,8 @@ class Evaluation:
     def _outputs(self, model: Pretrained, task: Task) -> dict[str, int]:
         """The output of the model's head for each of the task's labels that it has."""
         outputs = _labels_of(model)
-        if not task.kind.has_labels or outputs in ([], [VALUE]):
-            return {VALUE: 0} if outputs == [VALUE] and not task.kind.has_labels else {}
+        if not task.labels or outputs in ([], [VALUE]):
+            return {VALUE: 0} if outputs == [VALUE] and not task.labels else {}
         in_base = {} if model is self.base else self._outputs(self.base, task)
         base_names = {label: _labels_of(self.base)[output] for label, output in in_base.items()}
         data = next(entry for entry in self._prepared.entries if entry.name == task.name)

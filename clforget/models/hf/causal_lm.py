@@ -3,27 +3,32 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
 import transformers
 from torch import Tensor, nn
 
 from clforget.models.head import Head
 from clforget.models.hf.architectures import PACKED_CAUSAL_FAMILIES
 from clforget.models.hf.classifier import fresh_linear, head_of, in_vocabulary, load_hf_model
+from clforget.models.hf.generation import GenerativeModel
 from clforget.models.loading.hub_files import from_pretrained, loading
 from clforget.models.loading.trial_pass import mark_uncalled
 from clforget.models.text import packing
 from clforget.models.text.base import compute_dtype, load_tokenizer
-from clforget.models.text.causal_text import CausalText
-from clforget.models.text.tokenized import Encoded
+from clforget.models.text.causal_prompting import CausalPrompting
+from clforget.models.text.tokenized import Encoded, TokenSequence, tokens
+from clforget.tasks.prompt import Prompt
 from clforget.tasks.task import Task
 
 
-class CausalModel(CausalText):
+class CausalModel(GenerativeModel):
     kind = "causal"
+    _padding_side = "left"
+    prompting: CausalPrompting
 
     def __init__(self, hf_model: Any, tokenizer: Any, missing: Sequence[str], classifier: Any = None) -> None:
         config = hf_model.config
-        super().__init__(hf_model, tokenizer)
+        super().__init__(hf_model, CausalPrompting(config, tokenizer, getattr(hf_model, "generation_config", None)))
         self._trunk_path = _text_tower(hf_model)
         self.head_paths = _outside(hf_model, self._trunk_path)
         mark_uncalled(hf_model)
@@ -48,14 +53,34 @@ class CausalModel(CausalText):
             hf_model, missing = load_hf_model(transformers.AutoModelForCausalLM, model_id, config, revision, dtype)
             return cls(hf_model, tokenizer or load_tokenizer(model_id, revision), missing, classifier)
 
-    def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Encoded]:
-        return in_vocabulary(self, super().encode(task, inputs, targets))
+    def encode(self, task: Task, inputs: Sequence[Any]) -> list[Encoded]:
+        rows = self._tokenized(inputs, task)
+        return in_vocabulary(
+            self, [Encoded((TokenSequence(tokens(row["input_ids"])),), cut=row["cut"]) for row in rows]
+        )
+
+    def encode_for_language_modeling(self, task: Task, texts: Sequence[Any]) -> list[Encoded]:
+        self.check_answers(task)
+        rows = self._tokenized(texts, task, add_special_tokens=False)
+        return in_vocabulary(self, [Encoded((self._modelled(row["input_ids"]),), cut=row["cut"]) for row in rows])
+
+    def chat_messages(self, task: Task, prompt: Prompt) -> list[dict[str, Any]] | None:
+        return self.prompting.chat_messages(task.settings, prompt)
+
+    def room_to_write(self, encoded: Encoded) -> int:
+        return self._most_tokens - len(encoded.prompt)
 
     def new_head(self) -> Head:
         return Head(nn.Identity())
 
     def new_outputs(self, labels: Sequence[str]) -> nn.Module:
         return fresh_linear(self.representation_size, len(labels), self.backbone.config, bias=False)
+
+    def _modelled(self, ids: list[int]) -> TokenSequence:
+        """After the token that begins a document, if there is one, so that the text's first token is predicted too."""
+        begins = [token for token in (self.tokenizer.bos_token_id, *self.prompting.end_ids) if token is not None][:1]
+        whole = ids if ids[:1] == begins and len(ids) > 1 else [*begins, *ids]
+        return TokenSequence(tokens(whole[:-1] or whole), np.arange(len(whole) - 1), tokens(whole[1:]))
 
     def _run(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Any:
         arguments = {"attention_mask": (inputs["segments"] > 0).long()}

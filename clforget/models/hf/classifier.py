@@ -9,11 +9,12 @@ from torch import nn
 
 from clforget.errors import UserError
 from clforget.models.base import Pretrained
-from clforget.models.head import VALUE, Head
+from clforget.models.head import Head
 from clforget.models.hf.architectures import TEXT_FAMILIES, Family
 from clforget.models.loading.saved_model import Location
 from clforget.models.loading.weights import SAVED_SETTINGS, load_weights
 from clforget.models.text.tokenized import Encoded
+from clforget.tasks.task import VALUE
 from clforget.utils.hashing import digest
 
 

@@ -62,17 +62,19 @@ class DualEncoder(Pretrained):
                 model.own_head = head_of(config, nn.Identity(), classifier.classifier.float())
             return model
 
-    def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> Sequence[Prompted]:
+    def encode(self, task: Task, inputs: Sequence[Any]) -> Sequence[Prompted]:
         check_fits(self.name, self._config.vision_config, inputs[0])
+        return _WithPrompts(inputs, {})
+
+    def encode_with_class_prompts(self, task: Task, images: Sequence[Any]) -> Sequence[Prompted]:
+        check_fits(self.name, self._config.vision_config, images[0])
         self.check_answers(task)
-        if not task.class_prompts:
-            return _WithPrompts(inputs, {})
         assert task.head is not None
         longest = self._config.text_config.max_position_embeddings
         ids = self.tokenizer(
             list(task.class_prompts), padding=self._family.padding, truncation=True, max_length=longest
         )["input_ids"]
-        return _WithPrompts(inputs, {task.head: torch.tensor(ids)})
+        return _WithPrompts(images, {task.head: torch.tensor(ids)})
 
     def stored_input(self, encoded: Prompted) -> dict[str, Any]:
         return encoded._asdict()

@@ -58,21 +58,31 @@ class TextModel(ClassifierModel, TokenModel):
                     return cls(hf_model, tokenizer, missing, masked)
         return cls(hf_model, tokenizer, missing)
 
-    def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Encoded]:
-        if task.kind.prompted:
-            raise UserError(f"{self.name} is an encoder, and cannot run {task.kind.name}. GPT-2, Llama and T5 can.")
+    def encode(self, task: Task, inputs: Sequence[Any]) -> list[Encoded]:
+        return self._encoded(task, inputs, masked=False)
+
+    def encode_for_language_modeling(self, task: Task, texts: Sequence[Any]) -> list[Encoded]:
         if not task.is_reference:  # of which a strategy may need the inputs alone
             self.check_answers(task)
-        encoded, masks = [], task.kind.per_token and self.head_paths
-        for row in self._tokenized(inputs, task, return_special_tokens_mask=True):
+        return self._encoded(task, texts, masked=bool(self.head_paths))
+
+    def check_answers(self, task: Task) -> None:
+        if task.predicts_tokens and not self.head_paths:
+            raise UserError(f"{self.name} came without its head for masked tokens, so it cannot model {task.name}.")
+
+    def _encoded(self, task: Task, texts: Sequence[Any], *, masked: bool) -> list[Encoded]:
+        encoded = []
+        for row in self._tokenized(texts, task, return_special_tokens_mask=True):
             sequence = TokenSequence(tokens(row["input_ids"]), types=tokens(row.get("token_type_ids", 0)))
-            sequence = self._masked(sequence, row["special_tokens_mask"]) if masks else sequence
+            sequence = self._masked(sequence, row["special_tokens_mask"]) if masked else sequence
             encoded.append(Encoded((sequence,), cut=row["cut"]))
         return in_vocabulary(self, encoded)
 
-    def check_answers(self, task: Task) -> None:
-        if task.kind.per_token and not self.head_paths:
-            raise UserError(f"{self.name} came without its head for masked tokens, so it cannot model {task.name}.")
+    def _spread_targets(self, ids: np.ndarray, stride: int) -> tuple[np.ndarray, np.ndarray]:
+        # From the first word on, which follows a special token.
+        ids, reads = ids.copy(), np.arange(min(1, len(ids) - 1), len(ids), max(stride, round(1 / MASKED_SHARE)))
+        ids[reads] = self.tokenizer.mask_token_id
+        return ids, reads
 
     def _masked(self, sequence: TokenSequence, special: Sequence[int]) -> TokenSequence:
         """The text itself seeds the choice, so that every model is asked the same."""

@@ -1,7 +1,6 @@
 """What causal and encoder-decoder models share: answers as targets, choices to rank, and decoding."""
 
 import logging
-from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from clforget.models.fast.fused_gelu import fuse_gelu
-from clforget.models.hf.classifier import fingerprint_of
+from clforget.models.hf.classifier import fingerprint_of, in_vocabulary
 from clforget.models.text.base import TokenModel
 from clforget.models.text.prompting import OutputFormat, Prompting
 from clforget.models.text.tokenized import Encoded
@@ -53,10 +52,6 @@ class GenerativeModel(TokenModel):
     def output_format(self) -> OutputFormat:
         return self.prompting.output_format
 
-    @abstractmethod
-    def _whole_texts(self, task: Task, texts: Sequence[Any]) -> list[Encoded]:
-        """For the kinds that have no prompt."""
-
     def asked(self, task: Task, prompt: Prompt) -> tuple[str, bool]:
         """The text that the model is given for `prompt`, and whether the tokenizer adds its special tokens to it."""
         return self.prompting.asked(task.settings, prompt)
@@ -69,17 +64,15 @@ class GenerativeModel(TokenModel):
         """What `apply_chat_template` is given for `prompt`, if the task goes through a chat template."""
         return None
 
-    def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Encoded]:
+    def encode_prompts(self, task: Task, prompts: Sequence[Prompt], targets: Sequence[Any]) -> list[Encoded]:
         self.check_answers(task)
-        if not task.kind.prompted:
-            return self._whole_texts(task, inputs)
-        encoded = self.prompting.encode(task.settings, inputs, targets)
+        encoded = self.prompting.encode(task.settings, prompts, targets)
         if cut := sum(example.lost_tokens for example in encoded):
             log.warning(
                 "%s: %d of %d prompts or answers lose tokens at the limit of %d",
                 *(task.name, cut, len(encoded), self.token_limit(task)),
             )
-        return encoded
+        return in_vocabulary(self, encoded)
 
     def decode(self, ids: Sequence[int], stop: str | None = None) -> str:
         """The text that is scored, from the new tokens."""

@@ -60,11 +60,12 @@ class Seq2SeqModel(GenerativeModel):
     def new_outputs(self, labels: Sequence[str]) -> nn.Module:
         return fresh_linear(self.representation_size, len(labels), self._config)
 
-    def _whole_texts(self, task: Task, texts: Sequence[Any]) -> list[Encoded]:
+    def encode_for_language_modeling(self, task: Task, texts: Sequence[Any]) -> list[Encoded]:
+        raise UserError(f"{self.name} models answers, not whole texts. Use text-generation, with its perplexity.")
+
+    def encode(self, task: Task, inputs: Sequence[Any]) -> list[Encoded]:
         """As in the standard classifier, both halves read the text."""
-        if task.kind.per_token:
-            raise UserError(f"{self.name} models answers, not whole texts. Use text-generation, with its perplexity.")
-        rows = ((row["input_ids"], row["cut"]) for row in self._tokenized(texts, task))
+        rows = ((row["input_ids"], row["cut"]) for row in self._tokenized(inputs, task))
         return [
             Encoded((TokenSequence(self.prompting.shifted(ids), source=tokens(ids)),), cut=cut) for ids, cut in rows
         ]

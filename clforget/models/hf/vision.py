@@ -43,9 +43,9 @@ class ImageModel(ClassifierModel):
             model_class = ImageModel if config.model_type in IMAGE_FAMILIES else AnyImageModel
             return model_class(*load_hf_model(auto_class, model_id, config, revision, dtype))
 
-    def encode(self, task: Task, inputs: Sequence[Any], targets: Sequence[Any]) -> Sequence[Any]:
+    def encode(self, task: Task, inputs: Sequence[Any]) -> Sequence[Any]:
         self._check_fits(inputs[0])
-        return super().encode(task, inputs, targets)
+        return inputs
 
     def _check_fits(self, image: Tensor) -> None:
         check_fits(self.name, self.backbone.config, image)

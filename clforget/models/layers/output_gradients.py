@@ -1,16 +1,20 @@
 """How much the model's answers depend on each output of a backbone's layers."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from clforget.models.network import Network
-from clforget.tasks.kinds.base import TaskKind
 from clforget.tasks.task import Batch
+
+if TYPE_CHECKING:
+    from clforget.kinds.base import TaskKind
 
 
 def output_gradients(network: Network, paths: Iterable[str], batch: Batch, kind: TaskKind) -> list[tuple[str, Tensor]]:

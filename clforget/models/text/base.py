@@ -1,6 +1,7 @@
 """What all models of text share: texts as tokens, packed into a batch, and read where a head needs them."""
 
 import logging
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -19,14 +20,14 @@ from clforget.models.output import sums_by
 from clforget.models.text import packing
 from clforget.models.text.max_length import limit_for, tokenized
 from clforget.models.text.tokenized import Encoded, TokenSequence, restored, stored, tokens
-from clforget.tasks.kinds.generation import TOKEN_HEAD
-from clforget.tasks.kinds.multiple_choice import ABSENT, CHOICE_HEAD
-from clforget.tasks.task import Example, Task
+from clforget.tasks.task import ABSENT, CHOICE_HEAD, TOKEN_HEAD, Example, Task
 
 log = logging.getLogger(__name__)
 
 #: `check` counts the texts that are cut however few they are. A run speaks up from this share.
 NOTABLE_SHARE = 0.05
+#: In `with_token_targets`. Each has a logit for the whole vocabulary.
+MOST_TOKEN_TARGETS = 32
 
 
 class TokenModel(Pretrained):
@@ -51,6 +52,15 @@ class TokenModel(Pretrained):
     def token_limit(self, task: Task) -> int:
         """The length at which the task's texts are cut."""
         return limit_for(task.settings.max_length, self._most_tokens, self.tokenizer)
+
+    def with_token_targets(self, encoded: Encoded) -> Encoded:
+        sequence = encoded.sequences[0]
+        ids, reads = self._spread_targets(sequence.ids, math.ceil(len(sequence.ids) / MOST_TOKEN_TARGETS))
+        return Encoded((sequence._replace(ids=ids, reads=reads, targets=sequence.ids[reads]),))
+
+    def _spread_targets(self, ids: np.ndarray, stride: int) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that the model then reads, and the positions at which it predicts one."""
+        return ids, np.arange(0, len(ids), stride)
 
     def was_cut(self, example: Example) -> bool:
         return example.input.lost_tokens

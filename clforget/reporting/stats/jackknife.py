@@ -34,7 +34,7 @@ def replicated(task: Task, predictions: Predictions, keys: RowKeys | None = None
 
     groups = (row_keys(task) if keys is None else keys) % GROUPS
     sizes = np.bincount(groups, minlength=GROUPS)
-    if count <= MOST_RESCORED[metric.form]:
+    if count <= MOST_RESCORED.get(metric.form, MOST_RESCORED["probabilities"]):
         return np.array([whole, *(on(groups != g) if 0 < size < count else whole for g, size in enumerate(sizes))])
     alone = np.array([on(groups == group) if size else whole for group, size in enumerate(sizes)])
     return np.array([whole, *(whole + (np.average(alone, weights=sizes) - alone) * sizes / (count - sizes))])

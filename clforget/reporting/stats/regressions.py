@@ -9,13 +9,14 @@ import torch
 from PIL import Image
 
 from clforget.evaluation.scoring import Predictions
-from clforget.tasks.kinds.base import Form
 from clforget.tasks.metrics import text_scores
 from clforget.tasks.task import Task
 from clforget.utils.rng import Stream
 
 LONGEST_SHOWN = 400
 THUMBNAIL = (64, 64)
+#: A prediction in any other form is right or wrong.
+GRADED = ("number", "likelihood", "text")
 
 
 def changes(task: Task, before: Predictions, after: Predictions, most_shown: int) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def changes(task: Task, before: Predictions, after: Predictions, most_shown: int
     form = _shown_form(task)
     return {
         "name": task.name,
-        "right_or_wrong": form == "label",
+        "right_or_wrong": form not in GRADED,
         "count": len(gains),
         "worse": int((gains < 0).sum()),
         "better": int((gains > 0).sum()),
@@ -47,21 +48,26 @@ def gains_of(task: Task, before: Predictions, after: Predictions) -> np.ndarray:
     return _qualities(task, after) - _qualities(task, before)
 
 
-def _shown_form(task: Task) -> Form:
+def _shown_form(task: Task) -> str:
     return "label" if task.metrics[0].form == "probabilities" else task.metrics[0].form
 
 
 def _qualities(task: Task, predictions: Predictions) -> np.ndarray:
     form = _shown_form(task)
     pairs = zip((example.target for example in task.test), predictions[form], strict=True)
-    if form == "label":
-        return np.array([target == answer for target, answer in pairs], dtype=float)
+    if form not in GRADED:
+        return np.array([_plain(target) == _plain(answer) for target, answer in pairs], dtype=float)
     if form == "number":
         return np.array([-abs(target - answer) for target, answer in pairs])
     if form == "likelihood":
         return np.array([-answer["nll"] / max(1, answer["tokens"]) for _, answer in pairs])
     # An exact match counts too, since ROUGE ignores letter case and punctuation.
     return np.array([text_scores.rouge([t], [a], "L") + text_scores.exact_match([t], [a]) for t, a in pairs])
+
+
+def _plain(value: Any) -> Any:
+    """A stored prediction has lists where its target has tuples."""
+    return list(map(_plain, value)) if isinstance(value, tuple | list) else value
 
 
 def _shown_input(task: Task, row: int) -> dict[str, str]:
@@ -80,7 +86,7 @@ def _shown_input(task: Task, row: int) -> dict[str, str]:
 
 
 def _as_text(value: Any) -> str:
-    if isinstance(value, dict):
+    if isinstance(value, dict) and "nll" in value:
         return f"{value['nll'] / max(1, value['tokens']):.2f} nats a token"
     if isinstance(value, float):
         return f"{value:.3g}"

@@ -82,4 +82,4 @@ class OneHead:
 
 
 def _is_on_it(task: Task) -> bool:
-    return task.head == SHARED_HEAD and task.kind.has_labels
+    return task.head == SHARED_HEAD and bool(task.classes)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from clforget.errors import UserError, within
+from clforget.kinds import KINDS
 from clforget.models.base import Pretrained
 from clforget.models.text.tokenized import Encoded
 from clforget.models.torch_module import PlainModel
@@ -21,8 +22,7 @@ from clforget.scenario.avalanche.streams import (
     task_label_of,
 )
 from clforget.scenario.avalanche.to_benchmark import Description
-from clforget.tasks import KINDS
-from clforget.tasks.config import Decoding, TrainSettings
+from clforget.tasks.config import TrainSettings
 from clforget.tasks.metrics.scores import METRICS
 from clforget.tasks.task import SHARED_HEAD, Task
 from clforget.utils.hashing import digest, digest_each
@@ -149,14 +149,14 @@ class BenchmarkReader:
         labelled = [
             splits[split] for split in (["train"] if "train" in splits else ["test", "leaked"]) if split in splits
         ]
-        classes = set().union(*map(classes_of, labelled)) if about.kind.has_labels else set()
-        labels = tuple(about.class_prompts or (label for number, label in about.labels.items() if number in classes))
-        head = about.kind.own_head(about.name) or head
-        task = Task(about.name, about.kind, head, labels, settings, about.metrics, Decoding(**about.generate))
+        numbers = set().union(*map(classes_of, labelled)) if about.classes else set()
+        classes = [label for number, label in about.classes.items() if number in numbers]
+        labels, head = tuple(about.class_prompts or classes or about.labels), about.kind.head_name(about.name, head)
+        task = Task(about.name, about.kind, head, labels, settings, about.metrics, about.kind.decoding)
         task.class_prompts = tuple(about.class_prompts.values())
         task.has_task_id, task.is_reference, task.prompt = self._has_task_ids, reference, about.prompt
         task.fixed_inputs, task.transform, task.white_levels = self.is_ours, about.transform, about.white_levels
-        task.test_inputs = about.test_inputs
+        task.test_inputs, task.kind_keys = about.test_inputs, about.kind_keys
         if self.is_ours and "train" in splits:
             task.training_inputs = splits["train"].description.training_inputs
         if "test" in splits:
@@ -176,23 +176,18 @@ class BenchmarkReader:
 
     def _encode(
         self, task: Task, dataset: Any, about: Description, split: str
-    ) -> tuple[Sequence[Any], list[Any], Sequence[str], str]:
+    ) -> tuple[Sequence[Any], Sequence[Any], Sequence[str], str]:
         if hasattr(dataset, "train"):  # a standard data set has separate transforms for training and scoring
             dataset = dataset.train() if split == "train" else dataset.eval()
-        if about.kind.has_labels:
-            targets: list[Any] = [about.labels[int(y)] for y in targets_of(dataset)]
-        elif about.kind.own_head(about.name):
-            targets = [dataset[index][1] for index in range(len(dataset))]
+        if about.targets is not None:
+            targets = list(about.targets)
         else:
-            targets = [float(y) for y in targets_of(dataset)]
+            targets = [about.classes[int(y)] if about.classes else float(y) for y in targets_of(dataset)]
         with Stream("reading").active():  # random augmentation must hash the same each time
-            inputs = self._model.encode(task, _Inputs(dataset), targets) if targets else []
+            inputs = task.kind.encode(self._model, task, _Inputs(dataset), targets) if targets else []
             content = about.inputs_fingerprint or digest_each(map(_hashable, inputs))
         ids = about.ids or [f"{split}:{index}" for index in range(len(targets))]
-        fingerprint = digest(content, targets, task.class_prompts)
-        if "text" in about.kind.forms:  # an output is scored against the answers as this model would write them
-            targets = [encoded.references for encoded in inputs]
-        return inputs, targets, ids, fingerprint
+        return inputs, task.kind.scored_targets(inputs, targets), ids, digest(content, targets, task.class_prompts)
 
 
 def _hashable(encoded: Any) -> bytes | torch.Tensor:

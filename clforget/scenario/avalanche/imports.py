@@ -25,8 +25,8 @@ class _Pairs:
 
 
 def avalanche_dataset(inputs: Sequence[Any], targets: Sequence[Any], task_label: int) -> Any:
-    """A data set of (input, target, task label), as Avalanche's strategies expect. Texts are all class 0."""
-    classes = [0 if isinstance(target, str | tuple) else target for target in targets]
+    """A data set of (input, target, task label), as Avalanche expects. Targets that are no numbers are class 0."""
+    classes = [target if isinstance(target, int | float) else 0 for target in targets]
     attributes = [DataAttribute(classes, "targets"), TaskLabels([task_label] * len(targets))]
     return AvalancheDataset([_Pairs(inputs, targets)], data_attributes=attributes)
 

@@ -7,11 +7,10 @@ from typing import Any
 
 from clforget.data.image_transforms import parse_transform
 from clforget.data.images import Images
-from clforget.data.prompts import blank_prompt
+from clforget.kinds.base import TaskKind
 from clforget.models.hf.vision import load_processor
 from clforget.scenario.avalanche.imports import avalanche_dataset, scenario_of
 from clforget.scenario.prepare import Prepared, TaskData
-from clforget.tasks.kinds.base import TaskKind
 from clforget.tasks.labels import match_labels
 from clforget.tasks.metrics.scores import Metric
 from clforget.tasks.prompt import Prompt
@@ -26,11 +25,14 @@ class Description:
     kind: TaskKind
     metrics: tuple[Metric, ...]
     #: The name of each class number, with the task's own labels first and in their order.
-    labels: Mapping[int, str] = field(default_factory=dict)
+    classes: Mapping[int, str] = field(default_factory=dict)
+    #: Where a row's target is not one class: each row's target, and the labels that the task has.
+    targets: Sequence[Any] | None = None
+    labels: Sequence[str] = ()
+    kind_keys: Mapping[str, Any] = field(default_factory=dict)
     #: The scenario's `train`, overridden by the task's.
     train: Mapping[str, Any] = field(default_factory=dict)
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    generate: Mapping[str, Any] = field(default_factory=dict)
     class_prompts: Mapping[str, str] = field(default_factory=dict)
     ids: Sequence[str] | None = None
     #: In the kinds that have prompts, the prompt with its columns' names in braces.
@@ -70,7 +72,7 @@ def build_benchmarks(prepared: Prepared) -> dict[str, Any]:
             "pretraining_": prepared.pretraining,
         }
         for position, (role, task) in enumerate((role, task) for role, tasks in roles.items() for task in tasks):
-            own_head = task.config.uses_own_head
+            own_head, labels = task.config.uses_pretrained_head, task.labels
             numbers = _class_numbers(task, shared_classes if shared and not role and not own_head else [])
             for split, rows in task.splits.items():
                 if role == "probe_" and split == "train" and own_head:
@@ -84,13 +86,15 @@ def build_benchmarks(prepared: Prepared) -> dict[str, Any]:
                         task.name,
                         task.config.task_kind,
                         task.metrics,
-                        labels={number: label for label, number in numbers.items()},
+                        classes={number: label for label, number in numbers.items()},
+                        targets=None if numbers else rows.targets,
+                        labels=() if numbers else labels,
+                        kind_keys=task.config.kind_keys,
                         train={**scenario.train, **task.config.train},
                         options=task.config.options,
-                        generate=task.config.generate,
                         class_prompts=task.class_prompts,
                         ids=rows.ids,
-                        prompt=blank_prompt(task.config, rows.table) if task.config.task_kind.prompted else None,
+                        prompt=task.config.task_kind.prompt_template(task.config, rows.table),
                         inputs_fingerprint=fingerprint,
                         training_inputs=task.training_inputs if split == "train" else (),
                         test_inputs=task.test_inputs if split == "test" else {},
@@ -121,8 +125,8 @@ def _inputs(task: TaskData, processor: Any) -> dict[str, tuple[Sequence[Any], st
 
 
 def _class_numbers(task: TaskData, known: list[str]) -> dict[str, int]:
-    """The number of each of the task's labels. New ones are added to `known`."""
-    if not task.labels:
+    """The number of each of the task's classes. New ones are added to `known`."""
+    if not any(own for rows in task.splits.values() for own in rows.classes):
         return {}
     scored = sorted({label for rows in task.splits.values() for label in rows.targets} - set(task.labels))
     labels = [*task.labels, *scored]

@@ -12,7 +12,6 @@ from torchmetrics import classification, regression, text
 from torchmetrics.classification.base import _ClassificationTaskWrapper
 
 from clforget.errors import UserError, first_line, unknown, within
-from clforget.tasks.kinds.base import Form
 from clforget.tasks.metrics.scores import TORCHMETRICS_PREFIX, UNIT_SCALE, Metric
 from clforget.utils.call_syntax import parse_calls
 
@@ -52,7 +51,7 @@ class _Scorer:
     #: A class, or a metric to clone.
     template: Any = field(compare=False)
     options: Mapping[str, Any] = field(compare=False)
-    form: Form = "label"
+    form: str = "label"
 
     def __call__(self, targets: Sequence[Any], predictions: Sequence[Any], labels: Sequence[str]) -> float:
         try:
@@ -124,7 +123,7 @@ def _as_metric(name: str, scorer: _Scorer) -> Metric:
         raise UserError(f"torchmetrics cannot make it: {first_line(error)}") from error
     scorer.form = _form_of(sample)
     labels = [str(number) for number in range(getattr(sample, "num_classes", 2))]
-    rows: dict[Form, tuple[Sequence[Any], Sequence[Any]]] = {
+    rows: dict[str, tuple[Sequence[Any], Sequence[Any]]] = {
         "label": (labels, labels),
         "probabilities": (labels, [dict.fromkeys(labels, 1 / len(labels))] * len(labels)),
         "number": ([1.0, 2.0, 4.0], [1.0, 3.0, 4.0]),
@@ -138,7 +137,7 @@ def _as_metric(name: str, scorer: _Scorer) -> Metric:
     return Metric(name, scorer, form=scorer.form, lower_is_better=lower_is_better, scale=scale, needs_labels=True)
 
 
-def _form_of(metric: torchmetrics.Metric) -> Form:
+def _form_of(metric: torchmetrics.Metric) -> str:
     packages = {base.__module__.split(".")[1] for base in type(metric).__mro__ if base.__module__.count(".") > 1}
     if "classification" in packages:
         ranks = (getattr(metric, "top_k", 1) or 1) > 1 or getattr(metric, "threshold", 0.5) != 0.5

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from clforget.errors import UserError
-from clforget.tasks.kinds.base import Form
 from clforget.tasks.metrics import text_scores
 
 UNIT_SCALE = "1 is perfect"
@@ -28,8 +27,8 @@ class Metric:
     compute: Callable[..., float]
     description: str = ""
     _: KW_ONLY
-    #: The predictions that it reads.
-    form: Form = "label"
+    #: The predictions that it reads: one of its kind's `forms`.
+    form: str = "label"
     lower_is_better: bool = False
     #: Scores that name the same scale can be averaged. An error has one of its own, unless it names another.
     scale: str = UNIT_SCALE

@@ -17,8 +17,8 @@ import torch
 
 from clforget.errors import unknown
 from clforget.hookspecs import PROJECT
+from clforget.kinds.base import TaskKind
 from clforget.migrations import FORMAT_1_METRICS, migrated_checkpoint
-from clforget.tasks.kinds.base import TaskKind
 from clforget.tasks.metrics.scores import METRICS, Metric
 from clforget.tasks.task import Task
 from clforget.tracking.atomic_io import locked, read_if_whole, replacing, write_checked

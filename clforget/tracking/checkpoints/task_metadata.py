@@ -5,11 +5,11 @@ from dataclasses import asdict
 from typing import Any, NoReturn, SupportsIndex
 
 from clforget.errors import UserError
+from clforget.kinds.base import TaskKind
 from clforget.tasks.config import TrainSettings
-from clforget.tasks.kinds.base import TaskKind
 from clforget.tasks.metrics.scores import Metric
 from clforget.tasks.task import Example, Task
-from clforget.utils.option_validation import checked_options
+from clforget.utils.option_validation import checked_keys, checked_options
 
 
 class _Gone(list[Example]):
@@ -35,6 +35,7 @@ def outline(task: Task) -> dict[str, Any]:
     return {
         "name": task.name,
         "kind": task.kind.name,
+        "kind_keys": task.kind_keys,
         "metric": task.metrics[0].name,
         "head": task.head,
         "labels": task.labels,
@@ -48,7 +49,8 @@ def outline(task: Task) -> dict[str, Any]:
 
 
 def from_outline(kept: Mapping[str, Any], kinds: Mapping[str, TaskKind], metrics: Mapping[str, Metric]) -> Task:
-    kind = kinds[kept["kind"]]
+    kind, keys = kinds[kept["kind"]], kept.get("kind_keys", {})
+    kind = kind.with_keys(checked_keys(type(kind), keys))
     return Task(
         kept["name"],
         kind,
@@ -61,5 +63,6 @@ def from_outline(kept: Mapping[str, Any], kinds: Mapping[str, TaskKind], metrics
         train=_Gone(kept["name"]),
         fingerprints={"train": kept["rows"]},
         white_levels=kept.get("white_levels", {}),
+        kind_keys=keys,
         mean_target_tokens=kept["mean_target_tokens"],
     )

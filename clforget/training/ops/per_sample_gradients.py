@@ -17,8 +17,7 @@ from torch.func import functional_call, grad, vmap
 from clforget.models.fast.cpu_matmul import fast_matmul
 from clforget.models.network import Network, precision
 from clforget.models.output import Output
-from clforget.tasks.kinds.multiple_choice import CHOICE_HEAD
-from clforget.tasks.task import Batch, Example
+from clforget.tasks.task import CHOICE_HEAD, Batch, Example
 from clforget.training import cuda_graphs
 from clforget.training.ops.covariance import own_chunks
 from clforget.utils import distributed

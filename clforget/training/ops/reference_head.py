@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from clforget.models.base import Pretrained
-from clforget.models.head import VALUE, Head
+from clforget.models.head import Head
 from clforget.models.network import Network
 from clforget.tasks.labels import match_outputs
 from clforget.tasks.task import SHARED_HEAD, Task
@@ -18,15 +18,16 @@ RATE = 2e-3
 
 def on_shared_head(pretrained: Pretrained, reference: Task) -> Task | None:
     """Where tasks go on from the head that the model came with: the reference's rows that this head can answer."""
-    head, kind = pretrained.own_head, reference.kind
-    if head is None or head.as_in_format_1 or reference.has_task_id or kind.own_head(reference.name):
+    head = pretrained.own_head
+    if head is None or head.as_in_format_1 or reference.has_task_id or reference.uses_pretrained_head:
         return None
     labels = tuple(match_outputs(reference.labels, head.labels))
     # A single label in common, such as "other", is chance.
-    if kind.has_labels == (head.labels == [VALUE]) or len(labels) < min(2, len(reference.labels)):
+    if not head.suits(reference.labels) or len(labels) < min(2, len(reference.labels)):
         return None
     shared = replace(reference, head=SHARED_HEAD, labels=labels)
-    shared.train = [replace(row, task=shared) for row in reference.train if not labels or row.target in labels]
+    known = [row for row in reference.train if set(reference.kind.labels_in(row.target)).issubset(labels)]
+    shared.train = [replace(row, task=shared) for row in known]
     return shared
 
 

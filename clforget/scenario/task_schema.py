@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveInt,
@@ -13,38 +14,20 @@ from pydantic import (
     ValidationInfo,
     model_validator,
 )
+from pydantic_core import to_jsonable_python
 
 from clforget.data.image_transforms import parse_transform
-from clforget.data.schema import DataConfig
-from clforget.data.templates import Template
-from clforget.data.validators import Name, Names, Section, Train, listed, one_of, registered, registry_of, spelt_as_in
 from clforget.errors import UserError
-from clforget.tasks import KINDS
-from clforget.tasks.config import Decoding
-from clforget.tasks.kinds.base import TaskKind
-from clforget.tasks.kinds.multiple_choice import MultipleChoice
+from clforget.kinds.base import TaskKind
+from clforget.plugin_system.registry import Registry
+from clforget.scenario.data_schema import DataConfig
+from clforget.scenario.validators import Name, Names, Section, Train, listed, registered, registry_of
+from clforget.tasks.labels import spelt_as_in
 from clforget.tasks.metrics.scores import METRICS, Metric
 from clforget.tasks.metrics.scores import TORCHMETRICS_PREFIX as PREFIX
+from clforget.tasks.task import CHOICE_HEAD, is_pretrained_head
 from clforget.utils.extras import require
-from clforget.utils.option_validation import checked_options
-
-#: Keys that only some kinds have.
-KINDS_WITH_KEY = {
-    "prompt": ("text-generation", "multiple-choice", "zero-shot-classification"),
-    "system": ("text-generation", "multiple-choice"),
-    "generate": ("text-generation",),
-    "merge_references": ("text-generation",),
-    "choices": ("multiple-choice",),
-    "letters": ("multiple-choice",),
-    "answers": ("multiple-choice",),
-    "class_names": ("zero-shot-classification",),
-}
-
-
-def _valid_template(text: str) -> str:
-    if not Template.parse(text).fields:
-        raise UserError("it names no column, so every row would be the same. Write {column} where one goes.")
-    return text
+from clforget.utils.option_validation import checked_keys
 
 
 def _valid_transform(text: str) -> str:
@@ -53,7 +36,6 @@ def _valid_transform(text: str) -> str:
 
 
 Transform = Annotated[str, BeforeValidator(lambda text: text or ""), AfterValidator(_valid_transform)]
-Generate = Annotated[dict[str, Any], AfterValidator(lambda values: checked_options(Decoding, values, "key"))]
 
 
 def from_torchmetrics(written: Any) -> Metric | None:
@@ -74,6 +56,21 @@ def _metric_name(written: Any, info: ValidationInfo) -> str:
     if known.setdefault(metric.name, metric) != metric:
         raise UserError(f"two metrics are called {metric.name}. Write each as text, with its options.")
     return metric.name
+
+
+def kinds_with_key(known: Registry) -> dict[str, list[str]]:
+    """The keys that only some kinds have."""
+    kinds = known.kinds.values()
+    return {key: [other.name for other in kinds if key in other.keys] for kind in kinds for key in kind.keys}
+
+
+def _with_own_keys(kind: TaskKind, given: dict[str, Any], known: Registry) -> TaskKind:
+    if taken := set(kind.keys) & ProbeConfig.model_fields.keys():
+        raise UserError(f"{kind.name} has a field {min(taken)}, which is a key of every task. Give it another name.")
+    for key, value in given.items():
+        if key not in kind.keys and value:
+            raise UserError(f"{key} is for kind: {' or '.join(kinds_with_key(known)[key])}, and this is {kind.name}.")
+    return kind.with_keys(checked_keys(type(kind), {key: given[key] for key in kind.keys if key in given}))
 
 
 class Limit(Section):
@@ -111,6 +108,10 @@ class Cut(Section):
 
 
 class TaskConfig(Section):
+    """The keys that all kinds have. Any other is a field of the task's kind."""
+
+    model_config = ConfigDict(extra="allow")
+
     name: Name
     kind: Annotated[str, registered("kinds")] = "text-classification"
     data: DataConfig
@@ -118,14 +119,6 @@ class TaskConfig(Section):
     target: Name = "label"
     #: From a label in the data to the name that it goes by.
     labels: dict[Name, Name] = {}
-    prompt: Annotated[str, AfterValidator(_valid_template)] | None = None
-    system: Name | None = None
-    generate: Generate = {}
-    merge_references: bool = False
-    choices: Names | None = None
-    letters: bool = False
-    answers: Annotated[str, one_of("form of answers", "text", "letter", "from-0", "from-1")] | None = None
-    class_names: dict[Name, Name] = {}
     where: dict[Name, Names] = {}
     transform: Transform = ""
     cut: Cut | None = None
@@ -150,22 +143,28 @@ class TaskConfig(Section):
         return self._metrics
 
     @property
+    def kind_keys(self) -> dict[str, Any]:
+        """Those that were given, as JSON holds them."""
+        given = self.model_extra or {}
+        return {key: to_jsonable_python(getattr(self._kind, key)) for key in self._kind.keys if key in given}
+
+    @property
     def input_columns(self) -> list[str]:
-        if self.prompt and self.task_kind.prompted:
-            return Template.parse(self.prompt).fields
-        return self.input or [self.task_kind.modality]
+        return self.task_kind.input_columns(self)
 
     @property
-    def ranks_choices(self) -> bool:
-        return isinstance(self.task_kind, MultipleChoice)
+    def grouping_columns(self) -> list[str]:
+        """Those by which rows are selected, or cut into tasks."""
+        return [*self.where, *([self.cut.column] if self.cut and self.cut.column else [])]
 
     @property
-    def has_target(self) -> bool:
-        return self.task_kind.prompted or not self.task_kind.per_token
+    def head_name(self) -> str | None:
+        """The pre-trained head that answers it, if one does."""
+        return self.task_kind.head_name(self.name, None)
 
     @property
-    def uses_own_head(self) -> bool:
-        return self.task_kind.own_head(self.name) is not None
+    def uses_pretrained_head(self) -> bool:
+        return is_pretrained_head(self.head_name)
 
     @property
     def needs_test_rows(self) -> bool:
@@ -194,36 +193,27 @@ class TaskConfig(Section):
         left._lost_training_rows = "train" in gone
         return left
 
+    @classmethod
+    def valid_keys(cls, known: Registry) -> list[str]:
+        return [*cls.model_fields, *kinds_with_key(known)]
+
     @model_validator(mode="after")
     def _fits_kind(self, info: ValidationInfo) -> Self:
         known = registry_of(info)
-        self._kind = kind = known.kinds[self.kind]
+        self._kind = kind = _with_own_keys(known.kinds[self.kind], self.model_extra or {}, known)
         self._metrics = tuple(known.metrics[name] for name in dict.fromkeys(self.metrics or [kind.default_metric]))
         if METRICS["meteor"] in self._metrics:
             require("meteor")
-        for key, kinds in KINDS_WITH_KEY.items():
-            if getattr(self, key) and not isinstance(kind, tuple(type(KINDS[name]) for name in kinds)):
-                raise UserError(f"{key} is for kind: {' or '.join(kinds)}, and this is {self.kind}.")
-        if self.prompt and not kind.prompted and not set(Template.parse(self.prompt).fields) <= {"", "label"}:
-            raise UserError("a class prompt has one field, {label}.")
-        if kind.prompted and (unused := set(self.input or ()) - set(self.input_columns)):
-            raise UserError(f"prompt takes the place of input, and leaves out {min(unused)}. Add it, or remove input.")
-        if not kind.prompted and len(self.input_columns) > (2 if kind.modality == "text" and self.has_target else 1):
-            raise UserError("input takes one column, or two for a pair of texts to classify.")
-        if self.labels and ("number" in kind.forms or not self.has_target):
-            raise UserError(f"{self.kind} has no labels to rename. Remove labels.")
+        kind.check(self)
         if kind.modality != "image" and (self.transform or (self.cut and self.cut.transforms)):
             raise UserError("transforms are for images. Add kind: image-classification, or remove them.")
-        if not kind.has_labels and self.cut and self.cut.classes:
-            raise UserError(f"{self.kind} has no classes. Cut it by a column.")
-        if not kind.has_labels and self.limit.shots:
-            raise UserError(f"{self.kind} has no classes to take shots of. Use limit.train.")
         for metric in self._metrics:
             # torchmetrics numbers the classes, and multiple choice has other ones in every row.
-            lacks_classes = metric.name.startswith(PREFIX) and metric.form == "label" and not kind.has_labels
+            lacks_classes = metric.name.startswith(PREFIX) and self.head_name == CHOICE_HEAD
             if metric.form not in kind.forms or lacks_classes:
                 ours = [n for n, own in known.metrics.items() if own.form in kind.forms and not n.startswith(PREFIX)]
-                raise UserError(f"{metric.name} cannot score {self.kind}. These can: {', '.join(ours)}.")
+                form = f", since it reads the form {metric.form!r}" * (metric.form not in kind.forms)
+                raise UserError(f"{metric.name} cannot score {self.kind}{form}. These can: {', '.join(ours)}.")
         if self.needs_training_rows and not (self.data.named_sources or self.data.train):
             raise UserError("data needs train: the rows to learn from.")
         return self
@@ -234,7 +224,7 @@ class ProbeConfig(TaskConfig):
 
     @property
     def needs_training_rows(self) -> bool:
-        return self.head == "fresh" and not self.uses_own_head
+        return self.head == "fresh" and not self.uses_pretrained_head
 
     @model_validator(mode="after")
     def _has_probabilities(self) -> Self:

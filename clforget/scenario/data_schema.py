@@ -14,12 +14,12 @@ from pydantic import (
 
 from clforget.data.built_in import DATA_SETS
 from clforget.data.readers.paths import is_lost
-from clforget.data.validators import Name, Names, Section, one_of, registered, registry_of
+from clforget.data.source import Source
+from clforget.data.table import SPLITS
 from clforget.errors import UserError
-from clforget.plugin_system.source import Source
+from clforget.scenario.validators import Name, Names, Section, one_of, registered, registry_of
 from clforget.utils.option_validation import complete_options
 
-SPLITS = ("train", "validation", "test")
 #: With one of these keys under `data`, its splits are names. Without, they are files or folders.
 NAMED_SOURCES = {"hub", "builtin", "source"}
 

@@ -1,7 +1,6 @@
 """What all parts of a scenario file have in common."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
@@ -9,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from clforget.errors import unknown
 from clforget.plugin_system.registry import Registry
 from clforget.tasks.config import TrainSettings
+from clforget.tasks.labels import spelt_as_in
 from clforget.utils.option_validation import checked_options
 
 listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
@@ -20,14 +20,18 @@ Train = Annotated[dict[str, Any], AfterValidator(lambda values: checked_options(
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
+    @classmethod
+    def valid_keys(cls, known: Registry) -> list[str]:
+        return list(cls.model_fields)
+
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, written: Any) -> Any:
+    def _known_keys(cls, written: Any, info: ValidationInfo) -> Any:
         if not isinstance(written, Mapping):
             return written
         for key in written:
-            if key not in cls.model_fields:
-                raise unknown("key", key, cls.model_fields)
+            if key not in cls.model_fields and key not in (valid := cls.valid_keys(registry_of(info))):
+                raise unknown("key", key, valid)
         return {key: value for key, value in written.items() if value is not None}
 
 
@@ -53,10 +57,3 @@ def registered(sort: str) -> BeforeValidator:
         return table[spelt_as_in(table, name)].name
 
     return BeforeValidator(check)
-
-
-def spelt_as_in(known: Iterable[str], name: Any) -> str:
-    def letters(name: Any) -> str:
-        return re.sub(r"[-_ ]", "", str(name).lower())
-
-    return min((own for own in known if letters(own) == letters(name)), key=lambda own: own != name, default=str(name))

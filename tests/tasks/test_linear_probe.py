@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.linear_model import RidgeClassifier
 
-from clforget.evaluation import linear_probe
+from clforget.tasks import linear_probe
 
 
 @pytest.mark.parametrize("count", [2, 5])

@@ -1,0 +1,24 @@
+"""The kinds of task, one to a module. `base` says what a kind decides."""
+
+from clforget.kinds.base import TaskKind
+from clforget.kinds.classification import Classification
+from clforget.kinds.generation import Generation
+from clforget.kinds.language_modeling import LanguageModeling
+from clforget.kinds.multiple_choice import MultipleChoice
+from clforget.kinds.regression import Regression
+from clforget.kinds.zero_shot import ZeroShot
+
+__all__ = ["KINDS", "Classification", "Generation", "LanguageModeling", "MultipleChoice", "Regression", "ZeroShot"]
+
+KINDS: dict[str, TaskKind] = {
+    kind.name: kind
+    for kind in (
+        Classification("text-classification", "text"),
+        Regression("text-regression", "text"),
+        Generation("text-generation", "text"),
+        LanguageModeling("language-modeling", "text"),
+        MultipleChoice("multiple-choice", "text"),
+        Classification("image-classification", "image"),
+        ZeroShot("zero-shot-classification", "image"),
+    )
+}
