@@ -164,9 +164,9 @@ def stepper(workload: Workload, strategy: str, steps: int) -> Callable[[Workload
     learner, (first, second) = learner_for(workload, strategy, 0), workload.parts(2)
     first.settings, second.settings = replace(first.settings, updates=1), replace(second.settings, updates=steps + 3)
     learner.learn(first)
-    learner.begin(second)
-    learner.prepare()
-    loop = iter(Loop(learner.run, learner.hooks, second.train, (0,)))
+    learner.add_task(second)
+    learner.before_task()
+    loop = iter(Loop(learner, second.train))
     for _ in range(3):  # the first make the optimiser's state, and a graph
         next(loop)
 
@@ -236,7 +236,7 @@ def avalanche_sequence(workload: Workload, seed: int, *, strategy: str, **option
 def fisher(workload: Workload, seed: int, *, by_loop: bool) -> Timings:
     """The empirical Fisher of all weights, which draws nothing and so must come out the same."""
     learner, (task,) = learner_for(workload, "naive", seed), workload.parts(1)
-    learner.begin(task)
+    learner.add_task(task)
     run, examples = learner.run, task.train[:FISHER_EXAMPLES]
     with timed() as timing:
         if by_loop:

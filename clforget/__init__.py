@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from clforget.kinds.base import TaskKind
     from clforget.kinds.classification import Classification
     from clforget.kinds.regression import Regression
+    from clforget.models.hf.family import ModelFamily
+    from clforget.models.layers.wrapper import LayerWrapper
     from clforget.models.output import Output
     from clforget.options import option
     from clforget.reporting.report_page import report
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from clforget.tasks.metrics.scores import Metric
     from clforget.tasks.task import Batch, Example, Task
     from clforget.tracking.results import Results
+    from clforget.training.replay_buffer import ReplayBuffer
     from clforget.training.run import Run
     from clforget.training.step import Step
 
@@ -44,6 +47,9 @@ _HOMES = {
     "hookspecs": ["hookimpl"],
     "integrations.adapters": ["adapt", "merge"],
     "integrations.trainer_callback": ["ProbeCallback"],
+    "models.layers.wrapper": ["LayerWrapper"],
+    "training.replay_buffer": ["ReplayBuffer"],
+    "models.hf.family": ["ModelFamily"],
     "models.output": ["Output"],
     "options": ["option"],
     "data.source": ["Source"],
@@ -65,10 +71,13 @@ __all__ = [
     "Batch",
     "Classification",
     "Example",
+    "LayerWrapper",
     "Metric",
+    "ModelFamily",
     "Output",
     "ProbeCallback",
     "Regression",
+    "ReplayBuffer",
     "Results",
     "Retention",
     "Run",

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from clforget.errors import UserError, unknown, within
 from clforget.migrations import LATEST_DEFAULTS
 from clforget.plugin_system.registry import Plugin, Registry
-from clforget.runner.request import Arguments, Request, distinct_seeds, distinct_texts, parse_specs, prepare_data
+from clforget.runner.request import Request, distinct_seeds, distinct_texts, parse_specs, prepare_data
 from clforget.scenario.loader import load_scenario
 from clforget.tracking.atomic_io import claimed, made
 from clforget.tracking.folder import INPUTS, begin, copy_over, defaults_of, training_inputs
@@ -92,7 +92,22 @@ def run(
     Raises:
         RunsFailed: once the other runs have finished, if any failed.
     """
-    request = Request(Arguments.among(locals()))
+    request = Request(
+        scenario=scenario,
+        out=out,
+        overrides=overrides,
+        data_root=data_root,
+        plugins=plugins,
+        device=device,
+        model=model,
+        head=head,
+        train=train,
+        workers=workers,
+        cluster=cluster,
+        checkpoint_minutes=checkpoint_minutes,
+        trust_remote_code=trust_remote_code,
+        quiet=quiet,
+    )
     if start is not None:
         if tune:
             raise UserError("a run goes on with the options that it began with, so --from cannot be tuned.")
@@ -103,11 +118,11 @@ def run(
         raise UserError("--tune takes a number of trials.")
     if tune:
         require("tune")
-    specs = parse_specs(strategies, request.config, request.known)
+    specs = parse_specs(strategies, request.config, request.registry)
     chosen_seeds = distinct_seeds((0,) if seeds is None else seeds)
     check_ours(request.folder, [FILE, PLOT])
-    defaults = LATEST_DEFAULTS if overwrite else defaults_of(request.folder)
-    with _opened(request, tuning=bool(tune), defaults=defaults) as (study, uploader):
+    request.tuning, request.defaults = bool(tune), LATEST_DEFAULTS if overwrite else defaults_of(request.folder)
+    with _opened(request) as (study, uploader):
         from clforget.runner.history import History
         from clforget.runner.run_all import run_all
 
@@ -118,35 +133,33 @@ def run(
 
             found = Search(study, chosen_seeds[:1], {}, probes=False).tune(specs, tune)
             written = {tuned.best: tuned.strategy for tuned in found}
-            best = parse_specs(list(written), request.config, request.known)
+            best = parse_specs(list(written), request.config, request.registry)
             specs = [replace(spec, tuned_from=written[spec.text]) for spec in best]
         return run_all(study, study.plan(specs, chosen_seeds), history, uploader)
 
 
 @contextmanager
-def _opened(
-    request: Request, brought: Callable[[], None] = lambda: None, **purpose: Any
-) -> Iterator[tuple[Study, MlflowUploader]]:
-    """With the data read, the model loaded and the results folder claimed. `brought` puts files into it."""
-    request.arguments = replace(request.arguments, **purpose)
-    if request.arguments.defaults != LATEST_DEFAULTS:
+def _opened(request: Request, copy_in: Callable[[], None] = lambda: None) -> Iterator[tuple[Study, MlflowUploader]]:
+    """With the data read, the model loaded and the results folder claimed. `copy_in` puts files into that folder."""
+    if request.defaults != LATEST_DEFAULTS:
         log.warning("these runs began under an earlier release, and keep its defaults: see CHANGELOG.md")
+    device = request.torch_device
     prepared = request.prepare()
 
     import_module("clforget.scenario.avalanche.imports")  # now: in a process group, Avalanche imports only on rank 0
     from clforget.tracking.mlflow.uploader import MlflowUploader
 
     with ExitStack() as stack:
-        stack.enter_context(distributed.process_group(request.device))
+        stack.enter_context(distributed.process_group(device))
         stack.enter_context(claimed(made(request.folder)))
         distributed.run_on_main(lambda: begin(request.folder))
-        distributed.run_on_main(brought)
+        distributed.run_on_main(copy_in)
         uploader = stack.enter_context(MlflowUploader(request.folder))
-        study = request.study(prepared, uploader.outbox(request.name))
+        study = request.open_study(prepared, uploader.outbox(request.name))
         if request.has_workers:
             from clforget.runner import dask_workers
 
-            study.workers = stack.enter_context(dask_workers.started(request, study.setting.outbox))
+            study.workers = stack.enter_context(dask_workers.started(request, study.outbox))
         yield study, uploader
 
 
@@ -162,7 +175,7 @@ def _resume(
         starts = find_starts(start, strategies, seeds, after)
         failures, pairs = failed_before(start, starts if strategies else None), []
         for found in starts:
-            (spec,) = parse_specs(found.strategy, request.config, request.known)
+            (spec,) = parse_specs(found.strategy, request.config, request.registry)
             spec = spec.with_defaults(found.checkpoint.about()["options"])
             pairs.append((found, replace(spec, tuned_from=found.tuned_from)))
     check_ours(request.folder, [FILE, PLOT])
@@ -170,15 +183,9 @@ def _resume(
     outlines = [outline for found in starts for outline in found.outlines]
     rows = {outline["rows"] for outline in outlines}
     files = [f"{INPUTS}/{own}.json" for own in rows] + base_files.names_in(earlier, about["base_files"])
-    with _opened(
-        request,
-        partial(copy_over, earlier, request.folder, files),
-        learnt={outline["name"] for outline in outlines},
-        trained_on=training_inputs(earlier, rows),
-        base_files=about["base_files"],
-        tuning=about["held_out"],
-        defaults=about["defaults"],
-    ) as (study, uploader):
+    request.learnt, request.trained_on = {outline["name"] for outline in outlines}, training_inputs(earlier, rows)
+    request.base_files, request.tuning, request.defaults = about["base_files"], about["held_out"], about["defaults"]
+    with _opened(request, partial(copy_over, earlier, request.folder, files)) as (study, uploader):
         history = History(study, request.identity(), overwrite=overwrite, inherited_failures=failures)
         plans = study.plan_from(pairs)
         if earlier.samefile(request.folder):
@@ -220,13 +227,29 @@ def tune(
     require("tune")
     from clforget.commands.tune.space import check_asked
 
-    request = Request(Arguments.among(locals()))
-    specs, chosen_seeds = parse_specs(strategies, request.config, request.known), distinct_seeds(seeds)
+    request = Request(
+        scenario=scenario,
+        out=out,
+        overrides=overrides,
+        data_root=data_root,
+        plugins=plugins,
+        device=device,
+        model=model,
+        head=head,
+        train=train,
+        workers=workers,
+        cluster=cluster,
+        checkpoint_minutes=checkpoint_minutes,
+        trust_remote_code=trust_remote_code,
+        quiet=quiet,
+    )
+    specs, chosen_seeds = parse_specs(strategies, request.config, request.registry), distinct_seeds(seeds)
     if trials < 1:
         raise UserError("give at least one trial.")
     check_asked(search or {}, specs)
 
-    with _opened(request, tuning=True, defaults=defaults_of(request.folder)) as (study, _):
+    request.tuning, request.defaults = True, defaults_of(request.folder)
+    with _opened(request) as (study, _):
         from clforget.commands.tune.search import Search
 
         return Search(study, chosen_seeds, search or {}, probes=probes).tune(specs, trials)

@@ -10,7 +10,7 @@ import pluggy
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from clforget import Example, Metric, Run, Source, Step, Strategy, Task, TaskKind
+    from clforget import Example, Metric, ModelFamily, Run, Source, Step, Strategy, Task, TaskKind
 
 PROJECT = "clforget"
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -31,6 +31,10 @@ class PluginHooks:
     @hookspec
     def register_kinds(self, register: Callable[[TaskKind], None]) -> None:
         """Call `register` with each kind of task."""
+
+    @hookspec
+    def register_models(self, register: Callable[[ModelFamily], None]) -> None:
+        """Call `register` with each family of models that can take faster paths."""
 
     @hookspec
     def register_sources(self, register: Callable[[type[Source]], None]) -> None:

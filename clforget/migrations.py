@@ -35,42 +35,58 @@ class Defaults:
     plain_head_apart: bool = False
     #: The classifier that a model came with grew new outputs for numbered labels, and no reference protected it.
     own_head_apart: bool = False
+    #: A plugin's strategy went by the bytes of its files, and not by their syntax tree.
+    plugins_by_bytes: bool = False
 
 
 DEFAULTS = {
-    1: Defaults({"max_length": 128}, FORMAT_1_OPTIONS, split_by_row=True, plain_head_apart=True, own_head_apart=True),
+    1: Defaults(
+        {"max_length": 128},
+        FORMAT_1_OPTIONS,
+        split_by_row=True,
+        plain_head_apart=True,
+        own_head_apart=True,
+        plugins_by_bytes=True,
+    ),
     2: Defaults(),
 }
 LATEST_DEFAULTS = max(DEFAULTS)
 
-#: Format 1 hashed a built-in strategy's source into its checkpoints' keys. These stand for that, by module and version.
+#: The keys of `train` and `generate` that format 1 had.
+FORMAT_1_SETTINGS = {
+    *("epochs", "updates", "patience", "batch_size", "accumulate", "max_length", "optimizer", "lr", "head_lr"),
+    *("weight_decay", "head_weight_decay", "momentum", "schedule", "warmup", "clip", "label_smoothing", "chat"),
+    *("gradient_checkpointing", "packing", "cuda_graphs"),
+    *("max_new_tokens", "beams", "length_penalty", "no_repeat_ngram", "stop"),
+}
+
+#: Format 1 hashed a built-in strategy's source into its checkpoints' keys. These stand for that, at its version 1.
 FORMAT_1_CODE = {
-    ("clforget_plugins._memory", 1): "6f3a6ec4e9196368d6e8893d",
-    ("clforget_plugins.adapter", 1): "56b173f8ffb63186a8a69daf",
-    ("clforget_plugins.agem", 1): "2259c718664e93d51db2b4f0",
-    ("clforget_plugins.bitfit", 1): "1a208c03adbd3449fb49c88b",
-    ("clforget_plugins.coai", 1): "1e4f69f6b780ce41af170338",
-    ("clforget_plugins.ewc", 1): "859bcc6816e2de27119dcee4",
-    ("clforget_plugins.freelb", 1): "607164c2736ad4fe4867f224",
-    ("clforget_plugins.frozen", 1): "cb3deb07e3f93a6e04b241ea",
-    ("clforget_plugins.isolated", 1): "eecdd63391c856bb1c143c4b",
-    ("clforget_plugins.joint", 1): "2d18c3e2dcf17c3a08e933bc",
-    ("clforget_plugins.l2sp", 1): "7381540db9b04fe94f31ee22",
-    ("clforget_plugins.lora", 1): "72dc1af70e8ad11cccf10303",
-    ("clforget_plugins.lorfa", 1): "34b41b35ff3faa8420f77757",
-    ("clforget_plugins.lwf", 1): "6bd17e2cb85c8b3d87120e3e",
-    ("clforget_plugins.mas", 1): "b49c9260bd74b21d1db3145a",
-    ("clforget_plugins.naive", 1): "d7d5c7f73a2d58c32b861fb8",
-    ("clforget_plugins.nullspace", 1): "84314637015fa83ad86c1d7f",
-    ("clforget_plugins.olora", 1): "fad98e633d6f5761ff0f09cc",
-    ("clforget_plugins.r3f", 1): "bfe1f02f2bdec7716165e9bc",
-    ("clforget_plugins.ranpac", 1): "edf52865d57da2e8d281c87b",
-    ("clforget_plugins.replay", 1): "c6e8ef1ed07787801f63c635",
-    ("clforget_plugins.scl", 1): "2263ad0517c9d864fdfe268c",
-    ("clforget_plugins.si", 1): "dcd13b83d3c4ea999b20a959",
-    ("clforget_plugins.vefa", 1): "cc4401e209fc8d5931ccaeb0",
-    ("clforget_plugins.vera", 1): "c8705b9777c7a1df0b44ed43",
-    ("clforget_plugins.wise_ft", 1): "da3cd292d650951d60733d09",
+    "adapter": ["56b173f8ffb63186a8a69daf"],
+    "agem": ["2259c718664e93d51db2b4f0", "6f3a6ec4e9196368d6e8893d"],
+    "bitfit": ["1a208c03adbd3449fb49c88b"],
+    "coai": ["1e4f69f6b780ce41af170338"],
+    "ewc": ["859bcc6816e2de27119dcee4"],
+    "freelb": ["607164c2736ad4fe4867f224"],
+    "frozen": ["cb3deb07e3f93a6e04b241ea"],
+    "isolated": ["eecdd63391c856bb1c143c4b"],
+    "joint": ["2d18c3e2dcf17c3a08e933bc"],
+    "l2sp": ["7381540db9b04fe94f31ee22"],
+    "lora": ["72dc1af70e8ad11cccf10303"],
+    "lorfa": ["34b41b35ff3faa8420f77757"],
+    "lwf": ["6bd17e2cb85c8b3d87120e3e"],
+    "mas": ["b49c9260bd74b21d1db3145a"],
+    "naive": ["d7d5c7f73a2d58c32b861fb8"],
+    "nullspace": ["84314637015fa83ad86c1d7f"],
+    "olora": ["fad98e633d6f5761ff0f09cc"],
+    "r3f": ["bfe1f02f2bdec7716165e9bc"],
+    "ranpac": ["edf52865d57da2e8d281c87b"],
+    "replay": ["c6e8ef1ed07787801f63c635", "6f3a6ec4e9196368d6e8893d"],
+    "scl": ["2263ad0517c9d864fdfe268c"],
+    "si": ["dcd13b83d3c4ea999b20a959"],
+    "vefa": ["cc4401e209fc8d5931ccaeb0"],
+    "vera": ["c8705b9777c7a1df0b44ed43"],
+    "wise_ft": ["da3cd292d650951d60733d09"],
 }
 #: The same for the built-in metrics, which early stopping depends on.
 FORMAT_1_METRICS = "ea915aa79dbab687b6ea8815"
@@ -104,9 +120,13 @@ def migrated_checkpoint(about: Mapping[str, Any]) -> dict[str, Any]:
         "defaults": 1,
         "base_files": None,
         "new_head": False,
+        "outputs": None,
+        "transform": "",
         **facts_of_format_1(about.get("options", {})),
         **about,
     }
+    about["task"] = {"kind_keys": {}, "white_levels": {}, **about["task"]}
+    about["record"] = {"peak_bytes": 0, "learning_rates": {}, **about["record"]}
     added = {name: own for name, own in ADDED_OPTIONS.items() if about["origins"].get(name) == BUILT_IN}
     return {**about, "options": {name: added.get(name, {}) | own for name, own in about.get("options", {}).items()}}
 
@@ -121,5 +141,5 @@ def facts_of_format_1(options: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "keeps_examples": any(name in ("replay", "agem", "joint") for name in names),
         "export_obstacle": next((obstacles[name] for name in names if name in obstacles), None),
-        "origins": {n: BUILT_IN if (BUILT_IN_PACKAGE + n, 1) in FORMAT_1_CODE else "a plugin" for n in names},
+        "origins": {n: BUILT_IN if n in FORMAT_1_CODE else "a plugin" for n in names},
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, dataclass_transform
 
 from clforget.hookspecs import STRATEGY_HOOKS
-from clforget.utils.code_hashing import files_of
+from clforget.utils.code_hashing import FileHashes, files_of
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True)
@@ -43,7 +43,7 @@ class Strategy:
     #: For built-in strategies alone: checkpoints go by this number, not by the source. Raise it when results change.
     checkpoint_version: ClassVar[int | None] = None
 
-    _files: ClassVar[str | None]
+    _files: ClassVar[FileHashes | None]
 
     def __init_subclass__(cls) -> None:
         # Hashed now, since the file may be edited while this version of it is still training.

@@ -9,15 +9,13 @@ from torch import nn
 
 from clforget import Run
 
-from ._layers import transposed
-
 
 def targeting(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
     """The settings of a PEFT configuration that select exactly these layers."""
     return {
         # As a pattern, which must match a whole path: PEFT would match a list by the paths' ends.
         "target_modules": "|".join(map(re.escape, layers)),
-        "fan_in_fan_out": any(map(transposed, layers.values())),
+        "fan_in_fan_out": any(hasattr(layer, "nf") for layer in layers.values()),  # as GPT-2's Conv1D is
     }
 
 

@@ -9,9 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from clforget import Run, Strategy, hookimpl, option
-
-from ._layers import Wrapper
+from clforget import LayerWrapper, Run, Strategy, hookimpl, option
 
 #: What architectures call the last layer of an attention part, and of a feed-forward part.
 LAST_LAYERS = (
@@ -21,7 +19,7 @@ LAST_LAYERS = (
 )
 
 
-class Bottlenecked(Wrapper):
+class Bottlenecked(LayerWrapper):
     def __init__(self, layer: Any, size: int) -> None:
         super().__init__(layer)
         down, up = nn.Linear(self.outputs, size), nn.Linear(size, self.outputs)

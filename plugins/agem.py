@@ -8,26 +8,27 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from clforget import Run, Step, Strategy, hookimpl, option
-
-from ._memory import Remembering
+from clforget import ReplayBuffer, Run, Step, Strategy, Task, hookimpl, option
 
 
-class AGEM(Remembering):
+class AGEM(Strategy):
     """Keep a few examples of earlier tasks, and take out of the gradient what would raise their loss."""
 
     name = "agem"
     checkpoint_version = 1
     acts_on = "shared"
+    protects = True
+    keeps_examples = True
     replayable = True
 
+    size: int = option(500, "examples kept, over all tasks", at_least=1)
     samples: int = option(
         16, "kept examples that each reference gradient is computed from", at_least=1, search=[16, 32, 64]
     )
 
     @hookimpl
     def batch_examples(self, run: Run) -> None:
-        run.bring(self.name, self.recalled(self.samples))
+        run.bring(self.name, ReplayBuffer(self.state).sample(self.samples))
 
     @hookimpl
     def before_update(self, step: Step) -> None:
@@ -41,6 +42,10 @@ class AGEM(Remembering):
         g = [weight.grad for weight in weights.values() if weight.grad is not None]
         share = -dot(g, r).clamp_max(0) / dot(r, r).clamp_min(1e-30)
         step.add_gradient(dict(zip(weights, torch._foreach_mul(r, share), strict=True)))
+
+    @hookimpl
+    def after_task(self, task: Task) -> None:
+        ReplayBuffer(self.state).add(task.train, self.size)
 
 
 def dot(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:

@@ -5,12 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from clforget import Run, Strategy, hookimpl, option
-
-from ._layers import Wrapper
+from clforget import LayerWrapper, Run, Strategy, hookimpl, option
 
 
-class MixedInputs(Wrapper):
+class MixedInputs(LayerWrapper):
     def __init__(self, layer: Any, rank: int) -> None:
         super().__init__(layer)
         A, B = nn.Linear(self.inputs, rank, bias=False), nn.Linear(rank, self.inputs, bias=False)
@@ -19,6 +17,10 @@ class MixedInputs(Wrapper):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layer(x + self.across_features(self.mix, x))
+
+    def delta(self) -> Tensor | None:
+        A, B = self.mix.parameters()
+        return None if self.convolves else self.matrix.float() @ B @ A
 
 
 class LoRFA(Strategy):

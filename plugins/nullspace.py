@@ -12,9 +12,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from clforget import Example, Run, Step, Strategy, Task, UserError, hookimpl, option
+from clforget import Classification, Example, Regression, Run, Step, Strategy, Task, UserError, hookimpl, option
 
-from ._memory import shuffled
 from ._moments import add_moments, damper
 from ._projected import Projected
 from ._rehearsal import gaussians, rehearsal_loss, shares_a_head, summarised
@@ -63,6 +62,11 @@ class Nullspace(Strategy):
             raise UserError("new classes need a head that it can protect. Name the module's last layer with head=.")
 
     @hookimpl
+    def check_task(self, task: Task) -> None:
+        if self.shared_head and task.head == "shared" and not isinstance(task.kind, Classification | Regression):
+            raise UserError(f"it cannot protect a shared head for {task.kind.name}. Set shared_head=False.")
+
+    @hookimpl
     def before_task(self, run: Run, task: Task) -> None:
         if self.protect and len(run.tasks) == 1:
             self.add_inputs(run, run.reference(self.protect, inputs_only=True))
@@ -88,7 +92,7 @@ class Nullspace(Strategy):
     def after_task(self, run: Run, task: Task) -> None:
         with torch.no_grad():
             for layer in self.layers.values():
-                layer.weight.add_(layer.update())
+                layer.weight.add_(layer.as_weight(layer.delta()))
                 layer.start_afresh()
         if self.shared_head and shares_a_head(run, task):
             self.state["head"] = summarised(self.state.get("head", {}), run, task)
@@ -127,7 +131,7 @@ class Nullspace(Strategy):
             add_moments(self.state.setdefault("G", {}), run.gradient_moments(self.layers, self.sample(task)))
 
     def sample(self, task: Task) -> list[Example]:
-        return shuffled(task.train)[: self.samples]
+        return [task.train[index] for index in torch.randperm(len(task.train))[: self.samples].tolist()]
 
 
 @hookimpl

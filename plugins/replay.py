@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
-from clforget import Example, Run, Strategy, hookimpl, option
-
-from ._memory import Remembering
+from clforget import Example, ReplayBuffer, Run, Strategy, Task, hookimpl, option
 
 
-class Replay(Remembering):
+class Replay(Strategy):
     """Keep a few examples of earlier tasks, and mix them into each batch."""
 
     name = "replay"
     checkpoint_version = 1
+    protects = True
+    keeps_examples = True
     replayable = True
 
+    size: int = option(500, "examples kept, over all tasks", at_least=1)
     per_batch: int = option(8, "kept examples added to each batch", at_least=0, search=[4, 8, 16])
     protect: str | None = option(None, "a reference set, treated as a task that came first")
 
@@ -28,7 +29,11 @@ class Replay(Remembering):
 
     @hookimpl
     def batch_examples(self, examples: Sequence[Example]) -> list[Example]:
-        return [*examples, *self.recalled(self.per_batch)]
+        return [*examples, *ReplayBuffer(self.state).sample(self.per_batch)]
+
+    @hookimpl
+    def after_task(self, task: Task) -> None:
+        ReplayBuffer(self.state).add(task.train, self.size)
 
 
 @hookimpl

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clforget import Run, Strategy, hookimpl, option
-
-from ._layers import Wrapper, matrix
+from clforget import LayerWrapper, Run, Strategy, hookimpl, option
 
 #: The default targets and learning rate. docs/vefa-and-coai.md says how they were chosen.
 #: A stored run records only "auto", so a change here needs a migration.
@@ -25,7 +23,7 @@ BY_MODEL = {
 PAPER_LR = 1e-2
 
 
-class ScaledInputs(Wrapper):
+class ScaledInputs(LayerWrapper):
     """A linear layer or a convolution whose inputs are multiplied by 1 + k."""
 
     def __init__(self, layer: Any) -> None:
@@ -36,8 +34,11 @@ class ScaledInputs(Wrapper):
     def forward(self, x: Tensor) -> Tensor:
         return self.layer((x * (1 + self.k)).to(x.dtype))
 
+    def delta(self) -> Tensor | None:
+        return None if self.convolves else self.matrix * self.k
 
-class ScaledParts(Wrapper):
+
+class ScaledParts(LayerWrapper):
     """A fused projection, in which each part, given by its outputs, has a k of its own."""
 
     def __init__(self, layer: Any, parts: list[Tensor]) -> None:
@@ -48,8 +49,13 @@ class ScaledParts(Wrapper):
     def forward(self, x: Tensor) -> Tensor:
         y = self.layer(x)
         for outputs, k in zip(self.parts, self.k, strict=True):
-            y = y.index_add(-1, outputs, (x * k).to(x.dtype) @ matrix(self.layer)[outputs].T)
+            y = y.index_add(-1, outputs, (x * k).to(x.dtype) @ self.matrix[outputs].T)
         return y
+
+    def delta(self) -> Tensor:
+        scales = self.k.new_zeros(self.outputs, self.inputs)
+        scales[self.parts] = self.k[:, None]
+        return self.matrix * scales
 
 
 class VeFA(Strategy):

@@ -56,7 +56,7 @@ def dinov2_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bert(bert_folder):
-    return tiny.TextModel.load(bert_folder)
+    return tiny.load_encoder(bert_folder)
 
 
 @pytest.fixture(scope="session")

@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from torch import nn
 
 from clforget.kinds import KINDS
-from clforget.models.hf.architectures import DUAL_FAMILIES, PACKED_CAUSAL_FAMILIES, SEQ2SEQ_FAMILIES
+from clforget.models.hf.architectures import DUAL_FAMILIES
 from clforget.models.hf.causal_lm import CausalModel
 from clforget.models.hf.clip import DualEncoder
-from clforget.models.hf.encoder import TextModel
+from clforget.models.hf.encoder import load_encoder
 from clforget.models.hf.seq2seq import Seq2SeqModel
 from clforget.models.hf.vision import ImageModel
 from clforget.models.text.base import TokenModel
@@ -29,6 +29,8 @@ WORDS = [f"w{number}" for number in range(40)]
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 RELATIVE = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 16}
+SEQ2SEQ_FAMILIES = ("t5", "mt5")
+PACKED_CAUSAL_FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
 CPU = torch.device("cpu")
 CHAT_TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}</turn>\n{% endfor %}"
@@ -52,7 +54,8 @@ def save_text_model(folder, family="bert", *, labels=None, **settings):
     width = {"hidden_dim": 32} if family == "distilbert" else {"intermediate_size": 32}
     # Large weights, so that a leak between texts or a wrong position shows in the outputs.
     settings = {"vocab_size": len(vocabulary), "pad_token_id": 1, "initializer_range": 0.2, **width, **settings}
-    settings |= {"max_position_embeddings": 64, **(RELATIVE if family.startswith("deberta") else {})}
+    settings |= {} if family == "xlnet" else {"max_position_embeddings": 64}
+    settings |= RELATIVE if family.startswith("deberta") else {}
     return _save(folder, family, settings | SIZES, labels, transformers.AutoModelForSequenceClassification)
 
 
@@ -145,10 +148,10 @@ def load(folder, family="bert", **settings):
     if family in (*PACKED_CAUSAL_FAMILIES, "opt"):
         return CausalModel.load(save_generative_model(folder, family, **settings))
     if family.startswith("masked "):
-        return TextModel.load(save_masked_model(folder, family.removeprefix("masked ")))
+        return load_encoder(save_masked_model(folder, family.removeprefix("masked ")))
     if family in ("vit", "dinov2", "resnet"):
         return ImageModel.load(save_image_model(folder, family, **settings))
-    return TextModel.load(save_text_model(folder, family, **settings))
+    return load_encoder(save_text_model(folder, family, **settings))
 
 
 def text_rows(count, labels, seed=0):

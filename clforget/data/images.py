@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from clforget.data.image_transforms import ImageTransform
-from clforget.data.readers.image_formats import PICTURE_FORMATS, SAVE_IT
+from clforget.data.readers.image_formats import SAVE_IT, open_picture
 from clforget.data.rows import Rows
 from clforget.errors import UserError
 
@@ -59,7 +59,7 @@ def open_image(rows: Rows, position: int) -> Image.Image:
     too_large = f"{rows.place(position)}: an image has at most {MOST_PIXELS:,} pixels. Scale it down."
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(rows.image_bytes(position)), formats=PICTURE_FORMATS)
+            image = open_picture(io.BytesIO(rows.image_bytes(position)))
     except Image.DecompressionBombError:
         raise UserError(too_large) from None
     except OSError:

@@ -1,15 +1,14 @@
 """An adapter for someone else's training loop, such as transformers' `Trainer`."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from clforget.errors import UserError, within
 from clforget.migrations import LATEST_DEFAULTS
-from clforget.models.base import ModelKind, Pretrained
-from clforget.models.hf.architectures import DUAL_FAMILIES
+from clforget.models.external import ExternalModel, kind_of
 from clforget.models.hf.clip import DualEncoder
 from clforget.models.layers.merge_adapters import adapted, merged_weight
 from clforget.models.network import Network
@@ -23,19 +22,6 @@ Model = TypeVar("Model", bound=nn.Module)
 NOTE = "_clforget_adapted"
 #: The key of a transformers configuration under which `adapt` leaves its arguments, so that a checkpoint has them.
 ARGUMENTS = "clforget_adapt"
-
-
-class _ExternalModel(Pretrained):
-    """A model that is only adapted here, and is fed by its owner."""
-
-    def __init__(self, model: nn.Module, head_paths: Sequence[str]) -> None:
-        self.name, self.backbone, self.head_paths = type(model).__name__, model, tuple(head_paths)
-        self.kind = _kind(model)
-
-    def _not_ours(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise UserError("it needs clforget's own loop. Use clforget.run.")
-
-    collate = read = new_head = new_outputs = _not_ours
 
 
 def adapt(
@@ -71,7 +57,7 @@ def adapt(
         if missing := set(heads) - dict(model.named_modules()).keys():
             raise UserError(f"the model has no submodule {min(missing)!r} to be its head.")
         device = next(model.parameters()).device
-        run = Run(Network(_ExternalModel(model, [*heads, *kept]), device, in_place=True))
+        run = Run(Network(ExternalModel(model, [*heads, *kept]), device, in_place=True))
         trained = {weight: weight.requires_grad for weight in model.parameters()}
         came_with = {*model.parameters(), *model.buffers()}
         hooks = Hooks(strategies)
@@ -136,23 +122,11 @@ def _set_trainable(trained: dict[nn.Parameter, bool]) -> None:
         weight.requires_grad_(trains)
 
 
-def _kind(model: Any) -> ModelKind:
-    if not hasattr(model, "base_model_prefix"):
-        return "plain"
-    if model.config.model_type in DUAL_FAMILIES and hasattr(model, "logit_scale"):
-        return "dual-encoder"
-    if model.config.is_encoder_decoder:
-        return "encoder-decoder"
-    if model.can_generate():
-        return "causal"
-    return "image" if model.main_input_name == "pixel_values" else "text-encoder"
-
-
 def _heads(model: Any) -> tuple[list[str], Sequence[str]]:
     """Of the parts that follow the last hidden state: those that train, and those that stay as they came."""
     if not hasattr(model, "base_model_prefix"):
         return [], ()
-    if _kind(model) == "dual-encoder":
+    if kind_of(model) == "dual-encoder":
         return [], [path for path, _ in model.named_modules() if path in DualEncoder.head_paths]
     layers, base = dict(model.named_modules()), model.base_model
     # Some models, such as T5, have no base model inside them, but an encoder and a decoder.

@@ -6,6 +6,7 @@ The defaults suit a kind that puts a new head on a text or an image. Such a kind
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -82,7 +83,7 @@ class TaskKind(ABC):
         targets = []
         for place, cell in zip(table.places, table.columns[table.find(column)], strict=True):
             with within(f"row {place}"):
-                target = self.parse_target(cell)
+                target = self.parse_target(None if isinstance(cell, float) and math.isnan(cell) else cell)
             targets.append(tuple(target) if isinstance(target, list) else target)
         return targets
 

@@ -17,6 +17,7 @@ from clforget.hookspecs import PLUGIN_HOOKS, PROJECT, PluginHooks
 from clforget.kinds import KINDS
 from clforget.kinds.base import TaskKind
 from clforget.migrations import BUILT_IN
+from clforget.models.hf.family import FAMILIES, ModelFamily
 from clforget.plugin_system import plugin_checks
 from clforget.plugin_system.file_loader import import_file
 from clforget.strategy import Strategy
@@ -25,7 +26,7 @@ from clforget.utils.hashing import digest
 
 log = logging.getLogger(__name__)
 
-Plugin = str | Path | ModuleType | type[Strategy] | Metric | TaskKind | type[Source]
+Plugin = str | Path | ModuleType | type[Strategy] | Metric | TaskKind | ModelFamily | type[Source]
 T = TypeVar("T")
 
 
@@ -57,6 +58,7 @@ class Registry:
         self.strategies: NameTable[type[Strategy]] = NameTable("strategy", self.problems)
         self.metrics: NameTable[Metric] = NameTable("metric", self.problems, METRICS)
         self.kinds: NameTable[TaskKind] = NameTable("kind", self.problems, KINDS)
+        self.models: NameTable[ModelFamily] = NameTable("model family", self.problems, FAMILIES)
         self.sources: NameTable[type[Source]] = NameTable("source", self.problems)
         for origin, entry in _installed() if installed else []:
             with self._reporting(f"{entry.name} ({origin})"):
@@ -125,7 +127,11 @@ class Registry:
             return self.metrics, plugin_checks.check_metric
         if isinstance(item, TaskKind):
             return self.kinds, plugin_checks.check_kind
-        raise UserError(f"{item!r:.80} is not a subclass of Strategy or Source, nor an instance of Metric or TaskKind.")
+        if isinstance(item, ModelFamily):
+            return self.models, lambda family: plugin_checks.check_name(family.name, hyphens=True)
+        raise UserError(
+            f"{item!r:.80} is not a subclass of Strategy or Source, nor an instance of Metric, TaskKind or ModelFamily."
+        )
 
 
 def _installed() -> list[tuple[str, EntryPoint]]:

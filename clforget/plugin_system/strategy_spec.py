@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from clforget.errors import UserError, unknown, within
-from clforget.migrations import ADDED_OPTIONS, BUILT_IN_PACKAGE, FORMAT_1_CODE
+from clforget.migrations import ADDED_OPTIONS, BUILT_IN_PACKAGE, DEFAULTS, FORMAT_1_CODE, LATEST_DEFAULTS
 from clforget.plugin_system.plugin_checks import RESERVED_NAME, check_combination
 from clforget.plugin_system.registry import NameTable
 from clforget.strategy import Strategy
@@ -60,7 +60,7 @@ class StrategySpec:
         """Every option of every part, defaults included."""
         return {strategy.name: asdict(strategy) for strategy in self.instantiate()}  # type: ignore[call-overload]
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, defaults: int = LATEST_DEFAULTS) -> str:
         """Changes with the parts' order, options and code, but not with the way the text is spelt."""
         options = [
             (
@@ -69,17 +69,21 @@ class StrategySpec:
             )
             for name, own in self.options().items()
         ]
-        return digest(options, [strategy_code(strategy) for strategy, _ in self.parts])
+        return digest(options, [strategy_code(strategy, defaults) for strategy, _ in self.parts])
 
 
-def strategy_code(strategy: type[Strategy]) -> list[str]:
+def strategy_code(strategy: type[Strategy], defaults: int) -> list[str]:
     """What stands for the code of the class and of each of its bases."""
 
-    def code_of(base: type) -> str:
+    def code_of(base: Any) -> list[str]:
         # A user's edited copy of a built-in strategy has its version too, and must still go by its source.
         version = vars(base).get("checkpoint_version")
-        if version is None or not base.__module__.startswith(BUILT_IN_PACKAGE):
-            return vars(base)["_files"] or behaviour_of(base)  # in a notebook, a helper may have been defined again
-        return FORMAT_1_CODE.get((base.__module__, version)) or f"{base.__qualname__} {version}"
+        if version is not None and base.__module__.startswith(BUILT_IN_PACKAGE):
+            return (
+                FORMAT_1_CODE[base.name] if version == 1 and base.name in FORMAT_1_CODE else [f"{base.name} {version}"]
+            )
+        if (files := vars(base)["_files"]) is None:
+            return [behaviour_of(base)]  # in a notebook, a helper may have been defined again
+        return [files.of_bytes if DEFAULTS[defaults].plugins_by_bytes else files.of_syntax]
 
-    return [code_of(base) for base in strategy.__mro__ if "_files" in vars(base)]
+    return [code for base in strategy.__mro__ if "_files" in vars(base) for code in code_of(base)]

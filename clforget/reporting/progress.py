@@ -16,7 +16,7 @@ class Reporter:
         self._console = Console(stderr=True, quiet=quiet, highlight=False)
         self._scores = scores
 
-    def worker_config(self) -> "Reporter":
+    def brief(self) -> "Reporter":
         """One that shows the bars, and no line for each task."""
         return Reporter(quiet=self._console.quiet, scores=False)
 

@@ -40,6 +40,6 @@ def check_own_rates(spec: StrategySpec, learner: Learner, task: Task, *, covers_
     if "backbone" in rates or (covers_head and "adapter" not in rates):
         return
     for key in sorted(spec.train.keys() & {"lr", "weight_decay"}):
-        value, own = spec.train[key], [part.name for part in learner.hooks.strategies if hasattr(part, key)]
+        value, own = spec.train[key], [part.name for part in learner.strategies if hasattr(part, key)]
         spelling = f"{own[0]}({key}={value})" if own else f"train(head_{key}={value}) for the heads"
         raise UserError(f"train({key}=…) is for the model's own weights, and would be ignored. Write {spelling}.")

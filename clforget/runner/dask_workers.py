@@ -22,7 +22,7 @@ from clforget import __version__
 from clforget.errors import UserError, within
 from clforget.plugin_system.strategy_spec import StrategySpec
 from clforget.runner.failures import Failure
-from clforget.runner.request import UNGUARDED, Arguments, Request
+from clforget.runner.request import UNGUARDED, Request
 from clforget.runner.study import Plan, Study
 from clforget.tracking.atomic_io import write_text
 from clforget.tracking.mlflow.outbox import Outbox
@@ -41,7 +41,7 @@ class WorkerConfig:
 
     token: str
     version: str
-    arguments: Arguments
+    request: Request
     #: For each plugin file, by its place among the plugins: its content, and that of the files that it imports.
     plugin_files: dict[int, dict[str, bytes]]
     folder: Path
@@ -83,7 +83,7 @@ class Workers:
     def _submit(self, study: Study, work: Callable[..., Any], plan: Plan, worker: str | None) -> Future:
         # A worker has its own classes for the parts of a strategy, so they go by name.
         parts = [(part.name, options) for part, options in plan.spec.parts]
-        job = work, replace(plan, spec=replace(plan.spec, parts=[])), parts, study.setting.pretraining
+        job = work, replace(plan, spec=replace(plan.spec, parts=[])), parts, study.pretraining
         place = {"workers": [worker], "allow_other_workers": True} if worker else {}
         return self._client.submit(
             perform, self._token, self._worker_config, cloudpickle.dumps(job), pure=False, **place
@@ -96,20 +96,20 @@ class Workers:
             return future.result()
         except KilledWorker:
             failure = Failure(name, "each worker that took it up died. They may have run out of memory.")
-            study.setting.outbox.post("lost", name=name, cause=failure.cause)
+            study.outbox.post("lost", name=name, cause=failure.cause)
             return failure
 
 
 @contextmanager
 def started(request: Request, outbox: Outbox) -> Iterator[Workers]:
-    arguments, token = request.arguments, uuid.uuid4().hex
-    files = {n: _with_imports(Path(p)) for n, p in enumerate(arguments.plugins) if isinstance(p, str | Path)}
-    threads = None if arguments.cluster else max(1, usable_cores() // arguments.workers)
-    portable = replace(arguments, workers=1, cluster=None, quiet=True)
+    token = uuid.uuid4().hex
+    files = {n: _with_imports(Path(p)) for n, p in enumerate(request.plugins) if isinstance(p, str | Path)}
+    threads = None if request.cluster else max(1, usable_cores() // request.workers)
+    portable = replace(request, workers=1, cluster=None, quiet=True)
     with ExitStack() as stack:
         stack.callback(write_text(request.folder / MARK, token).unlink, missing_ok=True)
         try:
-            cluster = arguments.cluster or stack.enter_context(_local_cluster(arguments.workers))
+            cluster = request.cluster or stack.enter_context(_local_cluster(request.workers))
         except RuntimeError as error:
             raise UserError(UNGUARDED) from error
         try:
@@ -163,7 +163,7 @@ def perform(token: str, worker_config: bytes, job: bytes) -> Any:
                 _WorkerState.study, _WorkerState.token = _open(_WorkerState.worker_config), token
         study, (work, plan, parts, pretraining) = _WorkerState.study, cloudpickle.loads(job)
         torch.set_num_threads(_WorkerState.worker_config.threads or get_worker().state.nthreads)
-        spec: StrategySpec = replace(plan.spec, parts=[(study.known.strategies[name], own) for name, own in parts])
+        spec: StrategySpec = replace(plan.spec, parts=[(study.registry.strategies[name], own) for name, own in parts])
         with chdir(_WorkerState.worker_config.folder):
             study.start_after(pretraining)
             return study.attempt(work, replace(plan, spec=spec))
@@ -179,29 +179,28 @@ def _open(worker_config: WorkerConfig) -> Study:
         raise UserError(
             f"it does not see {worker_config.folder} and {mark.parent}. Use a file system that all machines share."
         )
-    arguments, number = replace(worker_config.arguments, plugins=_unpacked_plugins(worker_config)), get_worker().name
+    request, number = replace(worker_config.request, plugins=_unpacked_plugins(worker_config)), get_worker().name
     if worker_config.threads:
         tune_process()
         os.environ["RAYON_NUM_THREADS"] = str(worker_config.threads)  # the tokenizers'
-        if arguments.device in ("auto", "cuda") and torch.cuda.is_available():
-            arguments = replace(arguments, device=f"cuda:{number % torch.cuda.device_count()}")
+        if request.device in ("auto", "cuda") and torch.cuda.is_available():
+            request = replace(request, device=f"cuda:{number % torch.cuda.device_count()}")
     logging.disable(logging.WARNING)  # the command has given these warnings already
     try:
         with chdir(worker_config.folder):
-            request = Request(arguments)
-            study = request.study(request.prepare(), Outbox(worker_config.outbox, request.name))
+            study = request.open_study(request.prepare(), Outbox(worker_config.outbox, request.name))
     finally:
         logging.disable(logging.NOTSET)
     # A run records the plugin files that the user named, and not this worker's copies.
-    named = {str(arguments.plugins[n]): str(worker_config.arguments.plugins[n]) for n in worker_config.plugin_files}
-    for table in (study.known.strategies, study.known.kinds):
+    named = {str(request.plugins[n]): str(worker_config.request.plugins[n]) for n in worker_config.plugin_files}
+    for table in (study.registry.strategies, study.registry.kinds):
         table.origins.update({name: named.get(origin, origin) for name, origin in table.origins.items()})
     return study
 
 
 def _unpacked_plugins(worker_config: WorkerConfig) -> list[Any]:
     _WorkerState.plugins.close()  # the last study's, so that none of their modules is found again
-    plugins = list(worker_config.arguments.plugins)
+    plugins = list(worker_config.request.plugins)
     for number, files in worker_config.plugin_files.items():
         folder = Path(_WorkerState.plugins.enter_context(tempfile.TemporaryDirectory())).resolve()
         for name, content in files.items():

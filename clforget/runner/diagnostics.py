@@ -16,7 +16,8 @@ from clforget.reporting.plots.diagnostics import plot_geometry, plot_layers, plo
 from clforget.scenario.avalanche.from_benchmark import TaskSequence
 from clforget.tasks.task import Example, Task
 from clforget.tracking.atomic_io import safe_name
-from clforget.tracking.checkpoints.store import SCORING, Checkpoint, scoring_key
+from clforget.tracking.checkpoints.keys import SCORING, scoring_key
+from clforget.tracking.checkpoints.store import Checkpoint
 from clforget.tracking.ownership import writing_ours
 from clforget.tracking.results import RunResult
 from clforget.training.learner import Learner
@@ -93,7 +94,7 @@ class Diagnosis:
             trained = learner()
             inputs = {task.name: spread(task.test, EXAMPLES_FOR_DAMAGE) for task in evaluators}
             with trained.scoring(trained.run.tasks[-1]) as network:
-                layers = self._inspector.measure(network, inputs) | trained.hooks.merged("diagnose", run=trained.run)
+                layers = self._inspector.measure(network, inputs) | trained.diagnose()
             checkpoint.save_scored(key, kept := {"layers": layers})
         return kept["layers"]
 

@@ -46,6 +46,9 @@ def evident_obstacle(learner: Learner, task: Task) -> str | None:
     classifies = not task.uses_pretrained_head
     if classifies and isinstance(pretrained, CausalModel) and last_token_output(backbone.config) is None:
         return f"transformers has no classifier that reads the last token of a {backbone.config.model_type} model"
+    has_classifier = type(backbone.config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    if classifies and pretrained.kind == "encoder-decoder" and not has_classifier:
+        return f"transformers has no classifier for a {backbone.config.model_type} model"
     return None
 
 
@@ -80,7 +83,7 @@ def _some_outputs(learner: Learner) -> torch.Tensor:
 
 
 def _foreign(learner: Learner) -> list[Any]:
-    return [part for part in learner.hooks.strategies if not type(part).__module__.startswith(BUILT_IN_PACKAGE)]
+    return [part for part in learner.strategies if not type(part).__module__.startswith(BUILT_IN_PACKAGE)]
 
 
 def last_token_output(config: Any) -> str | None:

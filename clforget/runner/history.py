@@ -21,7 +21,8 @@ from clforget.runner.single_run import SequenceRun
 from clforget.runner.study import Plan, Study, named
 from clforget.scenario.avalanche.from_benchmark import TaskSequence
 from clforget.tasks.config import TrainSettings
-from clforget.tracking.checkpoints.store import Checkpoint, metric_keys, training_key
+from clforget.tracking.checkpoints.keys import decoding_key, metric_keys, training_key
+from clforget.tracking.checkpoints.store import Checkpoint
 from clforget.tracking.ownership import is_ours, remove_ours
 from clforget.tracking.results import FILE, Results, RunResult
 from clforget.utils import distributed
@@ -41,7 +42,7 @@ class History:
         self, study: Study, identity: Iterable[str], *, overwrite: bool, inherited_failures: Iterable[Failed] = ()
     ) -> None:
         self._inherited_failures = inherited_failures
-        self._study, self._out, self.identity = study, study.setting.out, list(identity)
+        self._study, self._out, self.identity = study, study.out, list(identity)
         self._listings = [] if overwrite else distributed.run_on_main(lambda: _listings(self._out))
         self._latest = next((listing for listing in self._listings if listing.file == FILE), None)
         self._scenario_keys: dict[str, str] = {}
@@ -106,8 +107,8 @@ class History:
         start = next((plan.start for plan in self._plans if plan.order == order), self._plans[0].start)
         sequence = study.sequence(Plan(order, StrategySpec("", [], {}), 0, start))
         trained = [training_key(task) for task in [*sequence.tasks, *sequence.references]]
-        scored = [(task.name, task.fingerprints, metric_keys(task), task.decoding) for task in sequence.scored]
-        return digest(study.setting.model.fingerprint, study.setting.device.type, trained, scored)
+        scored = [(task.name, task.fingerprints, metric_keys(task), decoding_key(task)) for task in sequence.scored]
+        return digest(study.model.fingerprint, study.device.type, trained, scored)
 
     def in_order(self, runs: Sequence[RunResult]) -> list[RunResult]:
         """Earlier runs keep their places, unless the command asked for them all. The first is the baseline."""
@@ -164,15 +165,15 @@ class History:
 
     def _plan_of(self, run: RunResult) -> Plan:
         study = self._study
-        spec = StrategySpec.parse(run.strategy, study.known.strategies, study.references)
-        check_origins(vars(run), study.known, spec.options())
+        spec = StrategySpec.parse(run.strategy, study.registry.strategies, study.references)
+        check_origins(vars(run), study.registry, spec.options())
         start = Start.at_end_of(run, self._out) if self._plans[0].start else None
         spec = spec.with_defaults(run.options) if start else spec
         return study.resolved(Plan(run.order_name, replace(spec, tuned_from=run.tuned_from), run.seed, start))
 
     def _keys_of(self, plan: Plan) -> list[str]:
         study = self._study.for_seed(plan.seed)
-        return SequenceRun(study.setting, study.sequence(plan), plan.order, plan.spec, plan.seed).result.checkpoints
+        return SequenceRun(study, study.sequence(plan), plan.order, plan.spec, plan.seed).result.checkpoints
 
     def _went_on_alike(self, plan: Plan, end: Start) -> bool:
         """Whether a run that went on from another has learnt what this command's will. Its keys do not tell."""
@@ -181,8 +182,8 @@ class History:
         assert start is not None
         tasks, new = study.sequence(replace(plan, start=start)).tasks, slice(len(start.outlines), None)
         return (
-            about["model_fingerprint"].partition("-")[0] == study.setting.loaded_fingerprint.partition("-")[0]
-            and (about["pretraining"], about["defaults"]) == (study.setting.pretraining, study.setting.defaults)
+            about["model_fingerprint"].partition("-")[0] == study.loaded_fingerprint.partition("-")[0]
+            and (about["pretraining"], about["defaults"]) == (study.pretraining, study.defaults)
             and [task.fingerprints["train"] for task in tasks] == [own["rows"] for own in end.outlines]
             and [task.settings for task in tasks[new]]
             == [TrainSettings(**own["settings"]) for own in end.outlines[new]]

@@ -8,10 +8,10 @@ from torch import nn
 
 from clforget.errors import UserError
 from clforget.models.base import Pretrained
-from clforget.models.hf.architectures import DUAL_FAMILIES, SEQ2SEQ_FAMILIES, is_causal
+from clforget.models.hf.architectures import DUAL_FAMILIES, is_causal, is_seq2seq
 from clforget.models.hf.causal_lm import CausalModel
 from clforget.models.hf.clip import DualEncoder
-from clforget.models.hf.encoder import TextModel
+from clforget.models.hf.encoder import load_encoder
 from clforget.models.hf.seq2seq import Seq2SeqModel
 from clforget.models.hf.vision import ImageModel
 from clforget.models.loading.hub_files import from_pretrained, loading
@@ -64,6 +64,6 @@ def load_source(source: dict[str, Any], tokenizer: Any = None) -> Pretrained:
         config = from_pretrained(transformers.AutoConfig, source["id"], source["revision"])
     if source["modality"] == "image":
         return DualEncoder.load(*place, tokenizer) if config.model_type in DUAL_FAMILIES else ImageModel.load(*place)
-    if config.model_type in SEQ2SEQ_FAMILIES:
+    if is_seq2seq(config):
         return Seq2SeqModel.load(*place, tokenizer)
-    return (CausalModel if is_causal(config) else TextModel).load(*place, tokenizer)
+    return (CausalModel.load if is_causal(config) else load_encoder)(*place, tokenizer)

@@ -9,11 +9,12 @@ import logging
 import multiprocessing
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields, replace
-from functools import lru_cache, partial
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
+import torch
 from torch import nn
 
 from clforget.errors import UserError, within
@@ -42,9 +43,9 @@ DATA_ROOT = "CLFORGET_DATA_ROOT"
 UNGUARDED = 'the workers could not start. A script must make this call under if __name__ == "__main__":'
 
 
-@dataclass(frozen=True, kw_only=True)
-class Arguments:
-    """Those that `run` and `tune` have in common."""
+@dataclass(kw_only=True)
+class Request:
+    """The arguments that `run` and `tune` have in common. A worker is sent these, and opens the same study."""
 
     scenario: Any
     out: str | Path | None
@@ -69,52 +70,61 @@ class Arguments:
     #: The version of the defaults that the results folder began with.
     defaults: int = LATEST_DEFAULTS
 
-    @classmethod
-    def among(cls, names: Mapping[str, Any]) -> Arguments:
-        return cls(**{field.name: names[field.name] for field in fields(cls) if field.default is MISSING})
-
-
-class Request:
-    def __init__(self, arguments: Arguments) -> None:
-        root, plugins = arguments.data_root or os.environ.get(DATA_ROOT), as_list(arguments.plugins)
-        self.arguments = arguments = replace(arguments, data_root=root, plugins=plugins)
-        scenario, overrides, self._model = arguments.scenario, arguments.overrides, arguments.model
-        self._benchmark = scenario if hasattr(scenario, "streams") else None
-        if self._benchmark is not None and overrides:
+    def __post_init__(self) -> None:
+        self.data_root, self.plugins = self.data_root or os.environ.get(DATA_ROOT), as_list(self.plugins)
+        if self._has_benchmark and self.overrides:
             raise UserError(
                 "a benchmark has no keys to override. Pass train=, or give clforget.benchmark the overrides."
             )
-        if self._benchmark is None and isinstance(self._model, str | Path):  # its image processor must come with it
-            overrides, self._model = with_model(overrides, self._model), None
+        if not self._has_benchmark and isinstance(self.model, str | Path):  # its image processor must come with it
+            self.overrides, self.model = with_model(self.overrides, self.model), None
+        self.train = checked_options(TrainSettings, self.train or {}, "train setting")
         self._check_sharing()
-        self.known = Registry(plugins)
-        self.config: Scenario | None = (
-            load_scenario(scenario, overrides, self.known)
-            if self._benchmark is None
-            else getattr(scenario, "description", None)
-        )
-        self.name = self.config.name if self.config else "avalanche"
-        self.folder = Path(arguments.out) if arguments.out else Path("runs", safe_name(self.name))
-        self._train = checked_options(TrainSettings, arguments.train or {}, "train setting")
-        self.device = CPU if arguments.cluster else pick_device(arguments.device)
+
+    @cached_property
+    def registry(self) -> Registry:
+        return Registry(self.plugins)
+
+    @cached_property
+    def config(self) -> Scenario | None:
+        """None for one of Avalanche's own benchmarks."""
+        if self._has_benchmark:
+            return getattr(self.scenario, "description", None)
+        return load_scenario(self.scenario, self.overrides, self.registry)
+
+    @cached_property
+    def torch_device(self) -> torch.device:
+        return CPU if self.cluster else pick_device(self.device)
+
+    @property
+    def name(self) -> str:
+        return self.config.name if self.config else "avalanche"
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.out) if self.out else Path("runs", safe_name(self.name))
+
+    @property
+    def _has_benchmark(self) -> bool:
+        return hasattr(self.scenario, "streams")
 
     @property
     def has_workers(self) -> bool:
-        return self.arguments.workers > 1 or bool(self.arguments.cluster)
+        return self.workers > 1 or bool(self.cluster)
 
     def prepare(self) -> Prepared | None:
         """Read the data, unless a benchmark has it."""
-        config, arguments = self.config, self.arguments
-        if config is None or self._benchmark is not None:
+        config = self.config
+        if config is None or self._has_benchmark:
             return None
-        config = config.model_copy(update={"pretraining": []}) if arguments.learnt else config
-        former = DEFAULTS[arguments.defaults]
+        config = config.model_copy(update={"pretraining": []}) if self.learnt else config
+        former = DEFAULTS[self.defaults]
         return prepare_data(
             config.model_copy(update={"train": {**former.train, **config.train}}),
-            arguments.data_root,
-            learnt=arguments.learnt,
-            trained_on=arguments.trained_on,
-            tuning=arguments.tuning,
+            self.data_root,
+            learnt=self.learnt,
+            trained_on=self.trained_on,
+            tuning=self.tuning,
             split_by_row=former.split_by_row,
         )
 
@@ -128,60 +138,64 @@ class Request:
         ]
         return [*data, digest(place, self.config._file.name)] if self.config._file else data
 
-    def study(self, prepared: Prepared | None, outbox: Outbox) -> Study:
-        """Load the model."""
+    def open_study(self, prepared: Prepared | None, outbox: Outbox) -> Study:
+        """Load the model, and encode the data for it."""
         from clforget.models.loading.hub_files import trusting
+        from clforget.models.text.base import TokenModel
         from clforget.reporting.progress import Reporter
         from clforget.runner.base_files import as_recorded, keep_base_files
         from clforget.runner.model_loading import load_model
         from clforget.runner.restoring import under_defaults, with_new_head
-        from clforget.runner.single_run import RunContext
         from clforget.runner.study import Study
         from clforget.scenario.avalanche.from_benchmark import BenchmarkReader
         from clforget.scenario.avalanche.to_benchmark import build_benchmarks
         from clforget.scenario.prepare import DEFAULT_ORDER
 
-        arguments, config = self.arguments, self.config
-        former, make = DEFAULTS[arguments.defaults], self._model if _is_factory(self._model) else None
+        config, train = self.config, dict(self.train or {})
+        former, make = DEFAULTS[self.defaults], self.model if _is_factory(self.model) else None
         place = {"id": config.model_source, "revision": config.model.revision} if config else {}
-        if isinstance(self._model, str | Path):  # given with a benchmark
-            place = {"id": str(self._model), "revision": None}
-        with trusting(arguments.trust_remote_code), as_recorded(self.folder, vars(arguments) if place else {}, place):
-            benchmarks = build_benchmarks(prepared) if prepared else {DEFAULT_ORDER: self._benchmark}
-            load = partial(load_model, next(iter(benchmarks.values())), head=arguments.head)
-            model, source = load(made_under(0, make) if make else cast(Any, self._model))
+        if isinstance(self.model, str | Path):  # given with a benchmark
+            place = {"id": str(self.model), "revision": None}
+        with (
+            trusting(self.trust_remote_code),
+            as_recorded(self.folder, {"base_files": self.base_files} if place else {}, place),
+        ):
+            benchmarks = build_benchmarks(prepared) if prepared else {DEFAULT_ORDER: self.scenario}
+            load = partial(load_model, next(iter(benchmarks.values())), head=self.head)
+            model, source = load(made_under(0, make) if make else cast(Any, self.model))
+        if isinstance(model, TokenModel) and self.registry.models.get(model.family.name, model.family) != model.family:
+            model.use_family(self.registry.models[model.family.name])
         if source:
-            source["files"] = arguments.base_files or distributed.run_on_main(
-                partial(keep_base_files, self.folder, source)
-            )
-            source |= {"remote_code": True} if arguments.trust_remote_code else {}
+            source["files"] = self.base_files or distributed.run_on_main(partial(keep_base_files, self.folder, source))
+            source |= {"remote_code": True} if self.trust_remote_code else {}
         new_head = bool(config and config.model.head == "new" and source)
         model = with_new_head(model) if new_head else model
-        given = set(self._train).union(*([config.train, *(task.train for task in config.tasks)] if config else ()))
-        train = {key: value for key, value in former.train.items() if not prepared and key not in given} | self._train
-        shared_head = source is None and arguments.head is None
+        given = set(train).union(*([config.train, *(task.train for task in config.tasks)] if config else ()))
+        train = {key: value for key, value in former.train.items() if not prepared and key not in given} | train
+        shared_head = source is None and self.head is None
         encoded: dict[Any, Any] = {}
         readers = {
             order: BenchmarkReader(benchmark, model, train, shared_head=shared_head, encoded=encoded)
             for order, benchmark in benchmarks.items()
         }
-        setting = RunContext(
-            under_defaults(model, arguments.defaults),
-            model.fingerprint,
-            self.device,
-            self.folder,
-            outbox,
-            Reporter(quiet=arguments.quiet or not distributed.is_main_process()),
-            arguments.checkpoint_minutes,
-            new_head=new_head,
-            held_out=_held_out(config, prepared) if prepared and config and arguments.tuning else {},
-            defaults=arguments.defaults,
-            base_files=source["files"] if source else None,
-            origins=self.known.strategies.origins,
-            kind_origins=self.known.kinds.origins,
+        study = Study(
+            name=self.name,
+            model=under_defaults(model, self.defaults),
+            loaded_fingerprint=model.fingerprint,
+            source=source,
+            orders=readers,
+            registry=self.registry,
+            device=self.torch_device,
+            out=self.folder,
+            outbox=outbox,
+            reporter=Reporter(quiet=self.quiet or not distributed.is_main_process()),
+            checkpoint_minutes=self.checkpoint_minutes,
+            diagnostics=config.diagnostics if config else [],
             examples=config.examples if config else "folder",
+            defaults=self.defaults,
+            new_head=new_head,
+            held_out=_held_out(config, prepared) if prepared and config and self.tuning else {},
         )
-        study = Study(self.name, setting, readers, self.known, config.diagnostics if config else [], source)
         if make:
             study.model_for = lru_cache(1)(lambda seed: load(made_under(seed, make))[0])
         if source is None and not former.plain_head_apart:
@@ -189,12 +203,11 @@ class Request:
         return study
 
     def _check_sharing(self) -> None:
-        arguments = self.arguments
-        if not arguments.checkpoint_minutes >= 0:
+        if not self.checkpoint_minutes >= 0:
             raise UserError("--checkpoint-minutes takes a number from 0 up.")
-        if arguments.workers < 1:
+        if self.workers < 1:
             raise UserError("--workers takes a number from 1 up.")
-        if arguments.workers > 1 and arguments.cluster:
+        if self.workers > 1 and self.cluster:
             raise UserError("a cluster has its own workers. Give --workers or --cluster, not both.")
         if self.has_workers:
             require("parallel")

@@ -12,6 +12,7 @@ from clforget.plugin_system.registry import Registry
 from clforget.scenario.avalanche.from_benchmark import TaskSequence
 from clforget.tasks.labels import match_labels
 from clforget.tasks.task import Task
+from clforget.tracking.checkpoints.schema import TaskInfo
 from clforget.tracking.checkpoints.serialization import MANIFEST
 from clforget.tracking.checkpoints.store import Checkpoint
 from clforget.tracking.checkpoints.task_metadata import from_outline
@@ -39,7 +40,7 @@ class Start:
         return parse_calls(strategy) in map(parse_calls, filter(None, [self.strategy, self.tuned_from]))
 
     @cached_property
-    def outlines(self) -> list[dict[str, Any]]:
+    def outlines(self) -> list[TaskInfo]:
         return [link.about()["task"] for link in self.checkpoint.chain()]
 
 

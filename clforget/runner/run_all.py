@@ -34,17 +34,17 @@ class Finished(NamedTuple):
 
 
 def make_run(study: Study, plan: Plan) -> Finished:
-    sequence, setting = study.sequence(plan), replace(study.setting, diagnosis=study.diagnosis(plan.order))
+    sequence = study.sequence(plan)
     inherited = [link.key for link in plan.start.checkpoint.chain()] if plan.start else []
-    run = SequenceRun(setting, sequence, plan.order, plan.spec, plan.seed, inherited)
+    run = SequenceRun(study, sequence, plan.order, plan.spec, plan.seed, inherited, study.diagnosis(plan.order))
     run.execute(plan.name)
     about: dict[str, dict[str, Any]] = {
         "tasks": dict.fromkeys(task.name for task in sequence.tasks),
         "probes": dict.fromkeys(probe.name for probe in sequence.probes),
         "score_metrics": {task.name: task.metrics[0].name for task in sequence.scored},
         "scales": {metric.name: metric.scale for task in sequence.scored for metric in task.metrics},
-        "asking": {task.name: asking for task in sequence.tasks if (asking := asking_of(setting.model, task))},
-        "data": {task.name: describe_data(setting.model, task) for task in sequence.scored},
+        "asking": {task.name: asking for task in sequence.tasks if (asking := asking_of(study.model, task))},
+        "data": {task.name: describe_data(study.model, task) for task in sequence.scored},
     }
     return Finished(run.with_records(), about)
 
@@ -55,20 +55,20 @@ def run_all(study: Study, asked: Sequence[Plan], history: History, uploader: Mlf
     It is rewritten as each run ends, so an interrupted command leaves those that finished.
     """
     history.sort_out(asked)
-    setting, plans = study.setting, [*history.finished, *asked]
-    if setting.examples != "none" and any("text" in task.forms for task in study.sequence(asked[0]).scored):
-        distributed.run_on_main(lambda: check_ours(setting.out, [SAMPLES]))
+    plans = [*history.finished, *asked]
+    if study.examples != "none" and any("text" in task.forms for task in study.sequence(asked[0]).scored):
+        distributed.run_on_main(lambda: check_ours(study.out, [SAMPLES]))
     # The list of the runs that this command goes on from must last until all of them have gone on.
-    in_place = any(plan.start and plan.start.checkpoint.out.samefile(setting.out) for plan in asked)
+    in_place = any(plan.start and plan.start.checkpoint.out.samefile(study.out) for plan in asked)
     needed = len(asked) if in_place else 1
     outcomes: dict[int, Finished | Failure] = {}
     for number, outcome in study.each(make_run, plans):
         outcomes[number] = outcome
         if isinstance(outcome, Failure):
-            setting.reporter.failed(outcome.name, outcome.cause)
+            study.reporter.failed(outcome.name, outcome.cause)
         elif study.workers:
             ends = {name: series[-1] for name, series in outcome.result.scores.items()}
-            setting.reporter.scored(plans[number].name, ends, found_done=not outcome.result.trained_tasks)
+            study.reporter.scored(plans[number].name, ends, found_done=not outcome.result.trained_tasks)
         results = _gathered(study, plans, outcomes, history, uploader)
         if (
             distributed.is_main_process()
@@ -104,9 +104,8 @@ def _gathered(
     uploader: MlflowUploader,
 ) -> Results:
     """In the order of the plans, whatever that of their ends."""
-    setting = study.setting
-    results = Results(study.name, setting.model.name, [], [], {}, {}, [], setting.out, study.source, study.known.files)
-    results.examples, results.seeded_model, results.identity = setting.examples, study.seeded_model, history.identity
+    results = Results(study.name, study.model.name, [], [], {}, {}, [], study.out, study.source, study.registry.files)
+    results.examples, results.seeded_model, results.identity = study.examples, study.seeded_model, history.identity
     results.planned_runs, results.failed = len(plans) + len(history.carried) + len(history.failed), [*history.failed]
     for number, outcome in sorted(outcomes.items()):
         plan, scenario_key = plans[number], history.scenario_key(plans[number].order)
@@ -118,7 +117,7 @@ def _gathered(
         run.mlflow_run_id, run.scenario_key = run.mlflow_run_id or uploader.store.run_id(run.key), scenario_key
         _describe(results, outcome.about)
     for run, earlier in history.carried:
-        results.runs.append(run if setting.examples != "none" else replace(run, samples={}))
+        results.runs.append(run if study.examples != "none" else replace(run, samples={}))
         if not results.tasks:  # no run has been scored
             _describe(results, {name: getattr(earlier, name) for name in DESCRIBED})
         results.plugin_files = earlier.plugin_files | results.plugin_files
@@ -142,12 +141,12 @@ def _save(study: Study, results: Results, history: History) -> None:
     if not history.lists_the_same(results):
         remove_ours(results.folder, REPORT)
     history.set_aside()
-    keep_defaults(results.folder, study.setting.defaults)
+    keep_defaults(results.folder, study.defaults)
     results.save()
 
 
 def _finish(study: Study, results: Results, history: History, uploader: MlflowUploader) -> Results:
-    out, outbox, shared = results.folder, study.setting.outbox, results.examples == "mlflow"
+    out, outbox, shared = results.folder, study.outbox, results.examples == "mlflow"
     _save(study, results, history)
     history.tidy(results)
     measured = [run for run in results.runs if all(run.key != carried.key for carried, _ in history.carried)]
@@ -155,10 +154,10 @@ def _finish(study: Study, results: Results, history: History, uploader: MlflowUp
     for order in orders if study.diagnostics else ():
         runs = [run for run in measured if run.order_name == order]
         seeded = study.for_seed(runs[0].seed)
-        diagnosis, setting = seeded.diagnosis(order), seeded.setting
+        diagnosis = seeded.diagnosis(order)
         assert diagnosis is not None
         plotted = [run for run in runs if run.seed == runs[0].seed]
-        plots = list(diagnosis.plot(setting.untouched(), plotted, out, order * (len(orders) > 1)))
+        plots = list(diagnosis.plot(seeded.base_checkpoint(), plotted, out, order * (len(orders) > 1)))
         results.plots += [plot.relative_to(out).as_posix() for plot in plots]
         outbox.attach([run.key for run in runs], plots)
     with writing_ours(out, [PLOT]):

@@ -1,24 +1,21 @@
 """One run: a strategy and a seed, through one order of tasks."""
 
+from __future__ import annotations
+
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from clforget import __version__
 from clforget.errors import UserError, within
 from clforget.evaluation.scoring import Predictions, predict, score, validation_score
-from clforget.migrations import LATEST_DEFAULTS
-from clforget.models.base import Pretrained
 from clforget.models.network import precision
 from clforget.plugin_system.strategy_spec import StrategySpec
-from clforget.reporting.progress import Reporter
 from clforget.reporting.stats.summaries import summarise_run
 from clforget.runner.artifacts import asking_of, has_texts, keep_records
 from clforget.runner.check_settings import KEEPS_EXAMPLES
@@ -27,19 +24,19 @@ from clforget.runner.diagnostics import Diagnosis
 from clforget.runner.exportable import export_obstacle, plugin_outputs
 from clforget.scenario.avalanche.from_benchmark import TaskSequence
 from clforget.tasks.task import Task
-from clforget.tracking.checkpoints.store import (
+from clforget.tracking.checkpoints.keys import (
     SCORING,
-    Checkpoint,
-    MidTaskCheckpoint,
     boundary_keys,
+    decoding_key,
     metric_keys,
-    resume,
     scoring_key,
     training_key,
 )
-from clforget.tracking.checkpoints.task_metadata import outline
+from clforget.tracking.checkpoints.schema import CheckpointInfo
+from clforget.tracking.checkpoints.store import Checkpoint, MidTaskCheckpoint, resume
+from clforget.tracking.checkpoints.task_metadata import outline, stored_record
 from clforget.tracking.folder import keep_training_inputs
-from clforget.tracking.mlflow.outbox import Outbox, RunLog
+from clforget.tracking.mlflow.outbox import RunLog
 from clforget.tracking.results import RunResult
 from clforget.training.learner import Learner, TaskRecord
 from clforget.training.stored_examples import has_examples
@@ -47,46 +44,11 @@ from clforget.utils import distributed
 from clforget.utils.hashing import digest
 from clforget.utils.peak_memory import MemoryMeter
 
+if TYPE_CHECKING:
+    from clforget.runner.study import Study
+
 LIBRARIES = ("torch", "transformers", "peft", "avalanche-lib", "datasets", "mlflow")
 COSTS = ("trainable_parameters", "state_bytes", "peak_bytes", "examples_seen", "train_seconds", "eval_seconds")
-
-
-@dataclass(frozen=True)
-class RunContext:
-    """What all of a command's runs share."""
-
-    model: Pretrained
-    #: Of the model before any pretraining.
-    loaded_fingerprint: str
-    device: torch.device
-    out: Path
-    outbox: Outbox
-    reporter: Reporter
-    checkpoint_minutes: float
-    diagnosis: Diagnosis | None = None
-    #: The key of the checkpoint at which pretraining ended.
-    pretraining: str | None = None
-    #: Whether the head that the model came with, or has from pretraining, is dropped.
-    new_head: bool = False
-    #: The overrides that say which validation rows were held out for tuning.
-    held_out: Mapping[str, int] = field(default_factory=dict)
-    #: The version of the defaults in force, and the name of the copy of the base model's small files.
-    defaults: int = LATEST_DEFAULTS
-    base_files: str | None = None
-    #: Where each strategy and each kind came from.
-    origins: Mapping[str, str] = field(default_factory=dict)
-    kind_origins: Mapping[str, str] = field(default_factory=dict)
-    #: Where examples' texts may be written.
-    examples: str = "folder"
-
-    @property
-    def platform(self) -> str:
-        """What all keys depend on besides the model. Some defaults are in no setting, so their version counts."""
-        return f"{self.device.type} {precision(self.model, self.device)}" + f" {self.defaults}" * (self.defaults > 1)
-
-    def untouched(self) -> Checkpoint:
-        """The base model's, which all runs share."""
-        return Checkpoint(self.out, boundary_keys(self.model.fingerprint, self.platform, "", 0, [])[0])
 
 
 class SequenceRun:
@@ -94,15 +56,16 @@ class SequenceRun:
 
     def __init__(
         self,
-        setting: RunContext,
+        study: Study,
         sequence: TaskSequence,
         order_name: str,
         spec: StrategySpec,
         seed: int,
         inherited: Sequence[str] = (),
+        diagnosis: Diagnosis | None = None,
     ) -> None:
         """`inherited` are the keys of the first tasks' checkpoints, where it goes on from another run."""
-        self._setting, self._spec = setting, spec
+        self._study, self._spec, self._diagnosis = study, spec, diagnosis
         self._sequence, self._tasks, self._probes = sequence, sequence.tasks, sequence.probes
         self._references = [task for task in sequence.references if task.name in spec.references()]
         self._learner: Learner | None = None
@@ -116,29 +79,29 @@ class SequenceRun:
             order_name=order_name,
             options={
                 **spec.options(),
-                **_train_options(self._tasks, [Checkpoint(setting.out, k) for k in inherited]),
+                **_train_options(self._tasks, [Checkpoint(study.out, k) for k in inherited]),
             },
-            device=setting.device.type,
-            precision=precision(setting.model, setting.device),
+            device=study.device.type,
+            precision=precision(study.model, study.device),
             protected=protected(spec, sequence),
-            origins={part.name: setting.origins.get(part.name, "Python") for part, _ in spec.parts},
+            origins={part.name: study.registry.strategies.origins.get(part.name, "Python") for part, _ in spec.parts},
         )
-        method = digest(spec.fingerprint(), list(map(training_key, self._references)))
-        self._keys = boundary_keys(setting.model.fingerprint, setting.platform, method, seed, self._tasks, inherited)
+        method = digest(spec.fingerprint(study.defaults), list(map(training_key, self._references)))
+        self._keys = boundary_keys(study.model.fingerprint, study.platform, method, seed, self._tasks, inherited)
         self.result.checkpoints = self._keys[1:]
         self._inherited = len(inherited)
         #: Where its own checkpoints go. The untouched model's, which all runs share, is always in `out`.
-        self.folder = setting.out
-        scored = [(task.fingerprints, task.name, metric_keys(task), task.decoding) for task in sequence.scored]
+        self.folder = study.out
+        scored = [(task.fingerprints, task.name, metric_keys(task), decoding_key(task)) for task in sequence.scored]
         # Texts are decoded and scored otherwise than in format 1, and MLflow cannot take a score back.
-        rescored = [SCORING, setting.base_files] * any("text" in task.forms for task in sequence.scored)
+        rescored = [SCORING, study.base_files] * any("text" in task.forms for task in sequence.scored)
         self.result.key = digest(self._keys[-1], spec.text, order_name, scored, *rescored)
 
     def execute(self, name: str) -> RunResult:
         """`name` is what the run is called in MLflow and in progress lines."""
         result = self.result
         done = next((n for n in range(len(self._tasks)) if not self._is_done(n + 1)), len(self._tasks))
-        with self._setting.outbox.run(result.key, name, self._parameters(), done) as log:
+        with self._study.outbox.run(result.key, name, self._parameters(), done) as log:
             self._score_all(0, log)
             self._learner = None
             updates = 0
@@ -150,7 +113,7 @@ class SequenceRun:
                 updates += len(record.losses)
                 self._score_all(position, log)
                 latest = {name: series[-1] for name, series in result.scores.items()}
-                self._setting.reporter.scored(title, latest, found_done=task.name not in result.trained_tasks)
+                self._study.reporter.scored(title, latest, found_done=task.name not in result.trained_tasks)
             self._summarise()
             log.series("seen_accuracy", result.seen_accuracy)
             log.layers(result.layers)
@@ -159,7 +122,7 @@ class SequenceRun:
 
     def with_records(self) -> RunResult:
         """After `execute`: write the predictions and the evidence."""
-        out, texts = self._setting.out, self._setting.examples != "none"
+        out, texts = self._study.out, self._study.examples != "none"
         distributed.run_on_main(
             lambda: keep_records(self.result, self._sequence, self._predictions, self._leaked, out, texts=texts)
         )
@@ -171,21 +134,21 @@ class SequenceRun:
 
     def _train(self, position: int, title: str, *, known_done: bool) -> TaskRecord:
         result, task, checkpoint = self.result, self._tasks[position - 1], self.checkpoint(position)
-        distributed.run_on_main(partial(keep_training_inputs, self._setting.out, task))
+        distributed.run_on_main(partial(keep_training_inputs, self._study.out, task))
         with checkpoint.locked():
             if known_done or checkpoint.is_usable():
                 record = checkpoint.record()
             else:
                 learner = self._learner_after(position - 1)
-                held, meter = learner.held_bytes(), MemoryMeter(self._setting.device)
-                interim = MidTaskCheckpoint(checkpoint, self._setting.checkpoint_minutes)
-                with within(task.name), self._setting.reporter.training(title) as progress, meter:
+                held, meter = learner.held_bytes(), MemoryMeter(self._study.device)
+                interim = MidTaskCheckpoint(checkpoint, self._study.checkpoint_minutes)
+                with within(task.name), self._study.reporter.training(title) as progress, meter:
                     record = learner.learn(task, progress, partial(validation_score, learner), interim)
                 record.peak_bytes = held + meter.growth
-                about = self._about(learner, reshaped=record.reshaped)
-                if self._setting.examples == "none" and any(has_examples(s.state) for s in learner.hooks.strategies):
+                about = self._about(learner, record)
+                if self._study.examples == "none" and any(has_examples(s.state) for s in learner.strategies):
                     raise UserError(KEEPS_EXAMPLES)
-                checkpoint.save(record, learner.changed_weights(), learner.strategy_states(), about)
+                checkpoint.save(learner.changed_weights(), learner.state_dict(), about)
                 result.trained_tasks.append(task.name)
         result.trainable_parameters = max(result.trainable_parameters, record.trainable_parameters)
         result.peak_bytes = max(result.peak_bytes, record.peak_bytes)
@@ -196,22 +159,21 @@ class SequenceRun:
         result.train_seconds += record.seconds
         return record
 
-    def _about(self, learner: Learner, *, reshaped: bool) -> dict[str, Any]:
-        """All that it takes to rebuild the model at this checkpoint, besides the base model."""
+    def _about(self, learner: Learner, record: TaskRecord) -> CheckpointInfo:
         task, position = learner.run.tasks[-1], len(learner.run.tasks)
-        task.kind.example_weight(self._setting.model, task.train[0])  # the outline keeps what that is relative to
+        task.kind.example_weight(self._study.model, task.train[0])  # the outline keeps what that is relative to
         shaping = [
             part.name
-            for part in learner.hooks.strategies
+            for part in learner.strategies
             if hasattr(part, "adapt_model")
             or hasattr(part, "eval_weights")
-            or (reshaped and hasattr(part, "before_task") and not part.references)
+            or (record.reshaped and hasattr(part, "before_task") and not part.references)
         ]
         return {
-            "model": self._setting.model.name,
-            "model_fingerprint": self._setting.loaded_fingerprint,
-            "pretraining": self._setting.pretraining,
-            "new_head": self._setting.new_head,
+            "model": self._study.model.name,
+            "model_fingerprint": self._study.loaded_fingerprint,
+            "pretraining": self._study.pretraining,
+            "new_head": self._study.new_head,
             "strategy": self._spec.text,
             "options": self._spec.options(),
             "shaping": shaping,
@@ -219,15 +181,16 @@ class SequenceRun:
             "keeps_examples": learner.keeps_examples(),
             "export_obstacle": export_obstacle(learner),
             "outputs": plugin_outputs(learner, shaping),
-            "defaults": self._setting.defaults,
-            "base_files": self._setting.base_files,
+            "defaults": self._study.defaults,
+            "base_files": self._study.base_files,
             "seed": self.result.seed,
             "task": outline(task),
-            "asking": asking_of(self._setting.model, task),
+            "asking": asking_of(self._study.model, task),
             "transform": task.transform,
-            "held_out": bool(self._setting.held_out),
+            "held_out": bool(self._study.held_out),
             "position": position,
             "previous": self._keys[position - 1],
+            "record": stored_record(record),
         }
 
     def _score_all(self, position: int, log: RunLog) -> None:
@@ -241,8 +204,8 @@ class SequenceRun:
             self._predictions[task].append(predictions)
             if task.leaked:
                 self._leaked[task].append(self._predict(position, task, "leaked"))
-        if self._setting.diagnosis:
-            self._diagnose(self._setting.diagnosis, position, log)
+        if self._diagnosis:
+            self._diagnose(self._diagnosis, position, log)
         log.flush()
 
     def _diagnose(self, diagnosis: Diagnosis, position: int, log: RunLog) -> None:
@@ -256,7 +219,7 @@ class SequenceRun:
             self.result.diagnostics.setdefault(name, [None] * len(self._keys))[position] = value
 
     def _predict(self, position: int, task: Task, split: str) -> Predictions | None:
-        decoded_by = [self._setting.base_files] * ("text" in task.forms)  # they say where a reply ends
+        decoded_by = [self._study.base_files] * ("text" in task.forms)  # they say where a reply ends
         checkpoint, key = self.checkpoint(position), digest(SCORING, scoring_key(task, split), *decoded_by)
         with checkpoint.locked():
             if (scored := checkpoint.scored(key)) is None:
@@ -264,7 +227,7 @@ class SequenceRun:
                 started = time.perf_counter()
                 predictions = predict(learner, task, getattr(task, split), probe=task in self._probes)
                 scored = {"name": task.name, "predictions": predictions, "seconds": time.perf_counter() - started}
-                if self._setting.examples != "none" or not has_texts(task):
+                if self._study.examples != "none" or not has_texts(task):
                     checkpoint.save_scored(key, scored)
         self.result.eval_seconds += scored["seconds"]
         return scored["predictions"]
@@ -279,7 +242,7 @@ class SequenceRun:
         links = [self.checkpoint(position).about() for position in range(1, len(self._keys))]
         result.keeps_examples, result.export_obstacle = links[-1]["keeps_examples"], links[-1]["export_obstacle"]
         shaping = [result.origins.get(name, "") for link in links for name in link["shaping"]]
-        kinds = [self._setting.kind_origins.get(task.kind.name, "") for task in self._tasks]
+        kinds = [self._study.registry.kinds.origins.get(task.kind.name, "") for task in self._tasks]
         result.export_plugins = sorted({origin for origin in shaping + kinds if origin.endswith(".py")})
 
     def _learner_after(self, position: int, *, with_strategies: bool = True) -> Learner:
@@ -287,7 +250,7 @@ class SequenceRun:
             # The untouched model's scores serve every strategy, so no strategy has a hand in them.
             strategies = self._spec.instantiate() if with_strategies else []
             self._learner = Learner(
-                self._setting.model, strategies, self.result.seed, self._setting.device, self._references
+                self._study.model, strategies, self.result.seed, self._study.device, self._references
             )
         learner = self._learner
         if len(learner.run.tasks) < position:
@@ -295,10 +258,10 @@ class SequenceRun:
         return learner
 
     def checkpoint(self, position: int) -> Checkpoint:
-        return Checkpoint(self.folder if position else self._setting.out, self._keys[position])
+        return Checkpoint(self.folder if position else self._study.out, self._keys[position])
 
     def _parameters(self) -> dict[str, Any]:
-        result, model = self.result, self._setting.model
+        result, model = self.result, self._study.model
         return {
             **result.options,
             "strategy": result.strategy,

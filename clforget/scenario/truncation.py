@@ -35,16 +35,16 @@ def cut_shares(prepared: Prepared) -> dict[str, tuple[float, int]]:
 
 
 def _share(task: TaskData, settings: TrainSettings, config: Any, tokenizer: Any, generation: Any) -> tuple[float, int]:
-    from clforget.models.hf.architectures import SEQ2SEQ_FAMILIES, is_causal
+    from clforget.models.hf.architectures import is_causal, is_seq2seq
     from clforget.models.text.causal_prompting import CausalPrompting
     from clforget.models.text.max_length import limit_for, positions, tokenized
     from clforget.models.text.seq2seq_prompting import Seq2SeqPrompting
 
     limit = limit_for(settings.max_length, positions(config), tokenizer)
-    is_encoder, splits = not (config.model_type in SEQ2SEQ_FAMILIES or is_causal(config)), task.splits.values()
+    is_encoder, splits = not (is_seq2seq(config) or is_causal(config)), task.splits.values()
     has_prompts = any(row.prompt for split in splits for row in split.rows)
     if has_prompts and not is_encoder:
-        family = Seq2SeqPrompting if config.model_type in SEQ2SEQ_FAMILIES else CausalPrompting
+        family = Seq2SeqPrompting if is_seq2seq(config) else CausalPrompting
         prompting = family(config, tokenizer, generation)
         encoded = (prompting.encode(settings, [row.prompt for row in s.rows if row.prompt], s.targets) for s in splits)
         cut = [example.lost_tokens for examples in encoded for example in examples]

@@ -1,7 +1,7 @@
 """The keys of `train` and `generate`."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from clforget.options import option
 
@@ -29,6 +29,23 @@ class TrainSettings:
     packing: bool = option(True, "put several texts in a row, where that is exact for the model")
     cuda_graphs: bool = option(True, "on a GPU, replay steps from CUDA graphs")
 
+    #: Our keys, by what transformers calls them, for the error that one of its names gets.
+    OUR_KEYS: ClassVar[dict[str, str]] = {
+        "learning_rate": "lr",
+        "num_train_epochs": "epochs",
+        "max_steps": "updates",
+        "per_device_train_batch_size": "batch_size",
+        "gradient_accumulation_steps": "accumulate",
+        "max_grad_norm": "clip",
+        "optim": "optimizer",
+        "lr_scheduler_type": "schedule",
+        "warmup_ratio": "warmup",
+        "warmup_steps": "warmup",
+        "label_smoothing_factor": "label_smoothing",
+        "max_seq_length": "max_length",
+        "early_stopping_patience": "patience",
+    }
+
 
 @dataclass(frozen=True)
 class Decoding:
@@ -37,3 +54,9 @@ class Decoding:
     length_penalty: float = option(1.0, "a beam's log-likelihood is divided by its length to this power")
     no_repeat_ngram: int = option(0, "no run of this many tokens comes twice; 0 for no such rule", at_least=0)
     stop: str | None = option(None, "an output ends before this text")
+
+    OUR_KEYS: ClassVar[dict[str, str]] = {
+        "num_beams": "beams",
+        "no_repeat_ngram_size": "no_repeat_ngram",
+        "stop_strings": "stop",
+    }

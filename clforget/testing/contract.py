@@ -20,6 +20,7 @@ from clforget.testing.graph_safety import obstacles
 from clforget.testing.stub_strategies import SomeAdapter, SomeRegulariser
 from clforget.testing.trial import Heads, Trial
 from clforget.tracking.checkpoints.store import Checkpoint, MidTaskCheckpoint, resume
+from clforget.tracking.checkpoints.task_metadata import stored_record
 from clforget.training.loop import Loop
 from clforget.training.update import update
 from clforget.utils.hashing import digest
@@ -83,8 +84,7 @@ class StrategyContract:
             with TemporaryDirectory() as folder:
                 whole, checkpoints = start(), [Checkpoint(Path(folder), str(number)) for number in range(3)]
                 for checkpoint in checkpoints:
-                    record = whole._learn_next()
-                    checkpoint.save(record, whole._learner.changed_weights(), whole._learner.strategy_states(), {})
+                    _learn_next(whole, checkpoint)
                     whole._predictions()  # as a run does, and a resumed one does not
                 for done in (1, 2, 3):
                     resumed = start()
@@ -106,10 +106,9 @@ class StrategyContract:
                 Checkpoint(Path(folder), "first"),
                 MidTaskCheckpoint(Checkpoint(Path(folder), "second"), minutes=0),
             )
-            record, learner = broken._learn_next(), broken._learner
-            first.save(record, learner.changed_weights(), learner.strategy_states(), {})
+            _learn_next(broken, first)
             with suppress(KeyboardInterrupt):
-                learner.learn(broken._tasks[1], break_off, checkpoint_store=inside)
+                broken._learner.learn(broken._tasks[1], break_off, checkpoint_store=inside)
             resume(resumed._learner, resumed._tasks[:1], [first])
             resumed._learner.learn(resumed._tasks[1], checkpoint_store=inside)
         remedy = "after resuming inside a task. Keep in attributes all that one update hands to the next"
@@ -185,17 +184,17 @@ def replay_obstacles(trial: Trial) -> list[str]:
     learner, task = trial._learner, trial._tasks[-1]
     while len(trial.run.tasks) < len(trial._tasks) - 1:
         trial._learn_next()
-    learner.begin(task)
-    learner.prepare()
+    learner.add_task(task)
+    learner.before_task()
     learner.network.train().few_shapes = True
-    loop = Loop(trial.run, learner.hooks, task.train, (0,))
+    loop = Loop(learner, task.train)
 
     def on_the_host(number: int) -> Callable[[], Any]:
         # Labels and tasks fall differently in each batch, and its shape stays.
         examples = [*trial._tasks[0].train[: 1 + number], *task.train[number :: 1 + number % 2], *task.train][:6]
         batches = [batch] if (batch := loop.batch(examples)) else []
         loop.optimizer.schedule(number % loop.planned)
-        return partial(update, trial.run, learner.hooks, loop.optimizer, batches)
+        return partial(update, learner, loop.optimizer, batches)
 
     with Stream("replaying").active():
         on_the_host(0)()  # a graph is captured after one eager update, which makes the optimiser's state
@@ -223,3 +222,8 @@ def _expect_same(first: Mapping[str, str], second: Mapping[str, str], remedy: st
 def _expect(holds: Any, breach: str) -> None:
     if not holds:
         raise AssertionError(breach)
+
+
+def _learn_next(trial: Trial, checkpoint: Checkpoint) -> None:
+    about = {"origins": {}, "task": {}, "record": stored_record(trial._learn_next())}
+    checkpoint.write(trial._learner.changed_weights(), trial._learner.state_dict(), about)

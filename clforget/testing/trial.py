@@ -38,7 +38,7 @@ class Trial:
             reference.name = name
         self._learner = Learner(model_for(kind), self.strategies, 0, CPU, references)
         for task in self._tasks:
-            self._learner.check(task)
+            self._learner.check_task(task)
         check_can_act(self._learner, self._tasks)
 
     @property

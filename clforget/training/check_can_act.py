@@ -9,8 +9,8 @@ from clforget.training.learner import Learner
 
 def check_can_act(learner: Learner, tasks: Sequence[Task]) -> None:
     """`learner` has not begun any of `tasks`."""
-    strategies = learner.hooks.strategies
-    learner.hooks.call("check_tasks", run=learner.run, tasks=tasks)
+    strategies = learner.strategies
+    learner.check_tasks(tasks)
     for first_only in (strategy for strategy in strategies if not strategy.trains_later_tasks):
         for other in strategies:
             if other.protects and other is not first_only and not other.references:

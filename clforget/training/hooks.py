@@ -19,7 +19,7 @@ STEP_HOOKS = ("adjust_logits", "loss_weights", "extra_loss", "after_backward", "
 
 class Hooks:
     def __init__(self, strategies: Sequence[Strategy]) -> None:
-        self.strategies = list(strategies)
+        self._strategies = list(strategies)
         self._streams: dict[Strategy, Stream] = {}
         self._step_streams: dict[Strategy, Stream] = {}
         manager = pluggy.PluginManager(PROJECT)
@@ -38,11 +38,11 @@ class Hooks:
         }
 
     def reseed(self, *seed_parts: object, device: torch.device) -> None:
-        self._streams = {s: Stream(*seed_parts, "strategy", s.name, device=device) for s in self.strategies}
+        self._streams = {s: Stream(*seed_parts, "strategy", s.name, device=device) for s in self._strategies}
         self.reseed_steps(*seed_parts, device=device)
 
     def reseed_steps(self, *seed_parts: object, device: torch.device) -> None:
-        self._step_streams = {s: Stream(*seed_parts, "step", s.name, device=device) for s in self.strategies}
+        self._step_streams = {s: Stream(*seed_parts, "step", s.name, device=device) for s in self._strategies}
 
     def streams(self, *, in_step: bool) -> list[Stream]:
         return list((self._step_streams if in_step else self._streams).values())

@@ -1,4 +1,4 @@
-"""A model and its strategies, taken from task to task."""
+"""A model and its strategies in clforget's own loop, taken from task to task."""
 
 import math
 import time
@@ -19,11 +19,10 @@ from clforget.tasks.metrics.scales import Scale, one_scale, scale_free
 from clforget.tasks.task import Example, Task
 from clforget.training import stored_examples
 from clforget.training.early_stopping import EarlyStopping
-from clforget.training.hooks import Hooks
+from clforget.training.host import Host
 from clforget.training.loop import Loop, Progress
 from clforget.training.mid_task_checkpoint import CheckpointStore, MidTaskSaver
-from clforget.training.run import Run
-from clforget.utils import distributed
+from clforget.training.session import Session
 from clforget.utils.rng import Stream
 
 #: Enough to tell the size of a task's rows, without decoding every image.
@@ -47,9 +46,8 @@ class TaskRecord:
     learning_rates: dict[str, list[float]] = field(default_factory=dict)
 
 
-class Learner:
-    """Every random stream is derived from the seed and the task's position, and none carries over. So the
-    weights and the strategies' state are all that one task hands to the next."""
+class Learner(Session):
+    """It trains a copy of the base model."""
 
     def __init__(
         self,
@@ -59,36 +57,8 @@ class Learner:
         device: torch.device,
         references: Sequence[Task] = (),
     ) -> None:
-        self.network = Network(pretrained, device)
-        self.network.replayable = pretrained.replayable and all(strategy.replayable for strategy in strategies)
-        self.run = Run(self.network, references, mergeable=all(s.mergeable for s in strategies))
-        self.hooks = Hooks(strategies)
-        self._seed = seed
+        super().__init__(Network(pretrained, device), strategies, Host(), seed, references)
         self._mid_task = False
-        copies = zip(self.network.backbone.parameters(), pretrained.backbone.parameters(), strict=True)
-        originals = dict(copies)
-        self.hooks.reseed(seed, "adapt", device=device)
-        self.hooks.call("adapt_model", run=self.run)
-        self._take_in_new_weights(originals)
-
-    def check(self, task: Task) -> None:
-        """Refuse a task that one of the strategies cannot learn."""
-        self.hooks.call("check_task", run=self.run, task=task)
-
-    def begin(self, task: Task) -> None:
-        """Make `task` the current one, with its head."""
-        self.run.tasks.append(task)
-        with Stream(self._seed, len(self.run.tasks), "head").active():
-            self.network.make_head(task)
-        self._take_in_new_weights({})
-
-    def prepare(self) -> bool:
-        """Let the strategies get ready for the current task. Returns whether they added or removed weights."""
-        names = self.network.state_dict().keys()
-        self.hooks.reseed(self._seed, len(self.run.tasks), device=self.run.device)
-        self.hooks.call("before_task", run=self.run, task=self.run.tasks[-1])
-        self._take_in_new_weights({})
-        return names != self.network.state_dict().keys()
 
     def learn(
         self,
@@ -98,17 +68,13 @@ class Learner:
         checkpoint_store: CheckpointStore | None = None,
     ) -> TaskRecord:
         """`validate` scores validation rows, for early stopping. `checkpoint_store` takes checkpoints mid-task."""
-        self.check(task)
-        self.begin(task)
-        run, hooks, place = self.run, self.hooks, (self._seed, len(self.run.tasks))
-        started = time.perf_counter()
-        reshaped = self.prepare()
-        examples = hooks.chained("task_examples", task.train, run=run, task=task)
+        run, started = self.run, time.perf_counter()
+        examples = self.begin_task(task)
         own_head = tuple(f"backbone.{path}." for path in self.network.pretrained.head_paths)
         trainable = [weight for name, weight in run.trainable(head=False).items() if not name.startswith(own_head)]
         trainable += self.network.auxiliary.parameters()
         stopping = self._early_stopping(task, examples, validate) if validate else None
-        loop = Loop(run, hooks, examples, place, stopping)
+        loop = Loop(self, examples, stopping)
         saver = MidTaskSaver(self, loop, checkpoint_store, started) if checkpoint_store and loop.planned else None
         if saver:
             saver.resume()
@@ -118,12 +84,7 @@ class Learner:
             if saver:
                 saver.save_if_due()
         self._mid_task = False
-        self._agree_on_weights()
-        hooks.call("after_task", run=run, task=task)
-        self._agree_on_weights()
-        with Stream(*place, "remembering").active():
-            for strategy in hooks.strategies:
-                stored_examples.fix_inputs(strategy.state, self.network.pretrained)
+        self.end_task()
         if run.device.type == "cuda":
             torch.cuda.synchronize(run.device)
         return TaskRecord(
@@ -131,8 +92,8 @@ class Learner:
             examples_seen=loop.examples_seen,
             seconds=time.perf_counter() - (saver.started if saver else started),
             trainable_parameters=sum(weight.numel() for weight in trainable),
-            state_bytes=_bytes(self.strategy_states()) + self._reread_bytes(),
-            reshaped=reshaped,
+            state_bytes=_bytes(self.state_dict()) + self._reread_bytes(),
+            reshaped=self.reshaped,
             learning_rates=self.learning_rates(task) if loop.planned else {},
             validation=stopping.scores if stopping else [],
         )
@@ -141,10 +102,7 @@ class Learner:
     def scoring(self, task: Task) -> Iterator[Network]:
         """The network as it answers `task`: with the strategies' `eval_weights`, and off the training streams."""
         with torch.no_grad(), Stream("scoring", device=self.run.device).active():
-            weights = {}
-            if not self._mid_task:  # strategies are asked only at the boundaries
-                self.hooks.reseed(self._seed, len(self.run.tasks), "scoring", device=self.run.device)
-                weights = self.hooks.merged("eval_weights", run=self.run, task=task)
+            weights = {} if self._mid_task else self.eval_weights(task)  # strategies are asked only between tasks
             with self.network.substituted(weights):
                 yield self.network
 
@@ -161,11 +119,11 @@ class Learner:
         return {part: sorted(found) for part, found in rates.items() if found}
 
     def keeps_examples(self) -> bool:
-        return any(part.rereads_tasks or stored_examples.has_examples(part.state) for part in self.hooks.strategies)
+        return any(part.rereads_tasks or stored_examples.has_examples(part.state) for part in self.strategies)
 
     def held_bytes(self) -> int:
         """The weights, and the strategies' state."""
-        return _bytes(self.network.distinct_state()) + _bytes([strategy.state for strategy in self.hooks.strategies])
+        return _bytes(self.network.distinct_state()) + _bytes([strategy.state for strategy in self.strategies])
 
     def changed_weights(self) -> dict[str, Tensor]:
         """The heads, and whatever else differs from its initial value."""
@@ -177,17 +135,9 @@ class Learner:
             if name.startswith("heads.") or name not in initial or not torch.equal(weight, initial[name])
         }
 
-    def strategy_states(self) -> dict[str, Any]:
-        """As tensors, numbers and text."""
-        return stored_examples.stored({s.name: s.state for s in self.hooks.strategies}, self.network.pretrained)
-
     def restore(self, changed_weights: Mapping[str, Tensor], states: Mapping[str, Any]) -> None:
         self.restore_weights(changed_weights)
-        for strategy in self.hooks.strategies:
-            strategy.state.clear()
-            strategy.state.update(
-                stored_examples.restored(states[strategy.name], self.network.pretrained, self.task_called)
-            )
+        self.load_state_dict(states)
 
     def restore_weights(self, changed_weights: Mapping[str, Tensor]) -> None:
         if strange := changed_weights.keys() - self.network.state_dict().keys():
@@ -197,12 +147,9 @@ class Learner:
             )
         self.network.load_distinct_state({**self.run.initial_weights(), **changed_weights})
 
-    def task_called(self, name: str) -> Task:
-        return next((task for task in self.run.tasks if task.name == name), None) or self.run.reference(name)
-
     def _reread_bytes(self) -> int:
         """The training rows that must be kept for a strategy that goes back to them, as a buffer would hold them."""
-        if not any(strategy.rereads_tasks for strategy in self.hooks.strategies):
+        if not any(strategy.rereads_tasks for strategy in self.strategies):
             return 0
         total = 0.0
         with Stream("measuring").active():
@@ -227,16 +174,6 @@ class Learner:
             return scale_free((own.metrics[0], own.metrics[0].oriented(validate(own))) for own in judged)
 
         return EarlyStopping(self.network, task.settings.patience, score)
-
-    def _agree_on_weights(self) -> None:
-        """Each process has BatchNorm statistics of its own share, and a GPU's sums are not the same twice."""
-        if distributed.world_size() > 1:
-            distributed.broadcast_from_main(list(self.network.distinct_state().values()))
-
-    def _take_in_new_weights(self, originals: Mapping[Any, Tensor]) -> None:
-        self.network.keep_fp32_where_it_trains()
-        self.network.to(self.run.device).eval()
-        self.run._remember_new_weights(originals)
 
 
 def _bytes(state: Any) -> int:

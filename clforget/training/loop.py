@@ -16,10 +16,10 @@ from clforget.models.fast.cpu_matmul import fast_matmul
 from clforget.tasks.task import Batch, Example
 from clforget.training import cuda_graphs
 from clforget.training.early_stopping import EarlyStopping
-from clforget.training.hooks import STEP_HOOKS, Hooks
+from clforget.training.hooks import STEP_HOOKS
 from clforget.training.no_grad_passes import Features
 from clforget.training.optimizer import Optimizer
-from clforget.training.run import Run
+from clforget.training.session import Session
 from clforget.training.update import update
 from clforget.utils import distributed
 from clforget.utils.rng import Stream, derive_seed
@@ -36,19 +36,15 @@ Progress = Callable[[int, int, float | None], None]
 
 
 class Loop:
-    """The current task's updates on `examples`. Its random streams are derived from `place`."""
+    """The updates of the session's current task, on `examples`."""
 
-    def __init__(
-        self,
-        run: Run,
-        hooks: Hooks,
-        examples: Sequence[Example],
-        place: tuple[int, ...],
-        stopping: EarlyStopping | None = None,
-    ) -> None:
-        self._run, self._hooks, self._examples, self._place, self._stopping = run, hooks, examples, place, stopping
-        self._network, self._settings = network, settings = run._network, run.tasks[-1].settings
-        self._dropout = Stream(*place, "dropout", device=run.device)
+    def __init__(self, session: Session, examples: Sequence[Example], stopping: EarlyStopping | None = None) -> None:
+        self._session, self._examples, self._stopping = session, examples, stopping
+        self._run, self._hooks = run, _ = session.run, session.hooks
+        self._network, self._settings = network, settings = session.network, run.tasks[-1].settings
+        #: What its random streams are derived from.
+        self._seed = session.seed, len(run.tasks)
+        self._dropout = Stream(*self._seed, "dropout", device=run.device)
         self._unread: list[dict[str, Tensor]] = []
         self._features: Features | None = None
         #: Each update's loss terms, by name.
@@ -86,36 +82,35 @@ class Loop:
 
     def batch(self, examples: Sequence[Example]) -> Batch | None:
         """A micro-batch's work on the host."""
-        run, network = self._run, self._network
-        run._brought = {}
-        if not (examples := self._hooks.chained("batch_examples", examples, run=run)):
+        network, (examples, further) = self._network, self._session.examples(examples)
+        if not examples:
             return None
         bucketed = network.few_shapes and network.replayable
         tasks = {example.task for example in examples}
         if self._features and self._features.has(examples) and not any(t.uses_pretrained_head for t in tasks):
             asked_again = any(map(self._hooks.implemented, STEP_HOOKS))
             batch = network.collate(examples, with_inputs=asked_again)
-            batch = replace(batch, features=self._features.of(examples).to(run.device))
+            batch = replace(batch, features=self._features.of(examples).to(network.device))
         else:
             batch = network.collate(examples, bucketed=bucketed, divided=True)
-        return replace(batch, brought={n: network.collate(e, bucketed=bucketed) for n, e in run._brought.items() if e})
+        return replace(batch, brought={n: network.collate(e, bucketed=bucketed) for n, e in further.items()})
 
-    def saved(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Between updates: all that the next depend on, but for the weights and what the strategies hold."""
         self._read_losses()
         return {
             "done": self.done,
             "losses": self.losses,
             "examples_seen": self.examples_seen,
-            "optimizer": self.optimizer.saved(),
+            "optimizer": self.optimizer.state_dict(),
             "streams": [stream.position() for stream in self._streams()],
             "stopping": self._stopping and self._stopping.saved(),
             "training": [weight.requires_grad for weight in self._network.parameters()],
         }
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.done, self.losses, self.examples_seen = saved["done"], saved["losses"], saved["examples_seen"]
-        self.optimizer.restore(saved["optimizer"])
+        self.optimizer.load_state_dict(saved["optimizer"])
         for stream, position in zip(self._streams(), saved["streams"], strict=True):
             stream.seek(position)
         if self._stopping:
@@ -137,10 +132,10 @@ class Loop:
         return [self._dropout, *self._hooks.streams(in_step=False), *self._hooks.streams(in_step=True)]
 
     def _work(self) -> cuda_graphs.Work:
-        work = partial(update, self._run, self._hooks, self.optimizer)
+        work = partial(update, self._session, self.optimizer)
         if not self._settings.cuda_graphs or (recorder := cuda_graphs.recorder_for(self._network)) is None:
             return work
-        obstacles = [f"{part.name} is not replayable" for part in self._hooks.strategies if not part.replayable]
+        obstacles = [f"{part.name} is not replayable" for part in self._session.strategies if not part.replayable]
         obstacles += ["the model is not replayable"] * (not self._network.pretrained.replayable)
         if self._settings.accumulate > 1 and self._run.tasks[-1].predicts_tokens:
             obstacles.append("each accumulated micro-batch has its own weight")
@@ -151,14 +146,14 @@ class Loop:
                 log.warning("steps run eagerly, and not from CUDA graphs: %s", obstacles[0])
             return work
         return cuda_graphs.Replayer(
-            work, self._network, recorder, self._hooks.streams(in_step=True), self.optimizer.clear
+            work, self._network, recorder, self._hooks.streams(in_step=True), self.optimizer.zero_grad
         )
 
     def _update(self, work: cuda_graphs.Work, indices: Tensor) -> None:
         if distributed.world_size() > 1:
             # Shares differ in size, so the streams of what is drawn for them would drift apart.
-            self._network.own_stream = Stream(*self._place, self.done, distributed.rank(), device=self._run.device)
-            self._hooks.reseed_steps(*self._place, self.done, device=self._run.device)
+            self._network.own_stream = Stream(*self._seed, self.done, distributed.rank(), device=self._run.device)
+            self._hooks.reseed_steps(*self._seed, self.done, device=self._run.device)
         with self._dropout.active(), fast_matmul(self._run.device):
             parts = indices.split(self._settings.batch_size)
             batches = [b for part in parts if (b := self.batch([self._examples[index] for index in part.tolist()]))]
@@ -169,7 +164,7 @@ class Loop:
 
     def _shuffled(self) -> Iterator[Tensor]:
         """Each update's examples, epoch after epoch. An epoch's last may be fewer, and are never dropped."""
-        order = torch.Generator().manual_seed(derive_seed(*self._place, "order"))
+        order = torch.Generator().manual_seed(derive_seed(*self._seed, "order"))
         while True:
             permutation = torch.randperm(len(self._examples), generator=order)
             yield from permutation.split(self._settings.batch_size * self._settings.accumulate)

@@ -31,7 +31,7 @@ class CheckpointStore(Protocol):
 class MidTaskSaver:
     def __init__(self, learner: Learner, loop: Loop, checkpoint_store: CheckpointStore, started: float) -> None:
         self._learner, self._loop, self._checkpoint_store = learner, loop, checkpoint_store
-        self._attributes = StrategyAttributes(learner.hooks.strategies, learner.run)
+        self._attributes = StrategyAttributes(learner.strategies, learner.run)
         self._possible = True
         #: When the task would have begun, had it had no pause.
         self.started = started
@@ -47,7 +47,7 @@ class MidTaskSaver:
             return
         learner.restore_weights(weights)
         self._attributes.restore(attributes)
-        self._loop.restore(state["loop"])
+        self._loop.load_state_dict(state["loop"])
         self.started = time.perf_counter() - state["seconds"]
 
     def save_if_due(self) -> None:
@@ -60,6 +60,6 @@ class MidTaskSaver:
             log.warning("%s, which cannot be saved, so there are checkpoints only between tasks", obstacle)
             self._possible = False
             return
-        state = {"belongings": attributes, "loop": loop.saved(), "seconds": time.perf_counter() - self.started}
+        state = {"belongings": attributes, "loop": loop.state_dict(), "seconds": time.perf_counter() - self.started}
         self._checkpoint_store.keep(loop.done, learner.changed_weights(), state)
         self.started = time.perf_counter() - state["seconds"]

@@ -51,21 +51,18 @@ class Optimizer:
         for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
             group["lr"].fill_(peak * factor)
 
-    def gradients(self) -> list[torch.Tensor]:
-        return [weight.grad for weight in self.weights if weight.grad is not None]
-
     def step(self) -> None:
-        if self._settings.clip and (gradients := self.gradients()):
+        if self._settings.clip and (gradients := [w.grad for w in self.weights if w.grad is not None]):
             nn.utils.clip_grads_with_norm_(self.weights, self._settings.clip, total_norm(gradients), foreach=True)
         self._optimizer.step()
 
-    def clear(self) -> None:
+    def zero_grad(self) -> None:
         self._optimizer.zero_grad()
 
-    def saved(self) -> list[dict[str, Any]]:
+    def state_dict(self) -> list[dict[str, Any]]:
         return [self._optimizer.state.get(weight, {}) for weight in self.weights]
 
-    def restore(self, saved: Sequence[Mapping[str, torch.Tensor]]) -> None:
+    def load_state_dict(self, saved: Sequence[Mapping[str, torch.Tensor]]) -> None:
         for weight, state in zip(self.weights, saved, strict=True):
             for name, value in state.items():  # the fused kernels need a moment to be laid out as its weight is
                 moment = value.shape == weight.shape

@@ -34,6 +34,8 @@ class Run:
         self._initial: dict[str, Tensor] = {}
         self._rates: dict[nn.Parameter, Rate] = {}
         self._came_with = set(network.parameters())
+        copies = zip(network.backbone.parameters(), network.pretrained.backbone.parameters(), strict=True)
+        self._originals: dict[Tensor, Tensor] = {own: original for own, original in copies if own is not original}
         self._layers = adaptable(network.backbone, network.pretrained.head_paths)
         self._brought: dict[str, Sequence[Example]] = {}
         #: The tasks begun so far, the current one last. Later ones are hidden, so nothing can depend on them.
@@ -69,7 +71,7 @@ class Run:
 
     def initial_weights(self) -> Mapping[str, Tensor]:
         """Every weight as it was before it first trained, on the CPU. Read them; never change them."""
-        self._remember_new_weights({})
+        self._remember_new_weights()
         return self._initial
 
     def snapshot(self) -> dict[str, Tensor]:
@@ -227,10 +229,12 @@ class Run:
         """
         return mean_gradient_power(self._network, self.trainable(), examples, objective, power)
 
-    def _remember_new_weights(self, originals: Mapping[nn.Parameter, Tensor]) -> None:
+    def _remember_new_weights(self) -> None:
         """A weight that still equals the pre-trained model's shares its memory."""
         for name, weight in self._network.distinct_state().items():
             if name not in self._initial:
-                value, original = weight.detach().cpu(), originals.get(weight)  # type: ignore[call-overload]
-                same = original is not None and original.dtype == value.dtype and torch.equal(original, value)
-                self._initial[name] = original.detach() if same else value.clone()
+                value, original = weight.detach().cpu(), self._originals.get(weight)
+                if original is not None and original.dtype == value.dtype and torch.equal(original, value):
+                    self._initial[name] = original.detach()
+                else:
+                    self._initial[name] = value.clone()

@@ -9,6 +9,7 @@ from clforget.errors import UserError
 from clforget.models.layers.perturbation import embeddings, example_norms, perturbed
 from clforget.models.output import Output
 from clforget.tasks.task import Batch, Example, Task
+from clforget.training.host import Host
 from clforget.training.ops.penalty import pull_towards, total_norm
 from clforget.training.run import Run
 from clforget.utils import distributed
@@ -21,11 +22,13 @@ class Step:
     update, so a strategy needs no code for gradient accumulation.
     """
 
-    def __init__(self, run: Run, output: Output, share: float, terms: dict[str, Tensor]) -> None:
+    def __init__(self, run: Run, host: Host, output: Output, share: float, terms: dict[str, Tensor]) -> None:
         self.run = run
         self.output = output
         #: The task's own loss.
         self.loss = output.loss
+        self._host = host
+        self._extra_losses: list[Tensor] = []
         self._share = share
         self._terms = terms
         self._gradient: dict[str, Tensor] | None = None
@@ -101,7 +104,7 @@ class Step:
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of a loss from a further pass."""
         if loss.requires_grad:  # a frozen model has nothing to train for the kinds that its own head answers
-            (loss * self._share).backward()
+            self._host.backward(loss * self._share)
 
     def add_gradient(self, gradient: Mapping[str, Tensor], scale: float = 1.0) -> None:
         """Add `scale` times a gradient that was worked out by hand, by the names of `run.trainable()`."""
@@ -126,3 +129,23 @@ class Step:
 
     def _replace_output(self, output: Output) -> None:
         self.output, self.loss = output, output.loss
+
+    def _backward_in_two_parts(self, trainable: Mapping[str, torch.nn.Parameter]) -> None:
+        """The task's loss goes first and alone, so that its part is kept as `gradient`."""
+        weights = [weight for weight in self.run._network.parameters() if weight.requires_grad]
+        extras, own = [term for term in self._extra_losses if term.requires_grad], {}
+        if self.loss.requires_grad:
+            found = torch.autograd.grad(self.loss, weights, retain_graph=bool(extras), allow_unused=True)
+            own = {weight: part for weight, part in zip(weights, found, strict=True) if part is not None}
+        for weight, part in own.items():
+            if weight.grad is None:
+                weight.grad = torch.mul(part, self._share, out=torch.empty_like(weight))
+            else:
+                weight.grad.add_(part, alpha=self._share)
+        self._gradient = {name: own[w] if w in own else torch.zeros_like(w) for name, w in trainable.items()}
+        if extras:
+            self.backward(sum(extras[1:], extras[0]))
+
+    def _stand_for_the_update(self) -> None:
+        """From here on, what a hook adds counts once for the whole update."""
+        self._share, self._gradient, self._passed_a_share = 1.0, None, False

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import CellType, CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -19,10 +19,17 @@ PLAIN = (bool, int, float, str, bytes, tuple, list, dict)
 INSTALLED = ("site-packages", "dist-packages")
 
 
+class FileHashes(NamedTuple):
+    #: Comments, docstrings and layout do not change this one.
+    of_syntax: str
+    of_bytes: str
+
+
 def source_of(code: Callable[..., Any]) -> str:
     """Of a class or a function: by its module's file or, in a script or a notebook, by what it computes."""
     in_a_script = getattr(code, "__module__", None) == "__main__"  # which on a worker is another file
-    return (not in_a_script and files_of(code)) or behaviour_of(code)
+    files = None if in_a_script else files_of(code)
+    return files.of_syntax if files else behaviour_of(code)
 
 
 def call_of(function: Callable[..., Any]) -> Any:
@@ -62,12 +69,13 @@ def _argument(value: Any) -> Any:
     return digest(value) if isinstance(value, Tensor) else re.sub(r" at 0x\w+", "", repr(value))
 
 
-def files_of(code: Callable[..., Any]) -> str | None:
-    """A hash of the module that defines `code` and of the modules beside it that it imports, as they are now."""
+def files_of(code: Callable[..., Any]) -> FileHashes | None:
+    """Of the module that defines `code` and of the modules beside it that it imports, as they are now."""
     try:
         file = Path(inspect.getfile(sys.modules[code.__module__])).resolve()
         depth = code.__module__.count(".") + (file.stem == "__init__")
-        return digest(*(own.read_bytes() for own in own_files(file, file.parents[depth], code.__module__)))
+        sources = [own.read_bytes() for own in own_files(file, file.parents[depth], code.__module__)]
+        return FileHashes(digest(*map(_syntax, sources)), digest(*sources))
     except (OSError, TypeError, KeyError, AttributeError, IndexError):
         return None
 
@@ -88,6 +96,19 @@ def own_files(file: Path, root: Path, module: str = "") -> list[Path]:
 def behaviour_of(code: Callable[..., Any]) -> str:
     """A hash of the compiled code, and of the helpers and constants of its own module that it names."""
     return digest(_described(code, getattr(code, "__module__", None), set()))
+
+
+@lru_cache(256)
+def _syntax(source: bytes) -> str | bytes:
+    """The syntax tree, written out again. Unlike `ast.dump`, that is the same in other versions of Python."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):  # a module that is imported late, or never
+        return source
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return ast.unparse(tree)
 
 
 @lru_cache(256)

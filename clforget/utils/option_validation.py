@@ -18,6 +18,8 @@ def checked_options(
     hints = get_type_hints(owner)
     checked: dict[str, Any] = {}
     for name, value in values.items():
+        if ours := getattr(owner, "OUR_KEYS", {}).get(name):
+            raise UserError(f"unknown {what} {name!r}, which is transformers' name for {ours!r}. Write {ours}.")
         if name not in declared:
             raise unknown(what, name, declared)
         if is_dataclass(section := hints[name]) and isinstance(section, type) and isinstance(value, Mapping):

@@ -1,5 +1,6 @@
 """Architectures that no table lists, against the classifiers that transformers builds for them."""
 
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -11,12 +12,16 @@ import torch
 import transformers
 from exports import TRAIN, from_card, text_task
 from PIL import Image
+from tokenizers.processors import TemplateProcessing
 
 import clforget
 from clforget import UserError
 from clforget.evaluation import inference
-from clforget.models.hf.encoder import TextModel
+from clforget.models.hf.encoder import load_encoder
+from clforget.models.hf.seq2seq import Seq2SeqModel
 from clforget.models.hf.vision import ImageModel
+from clforget.models.text.base import TokenModel
+from clforget.tasks.config import Decoding
 
 scored_logits = exports.scored_logits
 
@@ -28,6 +33,10 @@ TEXT = {
     "electra": ("electra", {"embedding_size": 8}),
     "layoutlm": ("layoutlm", {}),
     "albert": ("albert", {"embedding_size": 8}),
+    # These run through their own forward: for global attention, padding on the left, and no padding at all.
+    "longformer": ("longformer", {"attention_window": 4}),
+    "xlnet": ("xlnet", {"d_head": 8, "d_inner": 32}),
+    "fnet": ("fnet", {}),
 }
 IMAGES = {
     "swin": {
@@ -63,20 +72,20 @@ def saved(name, labels=None):
 @pytest.mark.parametrize("name", [*TEXT, *IMAGES])
 def test_a_trained_classifier_gives_its_own_logits(name):
     folder = saved(name, LABELS)
-    model = (TextModel if name in TEXT else ImageModel).load(folder)
+    model = (load_encoder if name in TEXT else ImageModel.load)(folder)
     task = tiny.task_for(model, head="shared")
     if name in TEXT:
         plain = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-        inputs = model.tokenizer([text for text, _ in tiny.text_rows(12, LABELS)], padding=True, return_tensors="pt")
+        inputs = [model.tokenizer(text, return_tensors="pt") for text, _ in tiny.text_rows(12, LABELS)]
     else:
         plain = transformers.AutoModelForImageClassification.from_pretrained(folder)
-        inputs = {"pixel_values": torch.stack([example.input for example in task.test])}
+        inputs = [{"pixel_values": example.input[None]} for example in task.test]
     found = inference.logits(tiny.learner_for(model), task, task.test)
-    torch.testing.assert_close(found, plain(**inputs).logits, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(found, torch.cat([plain(**own).logits for own in inputs]), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("strategy", ["lora(lr=0.05)", "vefa", "ewc"])
-@pytest.mark.parametrize("name", ["modernbert", "electra", *IMAGES])
+@pytest.mark.parametrize("name", ["modernbert", "electra", "xlnet", *IMAGES])
 def test_it_trains_and_is_exported_to_the_same_outputs(name, strategy, scored_logits):
     if name in TEXT:
         (first, rows), (second, _) = text_task("first", ["a", "b", "c"]), text_task("second", ["d", "e"])
@@ -104,3 +113,60 @@ def test_a_head_that_is_no_chain_of_layers_is_refused():
     two_heads = transformers.DeiTForImageClassificationWithTeacher(transformers.DeiTConfig(**settings))
     with pytest.raises(UserError, match="'deit' model cannot run image tasks: its logits do not come from one"):
         ImageModel(two_heads, [])
+
+
+def encoder_decoder(family, labels=None):
+    """Its answers begin with a special token, as BART's do."""
+    size = tiny.save_tokenizer(folder := Path("base").resolve())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single="<turn> $A </s>", pair="<turn> $A </s> $B </s>", special_tokens=[("<turn>", 1), ("</s>", 3)]
+    )
+    tokenizer.save_pretrained(folder)
+    halves = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    settings = {f"{half}_{key}": value for half in ("encoder", "decoder") for key, value in halves.items()}
+    settings |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 3, "decoder_start_token_id": 3}
+    settings |= {"id2label": dict(enumerate(labels))} if labels else {}
+    config = transformers.AutoConfig.for_model(family, vocab_size=size, d_model=16, init_std=0.2, **settings)
+    torch.manual_seed(0)
+    auto_class = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModelForSeq2SeqLM
+    auto_class.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("family", ["bart", "pegasus", "marian"])
+def test_an_encoder_decoder_has_the_loss_and_the_outputs_that_transformers_gives_it(family):
+    model = Seq2SeqModel.load(folder := encoder_decoder(family))
+    plain, tokenizer = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder), model.tokenizer
+    task, losses, texts = tiny.task_for(model, kind="text-generation", count=4), [], []
+    task.decoding = Decoding(max_new_tokens=4)
+    for text, answer in tiny.text_rows(4, LABELS):
+        inputs = tokenizer(text, text_target=answer, return_tensors="pt")
+        losses.append(plain(**inputs).loss * inputs.pop("labels").shape[1])
+        written = plain.generate(**inputs, max_new_tokens=4, forced_bos_token_id=1, forced_eos_token_id=None)
+        texts.append(tokenizer.decode(written[0], skip_special_tokens=True).strip())
+    learner = tiny.learner_for(model)
+    torch.testing.assert_close(-inference.log_likelihoods(learner, task, task.test), torch.stack(losses).detach())
+    assert inference.texts(learner, task, task.test) == texts
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+@pytest.mark.parametrize("kind", ["text-generation", "multiple-choice", "text-classification"])
+def test_bart_trains_and_passes_the_check_of_its_export(kind, adapter):
+    task = text_task("first", ["a", "b", "c"])[0] | {"kind": kind}
+    results = clforget.run({"model": encoder_decoder("bart"), "train": TRAIN, "tasks": [task]}, strategies="lora")
+    assert from_card(clforget.export(results, to="model", adapter=adapter))["model"].config.model_type == "bart"
+
+
+def test_a_family_from_a_plugin_packs_and_one_that_would_change_the_outputs_does_not(monkeypatch, caplog):
+    packed, collate = [], TokenModel.collate
+    monkeypatch.setattr(
+        TokenModel, "collate", lambda self, *a, **k: packed.append(self.packs) or collate(self, *a, **k)
+    )
+    scenario = {"model": saved("electra"), "train": {"epochs": 1}, "tasks": [text_task("first", ["a", "b"])[0]]}
+    right = clforget.ModelFamily("electra", last_block=("encoder.layer", "attention.output", "output"))
+    wrong = [replace(right, positions_follow_padding=True, last_block=("encoder.layer", "attention", "output"))]
+    for number, (plugins, packs) in enumerate([([], False), ([right], True), (wrong, False)]):
+        clforget.run(scenario, plugins=plugins, out=f"out{number}")
+        assert packed[-1] == packs
+    assert "packing would change the outputs" in caplog.text

@@ -80,6 +80,15 @@ def test_the_rest_of_the_program_keeps_torchs_own(taken, monkeypatch):
     assert not taken
 
 
+def test_torchs_kernels_are_put_back(taken):
+    before = torch._C._dispatch_dump("aten::mm")
+    with cpu_matmul.fast_matmul(tiny.CPU):
+        with cpu_matmul.fast_matmul(tiny.CPU):
+            pass
+        assert torch._C._dispatch_dump("aten::mm") != before
+    assert torch._C._dispatch_dump("aten::mm") == before
+
+
 @pytest.mark.parametrize(("family", "kind"), [("bert", None), ("gpt2", "text-generation"), ("dinov2", None)])
 def test_training_the_fisher_and_scoring_are_the_plain_ones(tmp_path, taken, monkeypatch, family, kind):
     model, ends, counts = tiny.load(tmp_path, family), [], []
@@ -93,6 +102,6 @@ def test_training_the_fisher_and_scoring_are_the_plain_ones(tmp_path, taken, mon
             inference.log_likelihoods(learner, task, task.test) if kind else inference.logits(learner, task, task.test)
         )
         counts.append(len(taken))
-        ends.append((scores, tiny.weights_of(learner), learner.strategy_states()))
+        ends.append((scores, tiny.weights_of(learner), learner.state_dict()))
     torch.testing.assert_close(*ends, atol=1e-4, rtol=1e-4)
     assert 0 == counts[1] < counts[2] < counts[3]

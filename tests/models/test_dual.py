@@ -28,7 +28,7 @@ def test_zero_shot_probabilities_are_the_stock_models(tmp_path, family, padding)
 def test_a_classification_head_is_the_stock_classifiers(tmp_path, family):
     model = tiny.load(tmp_path, family)
     task, learner = tiny.task_for(model), tiny.learner_for(model)
-    learner.begin(task)
+    learner.add_task(task)
     stock = transformers.AutoModelForImageClassification.from_pretrained(tmp_path, num_labels=3)
     stock.classifier = learner.network.head("a")
     expected = stock(torch.stack([example.input.pixels for example in task.test])).logits

@@ -5,13 +5,13 @@ import transformers
 
 from clforget import UserError
 from clforget.evaluation import inference
-from clforget.models.hf.architectures import IMAGE_FAMILIES, TEXT_FAMILIES
-from clforget.models.hf.encoder import TextModel
+from clforget.models.hf.architectures import IMAGE_HEADS, TEXT_HEADS
+from clforget.models.hf.encoder import load_encoder
 from clforget.models.hf.vision import ImageModel, load_processor
 from clforget.models.layers.target_modules import find_targets
 
 LABELS = ("x", "y", "z")
-FAMILIES = [*TEXT_FAMILIES, *IMAGE_FAMILIES]
+FAMILIES = [*TEXT_HEADS, *IMAGE_HEADS]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -20,7 +20,7 @@ def test_backbone_and_head_give_the_stock_classifiers_logits(tmp_path, family):
     task = tiny.task_for(model, head="shared")
     logits = inference.logits(tiny.learner_for(model), task, task.test)
 
-    if family in TEXT_FAMILIES:
+    if family in TEXT_HEADS:
         stock = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
         texts = [text for text, _ in tiny.text_rows(12, LABELS)]
         inputs = transformers.AutoTokenizer.from_pretrained(tmp_path)(texts, padding=True, return_tensors="pt")
@@ -72,9 +72,9 @@ def test_a_misspelt_target_gets_the_nearest(bert):
 def test_a_bf16_checkpoint_loads_in_fp32_unless_asked(tmp_path):
     folder = tiny.save_text_model(tmp_path)
     transformers.AutoModel.from_pretrained(folder).bfloat16().save_pretrained(folder)
-    assert TextModel.load(folder).backbone.dtype == torch.float32
+    assert load_encoder(folder).backbone.dtype == torch.float32
 
-    model = TextModel.load(folder, dtype="bfloat16")
+    model = load_encoder(folder, dtype="bfloat16")
     learner = tiny.learner_for(model, "vefa+ewc")
     learner.learn(tiny.task_for(model))
     assert {(w.requires_grad, w.dtype) for name, w in learner.network.named_parameters() if "Norm" not in name} == {
@@ -98,7 +98,7 @@ def test_image_size_gives_squares_of_that_size(tmp_path, processor):
 def test_a_folder_without_a_tokenizer_is_refused(tmp_path, bert_folder):
     transformers.AutoModel.from_pretrained(bert_folder).save_pretrained(tmp_path / "bare")
     with pytest.raises(UserError, match="has no tokenizer"):
-        TextModel.load(str(tmp_path / "bare"))
+        load_encoder(str(tmp_path / "bare"))
 
 
 @pytest.mark.parametrize("strategy", ["naive", "vefa"])

@@ -6,12 +6,12 @@ import pytest
 import tiny
 import torch
 import transformers
+from tiny import PACKED_CAUSAL_FAMILIES, SEQ2SEQ_FAMILIES
 from torch.nn import functional
 
 from clforget import UserError
 from clforget.evaluation import inference
 from clforget.evaluation.scoring import predict, score
-from clforget.models.hf.architectures import PACKED_CAUSAL_FAMILIES, SEQ2SEQ_FAMILIES
 from clforget.models.hf.causal_lm import CausalModel
 from clforget.models.layers.target_modules import find_targets
 from clforget.tasks.config import Decoding
@@ -217,7 +217,7 @@ def test_masked_loss_is_the_stock_models_on_the_same_masks(tmp_path, family):
 def test_label_smoothing_is_torchs(tmp_path, kind):
     model = tiny.load(tmp_path, "gpt2")
     task, learner = tiny.task_for(model, kind=kind, labels=ANSWERS, label_smoothing=0.1), tiny.learner_for(model)
-    learner.begin(task)
+    learner.add_task(task)
     output = learner.network(learner.network.collate(task.train))
     expected = functional.cross_entropy(output.logits, output.targets.long(), label_smoothing=0.1)
     torch.testing.assert_close(output.loss, expected)
@@ -227,7 +227,7 @@ def test_label_smoothing_is_torchs(tmp_path, kind):
 def test_a_classification_head_is_the_stock_classifiers(tmp_path, family):
     model = tiny.load(tmp_path, family)
     task, learner = tiny.task_for(model, max_length=100), tiny.learner_for(model)
-    learner.begin(task)
+    learner.add_task(task)
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=3)
     head = stock.classification_head if family == "t5" else stock.score
     for theirs, ours in zip(head.parameters(), learner.network.heads.parameters(), strict=True):

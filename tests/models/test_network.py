@@ -13,7 +13,7 @@ def test_a_shared_head_grows_by_name_and_keeps_its_rows(bert):
     first = tiny.task_for(bert, "a", labels=("Spam", "ham"), head="shared")
     learner.learn(first)
     before = inference.logits(learner, first, first.test)
-    learner.begin(tiny.task_for(bert, "b", labels=("eggs", "spam"), head="shared"))
+    learner.add_task(tiny.task_for(bert, "b", labels=("eggs", "spam"), head="shared"))
 
     assert learner.network.head("shared").labels == ["Spam", "ham", "eggs"]
     assert torch.equal(inference.logits(learner, first, first.test)[:, :2], before)
@@ -21,8 +21,8 @@ def test_a_shared_head_grows_by_name_and_keeps_its_rows(bert):
 
 def test_labels_that_differ_only_in_case_within_one_task_stay_apart(bert):
     learner = tiny.learner_for(bert)
-    learner.begin(tiny.task_for(bert, "a", labels=("a", "b"), head="shared"))
-    learner.begin(tiny.task_for(bert, "b", labels=("a", "A"), head="shared"))
+    learner.add_task(tiny.task_for(bert, "a", labels=("a", "b"), head="shared"))
+    learner.add_task(tiny.task_for(bert, "b", labels=("a", "A"), head="shared"))
     assert learner.network.head("shared").labels == ["a", "b", "A"]
 
 
@@ -30,7 +30,7 @@ def test_regularisers_see_a_shared_head_and_no_other(tmp_path):
     bert = tiny.load(tmp_path, labels=("x", "y"))
     for head, expected in (("shared", True), ("own", False)):
         learner = tiny.learner_for(bert)
-        learner.begin(tiny.task_for(bert, head=head))
+        learner.add_task(tiny.task_for(bert, head=head))
         assert any(name.startswith("heads") for name in learner.run.trainable()) == expected
 
 
@@ -42,7 +42,7 @@ def test_a_mixed_batch_gives_each_example_its_own_heads_answer(bert):
     ]
     learner = tiny.learner_for(bert)
     for task in tasks:
-        learner.begin(task)
+        learner.add_task(task)
     batch = learner.network.collate([example for task in tasks for example in task.train])
     mixed = learner.network(batch)
 

@@ -5,7 +5,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clforget.models.hf.encoder import TextModel
+from clforget.models.hf.encoder import load_encoder
 from clforget.models.text.packing import WIDTH_BUCKET, packed
 
 
@@ -53,7 +53,7 @@ def test_training_packed_ends_where_training_padded_does(steady_bert):
 
 @pytest.mark.parametrize(("family", "settings"), [("deberta-v2", {}), ("bert", {"is_decoder": True})])
 def test_a_model_for_which_packing_is_not_exact_is_padded(tmp_path, family, settings):
-    model = TextModel.load(tiny.save_text_model(tmp_path, family, **settings))
+    model = load_encoder(tiny.save_text_model(tmp_path, family, **settings))
     texts = tiny.encode(model, ["w1", "w2", "w1 w2 w3 w4 w5 w6"], 32)
     assert model.collate(texts, pack=True, few_shapes=False)["input_ids"].shape == (3, 8)
 

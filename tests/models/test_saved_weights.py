@@ -16,7 +16,7 @@ from clforget import UserError
 from clforget.evaluation import inference
 from clforget.models.hf.causal_lm import CausalModel
 from clforget.models.hf.classifier import fingerprint_of
-from clforget.models.hf.encoder import TextModel
+from clforget.models.hf.encoder import load_encoder
 from clforget.models.loading.hub_files import recorded
 
 IDS = torch.arange(5, 15)[None]
@@ -100,7 +100,7 @@ def test_a_compiled_classifier_in_a_pickle_keeps_its_head(tmp_path):
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     torch.save({f"_orig_mod.{name}": weight for name, weight in stock.state_dict().items()}, "pytorch_model.bin")
     Path("model.safetensors").unlink()
-    model = TextModel.load(folder)
+    model = load_encoder(folder)
     torch.testing.assert_close(model.own_head(model.backbone(IDS)[0][:, 0]), stock(IDS).logits)
 
 
@@ -171,7 +171,7 @@ def test_an_encoder_of_another_task_gives_its_backbone_and_no_classifier(tmp_pat
     config = transformers.AutoConfig.from_pretrained(tiny.save_text_model(tmp_path, family))
     stock = getattr(transformers, f"AutoModelFor{task}").from_config(config).eval()
     stock.save_pretrained(tmp_path)
-    model = TextModel.load(str(tmp_path))
+    model = load_encoder(str(tmp_path))
     assert model.own_head is None
     assert torch.equal(model.backbone.base_model(IDS)[0], stock.base_model(IDS)[0])
 

@@ -9,7 +9,7 @@ import torch
 import clforget
 from clforget.evaluation import inference
 from clforget.models.fast import cpu_dropout, cpu_matmul, sdpa_backend
-from clforget.models.hf.architectures import LAST_BLOCKS
+from clforget.models.hf.family import FAMILIES
 from clforget.models.network import Network
 from clforget.models.text.base import TokenModel
 from clforget.models.text.packing import block_mask
@@ -25,17 +25,17 @@ def loss_and_gradient(learner, batch):
 @pytest.mark.parametrize(
     ("family", "kind"),
     [
-        *((family, None) for family in LAST_BLOCKS),
+        *((family, None) for family, own in FAMILIES.items() if own.last_block),
         *[("gpt2", "text-generation"), ("llama", "multiple-choice"), ("masked roberta", "language-modeling")],
     ],
 )
 def test_the_last_block_runs_only_where_it_is_read(tmp_path, family, kind, monkeypatch):
     model = tiny.load(tmp_path, family)
     learner, task = tiny.learner_for(model), tiny.task_for(model, kind=kind)
-    learner.begin(task)
+    learner.add_task(task)
     trunk, rows = model._trunk(learner.network.backbone), []
-    tail = LAST_BLOCKS[trunk.config.model_type]
-    last = trunk.get_submodule(tail.blocks)[-1].get_submodule(tail.last)
+    blocks, _, last = FAMILIES[trunk.config.model_type].last_block
+    last = trunk.get_submodule(blocks)[-1].get_submodule(last)
     forward = last.forward
     monkeypatch.setattr(last, "forward", lambda x, *others: rows.append(x.shape[:2].numel()) or forward(x, *others))
     short, plain = (loss_and_gradient(learner, learner.network.collate(task.train, pack=p)) for p in (True, False))
@@ -50,7 +50,7 @@ def test_the_last_block_runs_only_where_it_is_read(tmp_path, family, kind, monke
 def test_a_vits_last_block_ends_at_the_class_token(tmp_path, recomputed, monkeypatch):
     model = tiny.load(tmp_path, "vit")
     learner, task = tiny.learner_for(model), tiny.task_for(model)
-    learner.begin(task)
+    learner.add_task(task)
     learner.network.train().set_gradient_checkpointing(recomputed)
     last, tokens = learner.network.backbone.layers[-1].mlp, []
     forward, batch = last.forward, learner.network.collate(task.train)
@@ -69,7 +69,7 @@ def test_a_vits_last_block_ends_at_the_class_token(tmp_path, recomputed, monkeyp
 def test_filling_the_target_tokens_up_changes_nothing(tmp_path, family, kind):
     model = tiny.load(tmp_path, family)
     learner, task = tiny.learner_for(model), tiny.task_for(model, kind=kind, label_smoothing=0.1)
-    learner.begin(task)
+    learner.add_task(task)
     filled, plain = (learner.network.collate(task.train, bucketed=bucketed) for bucketed in (True, False))
     assert len(plain.inputs["reads"]) < len(filled.inputs["reads"]) == 64
     torch.testing.assert_close(loss_and_gradient(learner, filled), loss_and_gradient(learner, plain))
@@ -189,7 +189,7 @@ def test_one_switch_turns_every_patch_off(tmp_path, monkeypatch):
     def patches(folder):
         model = tiny.load(folder, "gpt2")
         learner, task = tiny.learner_for(model), tiny.task_for(model, kind="text-generation")
-        learner.begin(task)
+        learner.add_task(task)
         mlp, rows = learner.network.backbone.transformer.h[-1].mlp, []
         forward, batch = mlp.c_proj.forward, learner.network.collate(task.train)
         monkeypatch.setattr(mlp.c_proj, "forward", lambda x: rows.append(x.shape[:2].numel()) or forward(x))

@@ -117,7 +117,7 @@ def test_isolated_answers_each_task_as_if_it_were_the_only_one(steady_bert):
     alone.learn(first)
     assert torch.equal(outputs(learner, first), outputs(alone, first))
 
-    skipping.begin(first)
+    skipping.add_task(first)
     skipping.learn(second)
     assert torch.equal(outputs(learner, second), outputs(skipping, second))
     untouched = inference.representations(tiny.learner_for(steady_bert), probe, probe.train)

@@ -28,7 +28,7 @@ def test_ranpacs_head_is_the_ridge_of_all_tasks_at_once_on_features_fixed_by_the
 
     H = np.concatenate([random_features(learner, task) for task in tasks])
     Y = np.array([[example.target == label for label in "xyzw"] for task in tasks for example in task.train])
-    ridge = Ridge(learner.strategy_states()["ranpac"]["shared"]["penalty"], fit_intercept=False).fit(H, Y.astype(float))
+    ridge = Ridge(learner.state_dict()["ranpac"]["shared"]["penalty"], fit_intercept=False).fit(H, Y.astype(float))
     found = torch.cat([inference.logits(learner, task, task.train) for task in tasks])
     np.testing.assert_allclose(found, ridge.predict(H), atol=1e-3)
 
@@ -40,12 +40,12 @@ def test_ranpac_fits_numbers_and_takes_a_larger_penalty_for_noise(bert):
             tiny.learner_for(bert, "frozen+ranpac(features=30)"),
             tiny.task_for(bert, labels=(0.0,), count=80),
         )
-        learner.begin(task)
+        learner.add_task(task)
         H = random_features(learner, task)
         y = np.random.default_rng(0).normal(size=80) if noise else H @ np.random.default_rng(0).normal(size=30)
         task.train = task.examples([example.input for example in task.train], y.tolist(), list(map(str, range(80))))
         learner.learn(task)
-        penalties.append(learner.strategy_states()["ranpac"]["a"]["penalty"])
+        penalties.append(learner.state_dict()["ranpac"]["a"]["penalty"])
         expected = Ridge(penalties[-1], fit_intercept=False).fit(H, y).predict(H)
         np.testing.assert_allclose(inference.logits(learner, task, task.train)[:, 0], expected, atol=1e-3)
     assert penalties[1] > 100 * penalties[0]
@@ -151,9 +151,9 @@ def test_general_text_protects_inputs_and_where_the_model_can_answer_it_outputs(
     model = tiny.load(tmp_path, family)
     general = tiny.task_for(model, "general", kind="language-modeling")
     learner = tiny.learner_for(model, "nullspace(protect='general')", references=[general])
-    learner.begin(tiny.task_for(model))
-    learner.prepare()
-    assert learner.strategy_states()["nullspace"].keys() == kept
+    learner.add_task(tiny.task_for(model))
+    learner.before_task()
+    assert learner.state_dict()["nullspace"].keys() == kept
 
 
 @pytest.mark.parametrize("head", ["own", "shared"])

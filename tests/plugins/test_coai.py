@@ -85,7 +85,7 @@ def plain_gradient(coai, model, batch, anchor, regression):
 def test_the_gradient_equals_plain_autograd_on_a_copied_model(steady_bert, text, settings):
     seen = LastUpdate()
     learner = tiny.learner_for(steady_bert, text, seen)
-    coai = learner.hooks.strategies[0]
+    coai = learner.strategies[0]
     anchors = {"pretrained": tiny.weights_of(learner)}
     learner.learn(tiny.task_for(steady_bert, "a", count=14, batch_size=7, **settings))
     anchors["previous"] = tiny.weights_of(learner)

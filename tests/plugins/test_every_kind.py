@@ -37,7 +37,7 @@ def test_every_task_of_a_mixed_sequence_is_learnt(models, family, strategy):
     for number, kind in enumerate(SEQUENCES[family]):
         task = tiny.task_for(models[family], str(number), kind=kind, count=6, batch_size=6, epochs=4, lr=1e-3)
         learner.learn(task)
-        untrained.begin(task)
+        untrained.add_task(task)
         assert loss_on(learner, task) < loss_on(untrained, task)
 
 
@@ -83,9 +83,9 @@ def test_isolated_refuses_a_task_id_that_comes_again(bert):
 def test_ewc_passes_over_a_task_that_reaches_nothing_it_holds(models, fisher):
     learner = tiny.learner_for(models["gpt2"], f"frozen+ewc(fisher='{fisher}')")
     learner.learn(tiny.task_for(models["gpt2"], head="shared"))
-    before = dict(learner.strategy_states()["ewc"]["penalties"][0]["fisher"])
+    before = dict(learner.state_dict()["ewc"]["penalties"][0]["fisher"])
     learner.learn(tiny.task_for(models["gpt2"], **GENERATION))
-    torch.testing.assert_close(learner.strategy_states()["ewc"]["penalties"][0]["fisher"], before)
+    torch.testing.assert_close(learner.state_dict()["ewc"]["penalties"][0]["fisher"], before)
 
 
 def test_a_references_head_learns_whatever_the_scenarios_rate(bert):
@@ -109,7 +109,7 @@ def test_a_batch_of_several_kinds_gives_each_example_its_own_loss(models, family
         tiny.task_for(models[family], str(n), kind=kind, count=3, seed=n) for n, kind in enumerate(SEQUENCES[family])
     ]
     for task in tasks:
-        learner.begin(task)
+        learner.add_task(task)
     network = learner.network
     mixed = network(network.collate([example for task in tasks for example in task.train]))
     apart = [network(network.collate(task.train)) for task in tasks]
@@ -145,9 +145,7 @@ def test_the_fisher_is_that_of_a_loop_over_examples(models, family, kind, strate
         gradients = torch.autograd.grad(nll, list(weights.values()), materialize_grads=True)
         for name, gradient in zip(weights, gradients, strict=True):
             expected[name] += gradient.square() / 5
-    torch.testing.assert_close(
-        learner.strategy_states()["ewc"]["penalties"][0]["fisher"], expected, atol=1e-5, rtol=2e-3
-    )
+    torch.testing.assert_close(learner.state_dict()["ewc"]["penalties"][0]["fisher"], expected, atol=1e-5, rtol=2e-3)
 
 
 def test_the_exact_fisher_of_a_vocabulary_is_refused(models):
@@ -186,7 +184,7 @@ def test_a_tied_weight_is_stored_once_and_restored_everywhere(models):
     learner.learn(tiny.task_for(models["t5"], **GENERATION))
     stored = learner.changed_weights()
     assert len(stored) == len(list(learner.network.parameters()))
-    resumed.restore(stored, learner.strategy_states())
+    resumed.restore(stored, learner.state_dict())
     torch.testing.assert_close(tiny.weights_of(resumed), tiny.weights_of(learner), atol=0, rtol=0)
 
 

@@ -34,7 +34,7 @@ def looped_fisher(learner, task, variant):
 
 
 def stored_fisher(learner, penalty=-1):
-    fisher = learner.strategy_states()["ewc"]["penalties"][penalty]["fisher"]
+    fisher = learner.state_dict()["ewc"]["penalties"][penalty]["fisher"]
     return torch.cat([information.flatten() for information in fisher.values()])
 
 
@@ -71,9 +71,9 @@ def test_the_fisher_of_a_regression_is_a_unit_gaussians(bert, variant):
 @pytest.mark.parametrize("labels", [("x", "y", "z"), (0.5, 3.0, -2.0)])
 def test_the_sampled_fisher_approaches_the_exact_one(bert, labels):
     learner, task = tiny.learner_for(bert, "vefa+ewc"), tiny.task_for(bert, count=3, labels=labels, batch_size=16)
-    learner.begin(task)
+    learner.add_task(task)
     torch.manual_seed(0)
-    sampled = learner.hooks.strategies[1].fisher_information(learner.run, task, task.train * 800)
+    sampled = learner.strategies[1].fisher_information(learner.run, task, task.train * 800)
     exact = looped_fisher(learner, task, "exact")
     assert (torch.cat(list(sampled.values())) - exact).norm() < 0.1 * exact.norm()
 
@@ -94,7 +94,7 @@ def test_earlier_fishers_decay_and_are_summed_or_kept_apart(bert, separate):
         learner.learn(task)
         own.append(looped_fisher(learner, task, "exact"))
     expected = [own[0] / 2, own[1]] if separate else [own[0] / 2 + own[1]]
-    found = [stored_fisher(learner, index) for index in range(len(learner.strategy_states()["ewc"]["penalties"]))]
+    found = [stored_fisher(learner, index) for index in range(len(learner.state_dict()["ewc"]["penalties"]))]
     torch.testing.assert_close(found, expected, atol=1e-7, rtol=2e-3)
 
 
@@ -121,7 +121,7 @@ def test_the_added_gradient_is_the_penaltys_even_as_a_shared_head_grows(bert):
 
     penalty = sum(
         30 / 2 * (kept["fisher"][name] * (seen.weights[name] - anchor) ** 2).sum()
-        for kept in learner.strategy_states()["ewc"]["penalties"][:2]
+        for kept in learner.state_dict()["ewc"]["penalties"][:2]
         for name, anchor in kept["anchor"].items()
     )
     expected = torch.autograd.grad(penalty, list(seen.weights.values()), materialize_grads=True)

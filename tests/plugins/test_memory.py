@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from clforget import Strategy, hookimpl
 from clforget.tracking.checkpoints.store import Checkpoint, resume
-from clforget_plugins._memory import in_turns
+from clforget.training.replay_buffer import in_turns
 
 
 def buffer_of(learner):
-    return learner.hooks.strategies[0].state["buffer"]
+    return learner.strategies[0].state["buffer"]
 
 
 def test_a_shared_heads_buffer_is_balanced_over_classes_and_then_over_tasks(bert):
@@ -82,7 +82,7 @@ def test_the_buffer_comes_back_from_a_checkpoint_without_the_training_rows(tmp_p
     learner, resumed = (tiny.learner_for(model, "replay(size=6)") for _ in range(2))
     task, checkpoint = tiny.task_for(model, kind=kind), Checkpoint(tmp_path, "key")
     record = learner.learn(task)
-    checkpoint.save(record, learner.changed_weights(), learner.strategy_states(), {})
+    checkpoint.save(record, learner.changed_weights(), learner.state_dict(), {})
     originals = {example.id: example for example in task.train}
     task.train = []
     resume(resumed, [task], [checkpoint])

@@ -41,7 +41,7 @@ def test_si_sums_the_path_and_pulls_by_it(bert):
         importance = importance + omega.clamp_min(0) / ((points[-1] - points[0]) ** 2 + 0.01)
         least = min(least, omega.min())
     assert least < 0 < omega.max()
-    torch.testing.assert_close(tiny.joined(learner.strategy_states()["si"]["importance"]), importance)
+    torch.testing.assert_close(tiny.joined(learner.state_dict()["si"]["importance"]), importance)
 
 
 @pytest.mark.parametrize(("family", "kind"), [("bert", None), ("gpt2", "text-generation"), ("gpt2", "multiple-choice")])
@@ -58,7 +58,7 @@ def test_mas_is_the_mean_absolute_gradient_of_the_squared_outputs(tmp_path, fami
             weights = list(learner.run.trainable().values())
             gradients = torch.autograd.grad(logits.square().sum(), weights, materialize_grads=True)
             importance = importance + tiny.joined(dict(enumerate(gradients))).abs() / 6
-    found = tiny.joined(learner.strategy_states()["mas"]["importance"])
+    found = tiny.joined(learner.state_dict()["mas"]["importance"])
     torch.testing.assert_close(found, importance, rtol=2e-3, atol=1e-4)
 
 

@@ -98,7 +98,7 @@ def test_labels_that_would_have_to_be_guessed_are_refused(label_sets, outputs, d
 def test_a_head_that_grew_in_the_run_takes_no_number_as_a_position(bert):
     learner = tiny.learner_for(bert)
     for labels in (("neg", "pos"), ("0", "1")):
-        learner.begin(tiny.task_for(bert, labels=labels, head="shared"))
+        learner.add_task(tiny.task_for(bert, labels=labels, head="shared"))
     assert learner.network.head("shared").labels == ["neg", "pos", "0", "1"]
 
 
@@ -148,7 +148,7 @@ def test_a_reference_keeps_the_old_labels_of_the_exported_head(classifiers):
 
 @pytest.mark.parametrize("strategy", ["ewc(protect='old', strength=1e6)", "lwf(protect='old', strength=10)"])
 def test_a_penalty_holds_the_head_that_knows_the_references_labels(classifiers, strategy):
-    model, moved = tiny.TextModel.load(classifiers["named"]), []
+    model, moved = tiny.load_encoder(classifiers["named"]), []
     reference = tiny.task_for(model, "old", labels=OLD, count=24)
     task = tiny.task_for(model, labels=("b", "c", "a"), head="shared", epochs=3, head_lr=2e-2)
     for reference.has_task_id in (False, True):  # with task ids, a reference has a head of its own
@@ -170,7 +170,7 @@ def test_nullspace_keeps_a_shared_heads_classes_without_examples():
 
 
 def test_nullspace_keeps_a_shared_regression(classifiers):
-    model, errors = tiny.TextModel.load(classifiers["named"]), []
+    model, errors = tiny.load_encoder(classifiers["named"]), []
     model.own_head = None
     first = tiny.task_for(model, "first", labels=(-1.0, 1.0), head="shared", count=24, epochs=6, head_lr=2e-2)
     second = tiny.task_for(model, "second", labels=(0.0, 0.0, 3.0), head="shared", count=36, epochs=6, head_lr=2e-2)

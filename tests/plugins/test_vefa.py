@@ -38,7 +38,7 @@ def test_vefa_is_pefts_ia3_with_scales_of_one_plus_k(tmp_path, family, text):
 
 def test_the_model_starts_unchanged(bert):
     learner, task = tiny.learner_for(bert, "vefa"), tiny.task_for(bert)
-    learner.begin(task)
+    learner.add_task(task)
     inputs = learner.network.collate(task.train).inputs
     assert torch.equal(
         bert.read(learner.run.backbone, inputs).representation, bert.read(bert.backbone, inputs).representation

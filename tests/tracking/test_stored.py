@@ -110,7 +110,7 @@ def test_every_strategy_finds_its_checkpoints(monkeypatch):
 
     def note_the_keys(study, plans, *rest):
         for plan in plans:
-            run = SequenceRun(study.setting, study.sequence(plan), plan.order, plan.spec, plan.seed)
+            run = SequenceRun(study, study.sequence(plan), plan.order, plan.spec, plan.seed)
             keys[plan.spec.text] = run.result.checkpoints[-1]
 
     monkeypatch.setattr("clforget.runner.run_all.run_all", note_the_keys)

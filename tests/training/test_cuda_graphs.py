@@ -121,7 +121,7 @@ def test_the_fisher_and_the_scores(device, captures, tmp_path, family, kind):
     for replayed in (True, False):
         task = tiny.task_for(model, count=17, kind=kind, batch_size=1 if kind else 4, cuda_graphs=replayed)
         learner = learner_on(device, model, "naive")
-        learner.begin(task)
+        learner.add_task(task)
         fisher = learner.run.mean_gradient_power(
             task.train, lambda o, t=task: t.kind.log_likelihood(o.logits, o.targets)
         )

@@ -35,7 +35,7 @@ def test_the_loop_is_the_textbook_one(steady_bert, optimizer):
     assert [len(batch) for batch in recorder.seen] == [4, 4, 2, 4, 4, 2]
     assert record.examples_seen == 20
 
-    plain.begin(task)
+    plain.add_task(task)
     network = plain.network
     groups = [
         {"params": [w for w in network.backbone.parameters() if w.ndim > 1], "lr": 1e-3, "weight_decay": 0.1},

@@ -37,8 +37,8 @@ def test_the_models_own_head_reads_nothing_back(tmp_path, family, kind):
     learner.learn(task)
     optimizer = Optimizer(learner.network.train(), learner.run._rates, task.settings, updates=1)
     batch = learner.network.collate(task.train)
-    update(learner.run, learner.hooks, optimizer, [batch])  # makes the optimiser's state
-    assert obstacles([lambda: partial(update, learner.run, learner.hooks, optimizer, [batch])] * 2) == []
+    update(learner, optimizer, [batch])  # makes the optimiser's state
+    assert obstacles([lambda: partial(update, learner, optimizer, [batch])] * 2) == []
 
 
 def test_the_loop_and_the_strategies_import_without_the_data_and_tracking_libraries():

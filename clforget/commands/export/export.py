@@ -135,9 +135,9 @@ def _restored(
     task, kept = learner.task_called(name), checkpoint.after(name).about()
     if obstacle := evident_obstacle(learner, task):
         raise UserError(f"strategy {run.strategy!r} cannot be exported: {obstacle}.")
-    check_plugin_outputs(learner, checkpoint.about().get("outputs"))
+    check_plugin_outputs(learner, checkpoint.about()["outputs"])
     asking = results.asking.get(name) or kept["asking"]
-    return Scored(learner, task, source, processor, asking, kept.get("transform") or "")
+    return Scored(learner, task, source, processor, asking, kept["transform"])
 
 
 def _is_adapter(source: dict[str, Any]) -> bool:

@@ -45,7 +45,7 @@ def generation_of(model: GenerativeModel, kept: dict[str, Any] | None) -> dict[s
     length = {"max_new_tokens": decoding.max_new_tokens or (LONGEST_REPLY if causal else LONGEST_SEQ2SEQ_REPLY)}
     if not decoding.max_new_tokens and model._most_tokens < 2 * LONGEST_REPLY:
         length = {"max_length": model._most_tokens}
-    ends = ("eos_token_id", "pad_token_id", "decoder_start_token_id", "stop_strings")
+    ends = ("eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id", "stop_strings")
     settings = {
         **{name: getattr(own, name) for name in ends},
         **length,

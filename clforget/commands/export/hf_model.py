@@ -10,15 +10,17 @@ from torch import nn
 from clforget.kinds.base import TaskKind
 from clforget.models.base import Pretrained
 from clforget.models.head import Head
-from clforget.models.hf.architectures import DUAL_FAMILIES, Family
+from clforget.models.hf.architectures import DUAL_FAMILIES, HeadLayout
 from clforget.models.hf.causal_lm import CausalModel
 from clforget.models.hf.classifier import ClassifierModel
 from clforget.models.hf.clip import DualEncoder
+from clforget.models.hf.encoder import AnyTextModel
 from clforget.models.hf.seq2seq import Seq2SeqModel
-from clforget.models.hf.vision import AnyImageModel, ImageModel, resampled_positions, sides
+from clforget.models.hf.tracing import sides
+from clforget.models.hf.vision import AnyImageModel, ImageModel, resampled_positions
 from clforget.runner.exportable import last_token_output
 
-_T5 = Family((nn.Dropout, "classification_head.dense"), "classification_head.out_proj")
+_SEQ2SEQ = HeadLayout((nn.Dropout, "classification_head.dense"), "classification_head.out_proj")
 
 
 class Assembled(NamedTuple):
@@ -48,19 +50,18 @@ def assemble(
     model = getattr(transformers, auto_class).from_config(config, dtype=torch.float32).eval()
     if isinstance(pretrained, DualEncoder):
         model.vision_model.load_state_dict(backbone.vision_model.state_dict(), strict=False)
-    elif isinstance(pretrained, AnyImageModel):
+    elif isinstance(pretrained, AnyImageModel | AnyTextModel):
         model.load_state_dict(backbone.state_dict(), strict=False)
     else:
         model.base_model.load_state_dict(backbone.base_model.state_dict(), strict=False)
-    family = _family(pretrained, config)
-    body = {
-        part: layer for part, layer in zip(family.body, head.body.children(), strict=False) if isinstance(part, str)
-    }
+    layout = _head_layout(pretrained, config)
+    layers = head.body if isinstance(head.body, nn.Sequential) else ()
+    body = {part: layer for part, layer in zip(layout.body, layers, strict=False) if isinstance(part, str)}
     for path, layer in body.items():
         model.get_submodule(path).load_state_dict(layer.state_dict())
     blocks = [block.state_dict() for block in head.blocks]
-    model.get_submodule(family.output).load_state_dict({n: torch.cat([b[n] for b in blocks]) for n in blocks[0]})
-    paths = [path for path, layer in body.items() if layer.state_dict()] + [family.output]
+    model.get_submodule(layout.output).load_state_dict({n: torch.cat([b[n] for b in blocks]) for n in blocks[0]})
+    paths = [path for path, layer in body.items() if layer.state_dict()] + [layout.output]
     roots = [path if path.startswith(f"{model.base_model_prefix}.") else path.split(".")[0] for path in paths]
     return Assembled(model, auto_class, list(dict.fromkeys(roots)))
 
@@ -87,9 +88,9 @@ def fit_positions(model: Any, shapes: set[tuple[int, int]], *, in_weights: bool)
     return False
 
 
-def _family(pretrained: Pretrained, config: Any) -> Family:
+def _head_layout(pretrained: Pretrained, config: Any) -> HeadLayout:
     if isinstance(pretrained, Seq2SeqModel):
-        return _T5
+        return _SEQ2SEQ
     if isinstance(pretrained, CausalModel):
-        return Family(output=last_token_output(config) or "")
-    return pretrained.family if isinstance(pretrained, ClassifierModel) else Family()
+        return HeadLayout(output=last_token_output(config) or "")
+    return pretrained.head_layout if isinstance(pretrained, ClassifierModel) else HeadLayout()

@@ -1,6 +1,7 @@
-"""The change to a model as a PEFT adapter. It goes by the weights, and so knows no strategy.
+"""The change to a model as a PEFT adapter.
 
-A change that scales each layer's inputs is IA3. Any other is LoRA, of the lowest rank that is exact.
+A LoRA that PEFT trained is saved as it is. Any other change goes by the weights: one that scales each layer's inputs
+is IA3, and the rest are LoRA, of the lowest rank that is exact.
 """
 
 import math
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from peft import IA3Config, LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from clforget.commands.export.hf_model import Assembled
@@ -25,10 +27,15 @@ TASK_TYPES = {
     "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM",
 }
 
+Weights = dict[str, Tensor]
+
 
 @torch.no_grad()
-def save_adapter(base: Assembled, tuned: Assembled, folder: Path, named: dict[str, Any]) -> None:
-    """`base` has the task's head on the base model's backbone. It is used up. `named` has its id and revision."""
+def save_adapter(base: Assembled, tuned: Assembled, trained: Any, folder: Path, named: dict[str, Any]) -> None:
+    """`base` has the task's head on the base model's backbone. It is used up. `named` has its id and revision.
+
+    `trained` is the backbone with its adapters still on it.
+    """
     layers = adaptable(base.model, base.head_modules)
     before, after = base.model.state_dict(), tuned.model.state_dict()
     changed = [name for name in before if not torch.equal(before[name], after[name])]
@@ -46,24 +53,44 @@ def save_adapter(base: Assembled, tuned: Assembled, folder: Path, named: dict[st
         "modules_to_save": base.head_modules or None,
         "task_type": TASK_TYPES.get(base.auto_class),
     }
-    weights: dict[str, Tensor] = {}
-    scales = {path: _input_scales(*pair) for path, pair in pairs.items()}
-    if all(scale is not None for scale in scales.values()):
-        config = IA3Config(feedforward_modules=targets, **common)
-        weights = {f"{path}.ia3_l.default": scale for path, scale in scales.items() if scale is not None}
-    else:
-        factors = {path: _factors(old.flatten(1), new.flatten(1)) for path, (old, new) in pairs.items()}
-        rank = max(1, *(len(A) for _, A in factors.values()))
-        config = LoraConfig(r=rank, lora_alpha=rank, **common)
-        for path, (B, A) in factors.items():
-            weights[f"{path}.lora_A.default.weight"] = torch.nn.functional.pad(A, (0, 0, 0, rank - len(A)))
-            weights[f"{path}.lora_B.default.weight"] = torch.nn.functional.pad(B, (0, rank - len(A)))
+    config, weights = _as_trained(trained, base.model, paths, common) or _from_weights(pairs, common)
     with warnings.catch_warnings(action="ignore"):  # about Conv1D's layout, which it sets right itself
         wrapped = get_peft_model(base.model, config, revision=named["revision"])
     for name, weight in weights.items():
         base.model.get_parameter(name).copy_(weight.reshape_as(base.model.get_parameter(name)))
     wrapped.peft_config["default"].base_model_name_or_path = named["id"]
     wrapped.save_pretrained(folder, save_embedding_layers=False)
+
+
+def _as_trained(trained: Any, base: Any, paths: list[str], common: dict[str, Any]) -> tuple[Any, Weights] | None:
+    """None unless one plain LoRA of PEFT's is all that has changed the layers at `paths`."""
+    own, *others = getattr(trained, "peft_config", {"": None}).values()
+    if others or not isinstance(own, LoraConfig) or own.use_dora or own.rank_pattern or own.alpha_pattern:
+        return None
+    modules, weights = dict(trained.named_modules()), {}
+    for path in paths:
+        layer = modules.get(path, modules.get(path.removeprefix(f"{base.base_model_prefix}.")))
+        if not isinstance(layer, LoraLayer) or not torch.equal(layer.weight.float(), base.get_submodule(path).weight):
+            return None
+        for factor in ("lora_A", "lora_B"):
+            (module,) = getattr(layer, factor).values()
+            weights[f"{path}.{factor}.default.weight"] = module.weight
+    settings = {name: getattr(own, name) for name in ("r", "lora_alpha", "lora_dropout", "use_rslora")}
+    return LoraConfig(**settings, **common), weights
+
+
+def _from_weights(pairs: dict[str, list[Tensor]], common: dict[str, Any]) -> tuple[Any, Weights]:
+    """`pairs` has each layer's matrix before and after."""
+    scales = {path: scale for path, pair in pairs.items() if (scale := _input_scales(*pair)) is not None}
+    if len(scales) == len(pairs):
+        config = IA3Config(feedforward_modules=common["target_modules"], **common)
+        return config, {f"{path}.ia3_l.default": scale for path, scale in scales.items()}
+    factors, weights = {path: _factors(old.flatten(1), new.flatten(1)) for path, (old, new) in pairs.items()}, {}
+    rank = max(1, *(len(A) for _, A in factors.values()))
+    for path, (B, A) in factors.items():
+        weights[f"{path}.lora_A.default.weight"] = torch.nn.functional.pad(A, (0, 0, 0, rank - len(A)))
+        weights[f"{path}.lora_B.default.weight"] = torch.nn.functional.pad(B, (0, rank - len(A)))
+    return LoraConfig(r=rank, lora_alpha=rank, **common), weights
 
 
 def _matrix(layer: Any, weight: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ def save_model(
         if adapter:
             base = assemble(pretrained, copy.deepcopy(pretrained.backbone).float(), task.kind, head, labels, padding_id)
             base.model.config.to_json_file(folder / BASE_CONFIG)
-            save_adapter(base, tuned, folder, origin["base"])
+            save_adapter(base, tuned, network.backbone, folder, origin["base"])
     generation = None
     if isinstance(pretrained, GenerativeModel) and head is None:
         generation = generation_of(pretrained, scored.asking)

@@ -92,7 +92,7 @@ class Search:
         """Each trial's mean over seeds and orders, or None if one of its runs failed."""
         study, plans, owners = self._study, [], []
         for number, (line, _, text) in enumerate(asked):
-            spec = StrategySpec.parse(text, study.known.strategies, self._references)
+            spec = StrategySpec.parse(text, study.registry.strategies, self._references)
             plans += [replace(p, spec=spec.with_defaults(study.reader(p.order).options), name=text) for p in line.plans]
             owners += [number] * len(line.plans)
         parts: list[list[Any]] = [[] for _ in asked]
@@ -102,12 +102,12 @@ class Search:
             if isinstance(outcome, Failure):
                 if outcome.by_mistake:
                     raise UserError(str(outcome))
-                study.setting.reporter.failed(outcome.name, outcome.cause)
+                study.reporter.failed(outcome.name, outcome.cause)
                 self._causes.append(str(outcome))
             (line, trial, text), own = asked[owners[position]], parts[owners[position]]
             own.append(None if isinstance(outcome, Failure) else outcome)
             if len(own) == len(line.plans):
-                study.setting.reporter.tried(f"trial {trial.number + 1}/{line.trials}, {text}", self._mean(own))
+                study.reporter.tried(f"trial {trial.number + 1}/{line.trials}, {text}", self._mean(own))
         return list(map(self._mean, parts))
 
     def _mean(self, scores: Sequence[Any]) -> float | None:
@@ -119,7 +119,7 @@ class Search:
                 raise RunsFailed(f"every trial of {line.spec.text} failed. {self._causes[-1]}")
             raise UserError(f"every trial of {line.spec.text} diverged. Lower the scenario's learning rates.")
         best = max(finished, key=lambda trial: trial[1])
-        return Tuned(line.spec.text, *best, line.tried, dict(self._study.setting.held_out))
+        return Tuned(line.spec.text, *best, line.tried, dict(self._study.held_out))
 
 
 def score_on_validation(study: Study, plan: Plan, *, probes: bool, mixed: bool) -> float | None:
@@ -127,11 +127,10 @@ def score_on_validation(study: Study, plan: Plan, *, probes: bool, mixed: bool) 
 
     `mixed` says that the scores are on different scales.
     """
-    setting, folder = study.setting, study.setting.out / FOLDER
-    outbox = replace(setting.outbox, experiment=f"{study.name} (tuning)")
-    setting = replace(setting, outbox=outbox, reporter=setting.reporter.worker_config())
+    folder, outbox = study.out / FOLDER, replace(study.outbox, experiment=f"{study.name} (tuning)")
+    study = replace(study, outbox=outbox, reporter=study.reporter.brief())
     sequence = study.sequence(plan).on_validation(probes=probes)
-    run = SequenceRun(setting, sequence, plan.order, plan.spec, plan.seed)
+    run = SequenceRun(study, sequence, plan.order, plan.spec, plan.seed)
     name = run.result.key + "-geometric" * mixed
     run.folder, record = folder / "work" / run.result.key, folder / "trials" / f"{name}.json"
     with locked(run.folder):  # two trials may be the same

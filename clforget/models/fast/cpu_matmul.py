@@ -4,11 +4,11 @@ The choice is made below autograd, so it serves backward passes too, and every w
 It goes by the CPU and the shapes, never by a timing, so that a rerun rounds the same.
 """
 
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import cache
 from typing import Any
 
 import torch
@@ -26,13 +26,34 @@ _wanted = ContextVar("quick products", default=False)
 def fast_matmul(device: torch.device) -> Iterator[None]:
     """Outside this block, and in other threads, products are torch's own."""
     wanted = patches_enabled() and device.type == "cpu" and bool(torch.backends.mkldnn.enabled) and suits_this_cpu()
-    if wanted:
-        _registered()
     token = _wanted.set(wanted)
     try:
-        yield
+        with _KERNELS if wanted else nullcontext():
+            yield
     finally:
         _wanted.reset(token)
+
+
+class _Kernels:
+    """torch keeps one kernel for the whole process, so ours are in place only while some thread is in a block."""
+
+    def __init__(self) -> None:
+        self._lock, self._blocks = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._blocks:
+                self._library = _registered()
+            self._blocks += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._blocks -= 1
+            if not self._blocks:
+                self._library._destroy()
+
+
+_KERNELS = _Kernels()
 
 
 def suits_this_cpu() -> bool:
@@ -40,7 +61,6 @@ def suits_this_cpu() -> bool:
     return cpu["cpu_name"].startswith("AMD") and cpu.get("avx512_f", False) and torch.backends.mkldnn.is_available()
 
 
-@cache  # the kernels last as long as their library does
 def _registered() -> torch.library.Library:
     torch_mm, torch_addmm = (torch.library.get_kernel(name, "CPU") for name in ("aten::mm", "aten::addmm"))
 

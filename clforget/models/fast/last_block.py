@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from clforget.models.fast.switch import patches_enabled
-from clforget.models.hf.architectures import LAST_BLOCKS
 
 #: With more of the positions read than this, picking them out costs what it saves.
 MOST_READ = 0.9
@@ -33,14 +32,17 @@ def is_watched(module: nn.Module) -> bool:
 
 
 @contextmanager
-def only_where_read(trunk: Any, inputs: dict[str, Tensor]) -> Iterator[None]:
-    """A block for one pass, whose last hidden state is right at the `summaries` and `reads` alone."""
-    tail, read = LAST_BLOCKS.get(trunk.config.model_type), [inputs["summaries"], inputs["reads"]]
-    block = trunk.get_submodule(tail.blocks)[-1] if tail and "slots" in inputs and patches_enabled() else None
-    if tail is None or block is None or is_watched(block) or sum(map(len, read)) > MOST_READ * len(inputs["slots"]):
+def only_where_read(trunk: Any, paths: tuple[str, str, str] | None, inputs: dict[str, Tensor]) -> Iterator[None]:
+    """A block for one pass, whose last hidden state is right at the `summaries` and `reads` alone.
+
+    `paths` are a family's `last_block`.
+    """
+    block = trunk.get_submodule(paths[0])[-1] if paths and "slots" in inputs and patches_enabled() else None
+    read = len(inputs["summaries"]) + len(inputs["reads"])
+    if paths is None or block is None or is_watched(block) or read > MOST_READ * len(inputs["slots"]):
         yield
         return
-    with _taking(partial(_picking, block.get_submodule(tail.first), block.get_submodule(tail.last), inputs)):
+    with _taking(partial(_picking, block.get_submodule(paths[1]), block.get_submodule(paths[2]), inputs)):
         yield
 
 

@@ -1,6 +1,6 @@
 """Where each transformers architecture's standard classifier ends its backbone and starts its head.
 
-The families that are listed here get faster paths. `tracing` works the others out.
+`tracing` works out the others. These are listed because stored checkpoints number the layers of their heads.
 """
 
 from collections.abc import Callable
@@ -13,24 +13,22 @@ from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
-class Family:
+class HeadLayout:
     #: The layers between the representation and the output layer: paths in the standard model, or activations.
     body: tuple[str | Callable[[], nn.Module], ...] = ()
     output: str = "classifier"
 
 
 @dataclass(frozen=True)
-class TextFamily(Family):
+class TextHead(HeadLayout):
     #: The head reads the mean of the tokens' states, and not the first.
     reads_mean: bool = False
-    #: Several texts can share a row, given restarted positions and a block mask.
-    packs: bool = True
-    #: Positions count on from the padding token's id, as in RoBERTa, and not from 0.
-    positions_follow_padding: bool = False
+    #: It reads neither, or the classifier calls its base model in a way of its own.
+    needs_forward: bool = False
 
 
 @dataclass(frozen=True)
-class ImageFamily(Family):
+class ImageHead(HeadLayout):
     #: From the last hidden state to what the head reads.
     pool: Callable[[Tensor], Tensor] = lambda hidden: hidden[:, 0]
     arguments: tuple[tuple[str, Any], ...] = ()
@@ -43,43 +41,24 @@ def _class_token_and_mean_patch(hidden: Tensor) -> Tensor:
 
 
 _ROBERTA_BODY = ("classifier.dropout", "classifier.dense", nn.Tanh, "classifier.dropout")
-_ROBERTA = TextFamily(_ROBERTA_BODY, "classifier.out_proj", positions_follow_padding=True)
-_DEBERTA = TextFamily(("pooler.dropout", "pooler.dense", nn.GELU, "dropout"), packs=False)
+_ROBERTA = TextHead(_ROBERTA_BODY, "classifier.out_proj")
+_DEBERTA = TextHead(("pooler.dropout", "pooler.dense", nn.GELU, "dropout"))
 
-TEXT_FAMILIES = {
-    "bert": TextFamily(("bert.pooler.dense", nn.Tanh, "dropout")),
-    "distilbert": TextFamily(("pre_classifier", nn.ReLU, "dropout")),
+TEXT_HEADS = {
+    "bert": TextHead(("bert.pooler.dense", nn.Tanh, "dropout")),
+    "distilbert": TextHead(("pre_classifier", nn.ReLU, "dropout")),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
     "camembert": _ROBERTA,
-    "mpnet": TextFamily(_ROBERTA_BODY, "classifier.out_proj", packs=False, positions_follow_padding=True),
+    "mpnet": _ROBERTA,
     "deberta": _DEBERTA,
     "deberta-v2": _DEBERTA,
 }
 
-IMAGE_FAMILIES = {
-    "vit": ImageFamily(arguments=(("interpolate_pos_encoding", True),), blocks="layers"),
-    "dinov2": ImageFamily(pool=_class_token_and_mean_patch),
-    "resnet": ImageFamily(output="classifier.1", pool=lambda hidden: hidden.mean((2, 3))),
-}
-
-
-class LastBlock(NamedTuple):
-    """The end of a model's last block, in which no token looks at another."""
-
-    #: Paths: of the blocks in the base model, and in a block of the modules with which the tail begins and ends.
-    blocks: str
-    first: str
-    last: str
-
-
-LAST_BLOCKS = {
-    **dict.fromkeys(
-        ("bert", "roberta", "xlm-roberta", "camembert"), LastBlock("encoder.layer", "attention.output", "output")
-    ),
-    "distilbert": LastBlock("transformer.layer", "sa_layer_norm", "output_layer_norm"),
-    "gpt2": LastBlock("h", "mlp", "mlp"),
-    **dict.fromkeys(("gpt_neox", "llama", "mistral", "qwen2", "qwen3"), LastBlock("layers", "mlp", "mlp")),
+IMAGE_HEADS = {
+    "vit": ImageHead(arguments=(("interpolate_pos_encoding", True),), blocks="layers"),
+    "dinov2": ImageHead(pool=_class_token_and_mean_patch),
+    "resnet": ImageHead(output="classifier.1", pool=lambda hidden: hidden.mean((2, 3))),
 }
 
 
@@ -91,9 +70,12 @@ class DualFamily(NamedTuple):
 
 
 DUAL_FAMILIES = {"clip": DualFamily("longest", 1), "siglip": DualFamily("max_length", 0)}
-SEQ2SEQ_FAMILIES = ("t5", "mt5")
-#: Any causal language model runs, and these are packed.
-PACKED_CAUSAL_FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
+
+
+def is_seq2seq(config: Any) -> bool:
+    its_own = "AutoModelForSeq2SeqLM" in getattr(config, "auto_map", {})
+    has_class = its_own or type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    return has_class and getattr(config, "is_encoder_decoder", False)
 
 
 def is_causal(config: Any) -> bool:

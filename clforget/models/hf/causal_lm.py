@@ -8,8 +8,8 @@ import transformers
 from torch import Tensor, nn
 
 from clforget.models.head import Head
-from clforget.models.hf.architectures import PACKED_CAUSAL_FAMILIES
 from clforget.models.hf.classifier import fresh_linear, head_of, in_vocabulary, load_hf_model
+from clforget.models.hf.family import family_of
 from clforget.models.hf.generation import GenerativeModel
 from clforget.models.loading.hub_files import from_pretrained, loading
 from clforget.models.loading.trial_pass import mark_uncalled
@@ -38,9 +38,7 @@ class CausalModel(GenerativeModel):
         self.missing = list(missing)
         if classifier is not None:
             self.own_head = head_of(classifier.config, nn.Identity(), classifier.score.float())
-        # Our own mask would replace that of a sliding window, which a short trial cannot show.
-        windowed = getattr(config, "sliding_window", None)
-        self.packs = config.model_type in PACKED_CAUSAL_FAMILIES and not windowed and self._packing_is_exact()
+        self.use_family(family_of(config.model_type))
 
     @classmethod
     def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:

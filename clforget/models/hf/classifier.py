@@ -10,7 +10,7 @@ from torch import nn
 from clforget.errors import UserError
 from clforget.models.base import Pretrained
 from clforget.models.head import Head
-from clforget.models.hf.architectures import TEXT_FAMILIES, Family
+from clforget.models.hf.architectures import TEXT_HEADS, HeadLayout
 from clforget.models.loading.saved_model import Location
 from clforget.models.loading.weights import SAVED_SETTINGS, load_weights
 from clforget.models.text.tokenized import Encoded
@@ -22,36 +22,46 @@ def check_has_classifier(config: Any, auto_class: Any, modality: str) -> None:
     its_own = auto_class.__name__ in getattr(config, "auto_map", {})
     if not (its_own or type(config) in auto_class._model_mapping):
         raise UserError(f"a {config.model_type!r} model cannot run {modality} tasks: it has no {auto_class.__name__}.")
-    if getattr(config, "is_encoder_decoder", False):
-        raise UserError(f"a {config.model_type!r} model cannot run {modality} tasks. Of encoder-decoders, T5 can.")
 
 
 class ClassifierModel(Pretrained):
     """An `AutoModelFor…Classification`, taken apart. `missing` names what its head lacked."""
 
-    def __init__(self, hf_model: Any, family: Family, missing: Sequence[str]) -> None:
+    def __init__(self, hf_model: Any, layout: HeadLayout, missing: Sequence[str]) -> None:
         config = hf_model.config
         self.name = config.name_or_path or config.model_type
         self.fingerprint = fingerprint_of(hf_model)
-        self._config, self.family = config, family
+        self._config, self.head_layout = config, layout
 
-        layers = [hf_model.get_submodule(part) if isinstance(part, str) else part() for part in family.body]
+        layers = [hf_model.get_submodule(part) if isinstance(part, str) else part() for part in layout.body]
         self._body = nn.Sequential(*layers).float()
         self._untrained = [
             index
-            for index, part in enumerate(family.body)
+            for index, part in enumerate(layout.body)
             if f"{part}.weight" in missing and isinstance(layers[index], nn.Linear)
         ]
-        output = hf_model.get_submodule(family.output).float()
+        output = hf_model.get_submodule(layout.output).float()
         self._features = output.in_features
         self.representation_size = next(m for m in [*layers, output] if isinstance(m, nn.Linear)).in_features
         if not missing:  # a token classifier has the output layer, and not what comes before it
             self.own_head = head_of(config, self._body, output)
 
-        self.backbone = hf_model.base_model.eval()
-        if any(str(part).startswith(f"{hf_model.base_model_prefix}.pooler") for part in family.body):
+        self.backbone = self._without_head(hf_model, missing).eval()
+
+    def _without_head(self, hf_model: Any, missing: Sequence[str]) -> nn.Module:
+        if any(str(part).startswith(f"{hf_model.base_model_prefix}.pooler") for part in self.head_layout.body):
             # Some models call their pooler even if it is None.
-            hf_model.base_model.pooler = None if config.model_type in TEXT_FAMILIES else nn.Identity()
+            hf_model.base_model.pooler = None if hf_model.config.model_type in TEXT_HEADS else nn.Identity()
+        return hf_model.base_model
+
+    def _with_idle_head(self, hf_model: Any, missing: Sequence[str]) -> nn.Module:
+        """The whole classifier, in which the layers of the head do nothing."""
+        for path in [*self.head_layout.body, self.head_layout.output]:
+            if isinstance(path, str):
+                hf_model.set_submodule(path, nn.Identity())
+        if untrained := [name for name, weight in hf_model.named_parameters() if name in missing and weight.ndim > 1]:
+            raise UserError(f"{self.name} came without {untrained[0]}. Give a checkpoint that has its classifier.")
+        return hf_model
 
     def new_head(self) -> Head:
         body = copy.deepcopy(self._body)

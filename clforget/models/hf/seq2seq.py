@@ -1,10 +1,12 @@
-"""T5: the encoder reads the prompt, and the decoder writes the answer."""
+"""Encoder-decoders, such as T5 and BART: the encoder reads the prompt, and the decoder writes the answer."""
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
+import torch
 import transformers
 from torch import Tensor, nn
 
@@ -12,13 +14,14 @@ from clforget.errors import UserError
 from clforget.models.base import ModelInput
 from clforget.models.head import Head
 from clforget.models.hf.classifier import fresh_linear, head_of, load_hf_model
+from clforget.models.hf.family import FAMILIES, family_of
 from clforget.models.hf.generation import GenerativeModel
 from clforget.models.loading.hub_files import from_pretrained, loading
 from clforget.models.text import packing
 from clforget.models.text.base import compute_dtype, load_tokenizer
 from clforget.models.text.seq2seq_prompting import Seq2SeqPrompting
 from clforget.models.text.tokenized import Encoded, TokenSequence, tokens
-from clforget.tasks.task import Task
+from clforget.tasks.task import TOKEN_HEAD, Task
 
 #: With few shapes wanted, the decoder's width is a multiple of this.
 DECODER_BUCKET = 32
@@ -26,14 +29,19 @@ DECODER_BUCKET = 32
 
 class Seq2SeqModel(GenerativeModel):
     kind = "encoder-decoder"
-    head_paths = ("lm_head",)
     _padding_side = "right"
     prompting: Seq2SeqPrompting
 
     def __init__(self, hf_model: Any, tokenizer: Any) -> None:
         super().__init__(hf_model, Seq2SeqPrompting(hf_model.config, tokenizer, hf_model.generation_config))
         self._config = hf_model.config
-        self.packs = self._packing_is_exact()
+        self.head_paths = tuple(p for p, part in hf_model.named_modules() if part is hf_model.get_output_embeddings())
+        hf_model.generation_config.decoder_start_token_id = self.prompting.start_id
+        hf_model.generation_config.forced_bos_token_id = next(iter(self.output_format.first_ids), None)
+        self.replayable = self._config.model_type in FAMILIES
+        self.use_family(family_of(self._config.model_type))
+        if not self.replayable:
+            self._check_same_logits()
 
     @classmethod
     def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
@@ -53,7 +61,7 @@ class Seq2SeqModel(GenerativeModel):
             return model
 
     def new_head(self) -> Head:
-        size, dropout = self.representation_size, self._config.classifier_dropout
+        size, dropout = self.representation_size, getattr(self._config, "classifier_dropout", 0.0)
         dense = fresh_linear(size, size, self._config)
         return Head(nn.Sequential(nn.Dropout(dropout), dense, nn.Tanh(), nn.Dropout(dropout)))
 
@@ -93,16 +101,21 @@ class Seq2SeqModel(GenerativeModel):
 
     def _run(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Any:
         sources, sequences = inputs["source_segments"], inputs["segments"]
-        if block_mask:
-            dtype = compute_dtype(backbone)
-            encoder_mask = packing.block_mask(sources, dtype)
-            cross_mask = packing.block_mask(sequences, dtype, keys=sources)
-            decoder_mask = packing.block_mask(sequences, dtype, causal=True)
-        else:
-            encoder_mask = cross_mask = (sources > 0).long()
-            decoder_mask = (sequences > 0).long()
+        if not block_mask:
+            return backbone(
+                input_ids=inputs["source_ids"],
+                attention_mask=(sources > 0).long(),
+                decoder_input_ids=inputs["input_ids"],
+                decoder_attention_mask=(sequences > 0).long(),
+                use_cache=False,
+                return_dict=True,
+            )
+        dtype = compute_dtype(backbone)
+        encoder_mask = packing.block_mask(sources, dtype)
+        cross_mask = packing.block_mask(sequences, dtype, keys=sources)
+        decoder_mask = packing.block_mask(sequences, dtype, causal=True)
         # Apart, since the standard model would give the encoder's mask to the decoder too.
-        encoded = backbone.encoder(input_ids=inputs["source_ids"], attention_mask=encoder_mask, return_dict=True)
+        encoded = backbone.get_encoder()(input_ids=inputs["source_ids"], attention_mask=encoder_mask, return_dict=True)
         return backbone(
             encoder_outputs=encoded,
             attention_mask=cross_mask,
@@ -113,7 +126,24 @@ class Seq2SeqModel(GenerativeModel):
         )
 
     def model_input(self, backbone: Any, inputs: dict[str, Tensor]) -> ModelInput:
-        return ModelInput("source_ids", backbone.encoder.embed_tokens, inputs["examples"][inputs["source_segments"]])
+        return ModelInput(
+            "source_ids", backbone.get_encoder().get_input_embeddings(), inputs["examples"][inputs["source_segments"]]
+        )
 
     def _trunk(self, backbone: Any) -> nn.Module:
-        return backbone.decoder
+        return backbone.get_decoder()
+
+    @torch.no_grad()
+    def _check_same_logits(self) -> None:
+        """We compute logits at the target tokens alone, which not every architecture allows."""
+        source, answer = np.arange(5, 13), np.arange(7, 11)
+        sequence = TokenSequence(self.prompting.shifted(answer.tolist()), np.arange(4), answer, source=source)
+        inputs = self.collate([Encoded((sequence,))], pack=False, few_shapes=False)
+        with suppress(RuntimeError, ValueError, TypeError, AttributeError, IndexError):
+            found = self._read(self.backbone, inputs, (), block_mask=False).logits[TOKEN_HEAD]
+            expected = self.backbone(input_ids=inputs["source_ids"], decoder_input_ids=inputs["input_ids"]).logits[0]
+            if (found - expected).norm() <= (1e-4 if expected.dtype == torch.float32 else 5e-2) * expected.norm():
+                return
+        raise UserError(
+            f"a {self._config.model_type!r} model cannot run: its logits are not of its decoder's last state."
+        )

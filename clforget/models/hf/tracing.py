@@ -1,6 +1,6 @@
 """Where the head of any other classifier begins. One pass through the model's own `forward` shows that."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from clforget.errors import UserError, first_line
-from clforget.models.hf.architectures import ImageFamily, TextFamily
+from clforget.models.hf.architectures import ImageHead, TextHead
 
 #: Those that a head may call as functions, so that no module shows them.
 ACTIVATIONS = (nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU)
@@ -24,36 +24,77 @@ class _Call(NamedTuple):
     output: Any
 
 
-def trace_text_family(hf_model: Any) -> TextFamily:
-    """Its head is a chain of layers on the first token's state, or on the mean of all."""
-    ids, states = torch.arange(5, 13).view(2, 4), []
-    with hf_model.base_model.register_forward_hook(lambda _, __, output: states.append(output[0])):
-        *calls, last = _calls(hf_model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, "text")
+def trace_text_head(hf_model: Any) -> TextHead:
+    """Its head is the longest chain of layers that ends in the logits, outside the base model or in its pooler."""
+    inputs = _some_texts()
+    *calls, last = _calls(hf_model, inputs, "text")
     prefix, features = f"{hf_model.base_model_prefix}.", last.input
     body: list[Any] = []
     while calls and (not calls[-1].path.startswith(prefix) or calls[-1].path.startswith(f"{prefix}pooler")):
         call = calls.pop()
-        between = [] if _same(call.output, features) else [_activation(call.output, features, hf_model)]
+        if (between := _activations_between(call.output, features)) is None or call.input.ndim != 2:
+            break
         body, features = [call.path, *between, *body], call.input
-    for reads_mean, pooled in [(False, states[0][:, 0]), (True, states[0].mean(1))]:
-        if _same(pooled, features):
-            return TextFamily(tuple(body), last.path, packs=False, reads_mean=reads_mean)
-    raise _refusal(hf_model, "text", "its head reads neither the first token nor the mean of all")
+    if ignores_padding(hf_model, "right"):
+        for reads_mean, pooled in enumerate(_first_and_mean(hf_model, inputs)):
+            if _close(pooled, features):
+                return TextHead(tuple(body), last.path, reads_mean=bool(reads_mean))
+    # The first layer must be called once, as no dropout need be, and must show the representation's size.
+    while body and not (isinstance(body[0], str) and isinstance(hf_model.get_submodule(body[0]), nn.Linear)):
+        del body[0]
+    return TextHead(tuple(body), last.path, needs_forward=True)
 
 
-def trace_image_family(hf_model: Any) -> ImageFamily:
+@torch.no_grad()
+def ignores_padding(hf_model: Any, side: str) -> bool:
+    """Whether a text's logits stay the same when it is padded on that side."""
+    alone = _some_texts()
+    filling = {"input_ids": hf_model.config.pad_token_id or 0, "attention_mask": 0}
+    padded = {name: nn.functional.pad(rows, (0, 5), value=filling[name]) for name, rows in alone.items()}
+    logits = [hf_model(**inputs).logits for inputs in (alone, left_padded(padded) if side == "left" else padded)]
+    return _close(logits[1], logits[0])
+
+
+def left_padded(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """From inputs that are padded on the right."""
+    mask = inputs["attention_mask"]
+    sources = (torch.arange(mask.shape[1], device=mask.device) + mask.sum(1, keepdim=True)) % mask.shape[1]
+    return {name: rows.gather(1, sources) for name, rows in inputs.items()}
+
+
+def trace_image_head(hf_model: Any) -> ImageHead:
     """Its head is its last linear layer."""
     shape = image_shape(hf_model.config)
     pixels = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).to(hf_model.dtype)
-    return ImageFamily(output=_calls(hf_model, {"pixel_values": pixels}, "image")[-1].path)
+    return ImageHead(output=_calls(hf_model, {"pixel_values": pixels}, "image")[-1].path)
 
 
 def image_shape(config: Any) -> tuple[int, ...]:
     """The channels, height and width of an image that the model can read."""
     if timm_shape := (getattr(config, "pretrained_cfg", None) or {}).get("input_size"):
         return tuple(timm_shape)
-    side = getattr(config, "image_size", None) or ANY_SIDE
-    return getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side)
+    return getattr(config, "num_channels", 3), *sides(getattr(config, "image_size", None) or ANY_SIDE)
+
+
+def sides(size: int | Sequence[int]) -> tuple[int, int]:
+    """A configuration gives a height and a width, or one number for both."""
+    height, width = (size, size) if isinstance(size, int) else size
+    return height, width
+
+
+def _some_texts() -> dict[str, Tensor]:
+    ids = torch.arange(5, 21).view(2, 8)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+@torch.no_grad()
+def _first_and_mean(hf_model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+    """Of the last hidden state, when the base model is called alone."""
+    try:
+        hidden = hf_model.base_model(**inputs, return_dict=True).last_hidden_state
+    except (AttributeError, ValueError, TypeError):
+        return []
+    return [hidden[:, 0], hidden.mean(1)] if hidden.shape[:2] == inputs["input_ids"].shape else []
 
 
 @torch.no_grad()
@@ -72,19 +113,21 @@ def _calls(hf_model: Any, inputs: Mapping[str, Tensor], modality: str) -> list[_
             logits = hf_model(**inputs).logits
         except (ValueError, TypeError, RuntimeError, IndexError) as error:
             raise _refusal(hf_model, modality, f"it needs other inputs ({first_line(error)})") from error
-    if not isinstance(calls[-1].module, nn.Linear) or not _same(calls[-1].output, logits):
+    if not isinstance(calls[-1].module, nn.Linear) or not _close(calls[-1].output, logits):
         raise _refusal(hf_model, modality, "its logits do not come from one last linear layer")
     return calls
 
 
-def _activation(before: Any, after: Tensor, hf_model: Any) -> Callable[[], nn.Module]:
-    for activation in ACTIVATIONS if isinstance(before, Tensor) else ():
-        if _same(activation()(before), after):
-            return activation
-    raise _refusal(hf_model, "text", "its head is not a chain of layers")
+def _activations_between(before: Any, after: Tensor) -> list[Any] | None:
+    """None if no activation leads from one to the other. Near 0, only an exact match tells tanh from nothing."""
+    if not isinstance(before, Tensor):
+        return None
+    if torch.equal(before, after):
+        return []
+    return next(([activation] for activation in ACTIVATIONS if torch.equal(activation()(before), after)), None)
 
 
-def _same(one: Any, other: Any) -> bool:
+def _close(one: Any, other: Any) -> bool:
     if not (isinstance(one, Tensor) and isinstance(other, Tensor)) or one.shape != other.shape:
         return False
     return bool((one - other).norm() <= (1e-5 if one.dtype == torch.float32 else 2e-2) * other.norm())

@@ -15,9 +15,9 @@ from transformers.models.vit.modeling_vit import ViTEmbeddings
 from clforget.errors import UserError, first_line
 from clforget.models.base import BackboneOutput
 from clforget.models.fast.last_block import only_at_class_token
-from clforget.models.hf.architectures import IMAGE_FAMILIES, ImageFamily
+from clforget.models.hf.architectures import IMAGE_HEADS, ImageHead
 from clforget.models.hf.classifier import ClassifierModel, check_has_classifier, load_hf_model
-from clforget.models.hf.tracing import trace_image_family
+from clforget.models.hf.tracing import sides, trace_image_head
 from clforget.models.loading.hub_files import from_pretrained, loading
 from clforget.models.loading.saved_model import Location
 from clforget.tasks.task import Task
@@ -26,11 +26,11 @@ from clforget.utils.extras import require
 
 class ImageModel(ClassifierModel):
     kind = "image"
-    family: ImageFamily
+    head_layout: ImageHead
 
     def __init__(self, hf_model: Any, missing: Sequence[str]) -> None:
-        family = IMAGE_FAMILIES.get(hf_model.config.model_type) or trace_image_family(hf_model)
-        super().__init__(hf_model, family, missing)
+        layout = IMAGE_HEADS.get(hf_model.config.model_type) or trace_image_head(hf_model)
+        super().__init__(hf_model, layout, missing)
         if hf_model.config.model_type == "vit":
             hf_model.base_model.embeddings.__class__ = _AnyGrid
 
@@ -40,7 +40,7 @@ class ImageModel(ClassifierModel):
             config = from_pretrained(transformers.AutoConfig, model_id, revision)
             auto_class = transformers.AutoModelForImageClassification
             check_has_classifier(config, auto_class, "image")
-            model_class = ImageModel if config.model_type in IMAGE_FAMILIES else AnyImageModel
+            model_class = ImageModel if config.model_type in IMAGE_HEADS else AnyImageModel
             return model_class(*load_hf_model(auto_class, model_id, config, revision, dtype))
 
     def encode(self, task: Task, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -54,9 +54,9 @@ class ImageModel(ClassifierModel):
         return {"pixel_values": stacked(inputs)}
 
     def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
-        with only_at_class_token(backbone, self.family.blocks):
-            outputs = backbone(**inputs, **dict(self.family.arguments), return_dict=True)
-        return BackboneOutput(self.family.pool(outputs.last_hidden_state))
+        with only_at_class_token(backbone, self.head_layout.blocks):
+            outputs = backbone(**inputs, **dict(self.head_layout.arguments), return_dict=True)
+        return BackboneOutput(self.head_layout.pool(outputs.last_hidden_state))
 
 
 class AnyImageModel(ImageModel):
@@ -64,12 +64,8 @@ class AnyImageModel(ImageModel):
 
     replayable = False
 
-    def __init__(self, hf_model: Any, missing: Sequence[str]) -> None:
-        super().__init__(hf_model, missing)
-        hf_model.set_submodule(self.family.output, nn.Identity())
-        self.backbone = hf_model.eval()
-        if untrained := [name for name, weight in hf_model.named_parameters() if name in missing and weight.ndim > 1]:
-            raise UserError(f"{self.name} came without {untrained[0]}. Give a checkpoint that has its classifier.")
+    def _without_head(self, hf_model: Any, missing: Sequence[str]) -> nn.Module:
+        return self._with_idle_head(hf_model, missing)
 
     def read(self, backbone: Any, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
         return BackboneOutput(backbone(**inputs, return_dict=True).logits)
@@ -99,12 +95,6 @@ def resampled_positions(embeddings: Any, height: int, width: int) -> Tensor:
     patches = positions[:, 1:].unflatten(1, own).permute(0, 3, 1, 2)
     patches = nn.functional.interpolate(patches, wanted, mode="bicubic", align_corners=False)
     return torch.cat([positions[:, :1], patches.permute(0, 2, 3, 1).flatten(1, 2)], dim=1)
-
-
-def sides(size: int | Sequence[int]) -> tuple[int, int]:
-    """A configuration gives a height and a width, or one number for both."""
-    height, width = (size, size) if isinstance(size, int) else size
-    return height, width
 
 
 def _grid(size: int | Sequence[int], patch: int | Sequence[int]) -> tuple[int, int]:

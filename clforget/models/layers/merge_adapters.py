@@ -1,5 +1,9 @@
-"""Folding adapters into the layers that they wrap. It goes by what a layer computes, and so knows no adapter."""
+"""Merging adapters into the layers that they wrap.
 
+PEFT's layers and a `LayerWrapper` say what they add. For any other wrapper, that is measured.
+"""
+
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -9,7 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from clforget.errors import UserError
+from clforget.models.fast.last_block import is_watched
 from clforget.models.layers.target_modules import CONVOLUTIONS, is_transposed
+from clforget.models.layers.wrapper import LayerWrapper
 
 ROWS_AT_ONCE = 256
 
@@ -22,10 +28,23 @@ def adapted(backbone: nn.Module, layers: Mapping[str, nn.Module]) -> Iterator[tu
             yield path, layer, wrapper
 
 
-def merged_weight(layer: Any, wrapper: nn.Module) -> Tensor:
-    """The weight with which `layer` alone computes what `wrapper` does."""
+@torch.no_grad()
+def merged_weight(layer: Any, wrapper: Any) -> Tensor:
+    """The fp32 weight with which `layer` alone computes what `wrapper` does."""
+    with full_precision(layer.weight.device):
+        if _is_from_peft(wrapper) and wrapper.base_layer is layer and getattr(layer, "groups", 1) == 1:
+            merged = copy.deepcopy(wrapper).float()
+            merged.merge()
+            return merged.base_layer.weight.detach()
+        if isinstance(wrapper, LayerWrapper) and wrapper.layer is layer and (delta := wrapper.delta()) is not None:
+            return (layer.weight.float() + wrapper.as_weight(delta)).contiguous()
     matrix = effective_weight(wrapper, layer, whole=True)
     return matrix.T.contiguous() if is_transposed(layer) else matrix.view(layer.weight.shape)
+
+
+def _is_from_peft(wrapper: nn.Module) -> bool:
+    """A subclass, or a hook, may compute something that PEFT knows nothing of."""
+    return type(wrapper).__module__.startswith("peft.tuners.") and not is_watched(wrapper)
 
 
 def effective_weight(layer: nn.Module, original: nn.Module, *, whole: bool = False) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 import transformers
 
-from clforget.models.hf.architectures import SEQ2SEQ_FAMILIES, is_causal
+from clforget.models.hf.architectures import is_causal, is_seq2seq
 from clforget.models.loading.saved_model import Adapter
 
 #: The names of standard classifiers' output layers.
@@ -59,7 +59,7 @@ def _by_task_and_weights(adapter: Adapter, config: Any) -> str:
     classifier = "AutoModelForImageClassification" if images else "AutoModelForSequenceClassification"
     if has_head:
         return classifier
-    if config.model_type in SEQ2SEQ_FAMILIES:
+    if is_seq2seq(config):
         return "AutoModelForSeq2SeqLM"
     bare = transformers.MODEL_MAPPING.get(type(config), None)
     if bare and not any(name.startswith(f"{bare.base_model_prefix}.") for name in adapter.weights):

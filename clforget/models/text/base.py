@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from clforget.errors import UserError
 from clforget.models.base import BackboneOutput, ModelInput, Pretrained
 from clforget.models.fast import last_block
+from clforget.models.hf.family import ModelFamily
 from clforget.models.loading.hub_files import from_pretrained
 from clforget.models.output import sums_by
 from clforget.models.text import packing
@@ -33,6 +34,9 @@ MOST_TOKEN_TARGETS = 32
 class TokenModel(Pretrained):
     #: Several sequences can share a row.
     packs: bool
+    family: ModelFamily
+    #: Where a batch for a new head is padded. None if padding changes its outputs, and each text is read alone.
+    padding_side: str | None = "right"
     #: The token of a text that a classification head reads.
     _summary_position = 0
     #: It reads the mean of all tokens instead.
@@ -48,6 +52,13 @@ class TokenModel(Pretrained):
     def _trunk(self, backbone: Any) -> nn.Module:
         """The part that gives the last hidden state."""
         return backbone.base_model
+
+    def use_family(self, family: ModelFamily) -> None:
+        """Take the family's faster paths, if they change no output."""
+        config: Any = self.backbone.config
+        self.family, self._first_position = family, self._padding_id + 1 if family.positions_follow_padding else 0
+        # Our own mask would replace that of a sliding window, which a short trial cannot show.
+        self.packs = family.packs and not getattr(config, "sliding_window", None) and self._packing_is_exact()
 
     def token_limit(self, task: Task) -> int:
         """The length at which the task's texts are cut."""
@@ -144,7 +155,10 @@ class TokenModel(Pretrained):
             output.last_hidden_state = (states["reads"] * is_target[:, None])[None]
 
         trunk = self._trunk(backbone)
-        with last_block.only_where_read(trunk, inputs), trunk.register_forward_hook(keep_what_is_read):
+        with (
+            last_block.only_where_read(trunk, self.family.last_block, inputs),
+            trunk.register_forward_hook(keep_what_is_read),
+        ):
             output = self._run(backbone, inputs, block_mask=block_mask)
         if not len(inputs["reads"]):
             return BackboneOutput(states["summaries"])
@@ -174,9 +188,12 @@ class TokenModel(Pretrained):
         together = self.collate(inputs, pack=True, few_shapes=False)
         apart = self.collate(inputs, pack=False, few_shapes=False)
         expected = self._read(self.backbone, apart, (), block_mask=False).representation
-        found = self._read(self.backbone, together, (), block_mask=True).representation
         tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2
-        exact = bool((found - expected).norm() <= tolerance * expected.norm())
+        try:
+            found = self._read(self.backbone, together, (), block_mask=True).representation
+            exact = bool((found - expected).norm() <= tolerance * expected.norm())
+        except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):  # it takes no such mask or positions
+            exact = False
         if not exact:
             log.warning("packing would change the outputs of %s, so its batches are padded", self.name)
         return exact

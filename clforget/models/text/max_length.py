@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from clforget.models.hf.architectures import TEXT_FAMILIES
+from clforget.models.hf.family import family_of
 
 UNLIMITED = 2**20
 TEXTS_AT_ONCE = 4096
@@ -17,12 +17,13 @@ def positions(config: Any) -> int:
     text = config.get_text_config()
     stated = (getattr(text, key, None) for key in POSITION_KEYS)
     most = next((number for number in stated if number and number > 0), UNLIMITED)
-    family = TEXT_FAMILIES.get(config.model_type)
-    return most - ((config.pad_token_id or 0) + 1 if family and family.positions_follow_padding else 0)
+    return most - ((config.pad_token_id or 0) + 1 if family_of(config.model_type).positions_follow_padding else 0)
 
 
 def limit_for(max_length: int | None, most: int, tokenizer: Any) -> int:
     """Where the architecture sets no limit, as T5's does not, the tokenizer may state the model's."""
+    if most - 2 <= getattr(tokenizer, "model_max_length", most) < most:  # positions may count on from the padding's id
+        most = int(tokenizer.model_max_length)
     return min(max_length or (most if most < UNLIMITED else int(tokenizer.model_max_length)), most)
 
 

@@ -40,6 +40,8 @@ class OutputFormat:
     stops: tuple[str, ...] = ()
     #: What opens the model's reasoning.
     thought_start: str = ""
+    #: The special token, if any, with which a decoder begins every answer.
+    first_ids: tuple[int, ...] = ()
 
     def after_thought(self, text: str) -> str:
         return text.rpartition(self.thought_end)[2] if self.thought_end else text
@@ -99,7 +101,7 @@ class Prompting(ABC):
         """Generated tokens as text, up to the first end token. Special tokens can be answers, so they stay."""
         form = self.output_format
         before_end = takewhile(lambda token: token not in form.end_ids, ids)
-        return self.tokenizer.decode([token for token in before_end if token != form.padding_id])
+        return self.tokenizer.decode([token for token in before_end if token not in (form.padding_id, *form.first_ids)])
 
     def _ids(self, text: str, *, special: bool = False) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])

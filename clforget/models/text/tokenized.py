@@ -46,11 +46,19 @@ class Encoded(NamedTuple):
         return self.cut or any(sequence.cut for sequence in self.sequences)
 
 
+#: From a key in a checkpoint to the field that it holds. In this order, they are also hashed into checkpoints' keys.
+STORED_FIELDS = {name: name for name in ("ids", "reads", "targets", "choices", "types", "source", "cut")}
+
+
+def stored_parts(sequence: TokenSequence) -> dict[str, Any]:
+    return {key: getattr(sequence, field) for key, field in STORED_FIELDS.items()}
+
+
 def stored(encoded: Encoded) -> dict[str, Any]:
     """What training reads of it, as tensors, numbers and text."""
     sequences = [
         {name: torch.tensor(part) if np.ndim(part) else int(part) for name, part in parts.items() if np.size(part)}
-        for parts in map(TokenSequence._asdict, encoded.sequences)
+        for parts in map(stored_parts, encoded.sequences)
     ]
     asked = encoded.original
     prompt = asked and {"turns": [[turn.role, turn.text] for turn in asked.turns], "choices": list(asked.choices)}
@@ -62,7 +70,8 @@ def restored(content: dict[str, Any]) -> Encoded:
         return part if isinstance(part, int) else part.numpy()
 
     sequences = tuple(
-        TokenSequence(**{name: array(part) for name, part in parts.items()}) for parts in content["passages"]
+        TokenSequence(**{STORED_FIELDS[name]: array(part) for name, part in parts.items()})
+        for parts in content["passages"]
     )
     asked = content["prompt"]
     prompt = asked and Prompt(tuple(Turn(*turn) for turn in asked["turns"]), tuple(asked["choices"]))

@@ -10,7 +10,7 @@ import torch
 from clforget.errors import UserError, within
 from clforget.kinds import KINDS
 from clforget.models.base import Pretrained
-from clforget.models.text.tokenized import Encoded
+from clforget.models.text.tokenized import Encoded, stored_parts
 from clforget.models.torch_module import PlainModel
 from clforget.scenario.avalanche.streams import (
     Part,
@@ -193,7 +193,8 @@ class BenchmarkReader:
 def _hashable(encoded: Any) -> bytes | torch.Tensor:
     if not isinstance(encoded, Encoded):
         return torch.as_tensor(getattr(encoded, "pixels", encoded))
-    parts = [part.tobytes() if isinstance(part, np.ndarray) else b"%d" % part for p in encoded.sequences for part in p]
+    values = (value for sequence in encoded.sequences for value in stored_parts(sequence).values())
+    parts = [value.tobytes() if isinstance(value, np.ndarray) else b"%d" % value for value in values]
     return b"".join([repr(([*map(len, parts)], getattr(encoded.original, "choices", ()))).encode(), *parts])
 
 

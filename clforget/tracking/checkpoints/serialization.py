@@ -26,7 +26,7 @@ class Bundle:
     def exists(self) -> bool:
         return self._manifest.exists()
 
-    def about(self) -> dict[str, Any]:
+    def manifest(self) -> dict[str, Any]:
         return read_checked(self._manifest, FORMAT)
 
     def is_whole(self) -> bool:
@@ -37,7 +37,7 @@ class Bundle:
         return True
 
     def verify(self) -> None:
-        checksums = self.about()["checksums"]
+        checksums = self.manifest()["checksums"]
         for name in (WEIGHTS, STATE):
             if not (self.folder / name).is_file() or _checksum(self.folder / name) != checksums[name]:
                 raise Damaged(f"{self.folder / name} is damaged. The command that made it trains that task again.")
@@ -58,7 +58,9 @@ class Bundle:
 
     def load(self, device: torch.device) -> tuple[dict[str, torch.Tensor], Any]:
         self.verify()
-        return load_file(self.folder / WEIGHTS), _rebuild(self.about()["state"], load_file(self.folder / STATE), device)
+        return load_file(self.folder / WEIGHTS), _rebuild(
+            self.manifest()["state"], load_file(self.folder / STATE), device
+        )
 
 
 def _checksum(path: Path) -> int:

@@ -1,85 +1,29 @@
-"""Checkpoints at task boundaries, each under a key that hashes all that led to it.
-
-Resuming, adding a strategy and appending a task are then one thing: finding a key that is already there.
-"""
+"""Checkpoints at the end of a task and inside one. `keys` says what they are called."""
 
 import logging
 import shutil
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from clforget.errors import unknown
-from clforget.hookspecs import PROJECT
-from clforget.kinds.base import TaskKind
-from clforget.migrations import FORMAT_1_METRICS, migrated_checkpoint
-from clforget.tasks.metrics.scores import METRICS, Metric
+from clforget.migrations import migrated_checkpoint
 from clforget.tasks.task import Task
 from clforget.tracking.atomic_io import locked, read_if_whole, replacing, write_checked
+from clforget.tracking.checkpoints.schema import CheckpointInfo
 from clforget.tracking.checkpoints.serialization import FORMAT, MANIFEST, Bundle
+from clforget.tracking.checkpoints.task_metadata import restored_record
 from clforget.training.learner import Learner, TaskRecord
 from clforget.utils import distributed
-from clforget.utils.code_hashing import call_of, source_of
-from clforget.utils.hashing import digest
 
 log = logging.getLogger(__name__)
 
-#: Part of every key. Raise it when a change to the framework alters what training computes.
-COMPUTATION = 3
-#: Part of the names of stored predictions. Raise it when scoring alone changes, and checkpoints are scored anew.
-SCORING = 2
 INSIDE = "inside-"
-
-
-def boundary_keys(
-    model: str, platform: str, spec: str, seed: int, tasks: Sequence[Task], inherited: Sequence[str] = ()
-) -> list[str]:
-    """The key after each number of tasks. The first is the untouched model's, which all runs share.
-
-    `inherited` are the keys of the first tasks, where a run goes on from a chosen checkpoint.
-    """
-    keys = [digest(COMPUTATION, model, platform), *inherited]
-    for task in tasks[len(inherited) :]:
-        keys.append(digest(keys[-1], spec, seed, training_key(task)))
-    return keys
-
-
-def training_key(task: Task) -> str:
-    stops = task.settings.patience and task.validation
-    stops_by = [scoring_key(task, "validation"), metric_keys(task)[0]] if stops else []
-    learns = [task.head, task.labels, task.fingerprints["train"], asdict(task.settings)]
-    return digest(task.name, _kind(task), *learns, *stops_by)
-
-
-def scoring_key(task: Task, split: str) -> str:
-    fitted_on = task.fingerprints["train"] if task.head is None else None
-    asked = (task.forms, asdict(task.decoding))
-    return digest(task.name, _kind(task), task.head, task.labels, task.fingerprints.get(split), fitted_on, asked)
-
-
-def metric_keys(task: Task) -> list[tuple[str, str, bool]]:
-    """An edited metric gives other scores."""
-    return [(metric.name, _code_of(metric), metric.lower_is_better) for metric in task.metrics]
-
-
-def _code_of(metric: Metric) -> str:
-    if metric is METRICS.get(metric.name):
-        return FORMAT_1_METRICS
-    return digest(getattr(metric.compute, "torchmetrics_settings", None) or call_of(metric.compute), metric.scale)
-
-
-def _kind(task: Task) -> Any:
-    """A plugin's kind goes by its settings and its code as well."""
-    own = [
-        cls for cls in type(task.kind).__mro__ if issubclass(cls, TaskKind) and cls.__module__.split(".")[0] != PROJECT
-    ]
-    return [repr(task.kind), *map(source_of, own)] if own else task.kind.name
 
 
 class Checkpoint(Bundle):
@@ -89,8 +33,8 @@ class Checkpoint(Bundle):
         super().__init__(out / "checkpoints" / key)
         self.out, self.key = out, key
 
-    def about(self) -> dict[str, Any]:
-        return migrated_checkpoint(super().about())
+    def about(self) -> CheckpointInfo:
+        return cast(CheckpointInfo, migrated_checkpoint(self.manifest()))
 
     def locked(self) -> AbstractContextManager[None]:
         """Runs that go side by side may share it. One does the work, and the other then finds it done."""
@@ -111,7 +55,7 @@ class Checkpoint(Bundle):
         return distributed.run_on_main(look)
 
     def record(self) -> TaskRecord:
-        return TaskRecord(**self.about()["record"])
+        return restored_record(self.about()["record"])
 
     def chain(self) -> list["Checkpoint"]:
         """Those of all its tasks, from the first to itself."""
@@ -137,13 +81,11 @@ class Checkpoint(Bundle):
                     shutil.copyfile(file, temporary)
         return copy
 
-    def save(
-        self, record: TaskRecord, weights: Mapping[str, torch.Tensor], states: Any, about: Mapping[str, Any]
-    ) -> None:
+    def save(self, weights: Mapping[str, torch.Tensor], states: Any, about: CheckpointInfo) -> None:
         def write() -> None:
             # A short task does not wait for the disk. If power fails, checksums show it, and the task is redone.
             inside = list(self.folder.glob(f"{INSIDE}*"))
-            self.write(weights, states, {**about, "record": vars(record)}, durable=bool(inside))
+            self.write(weights, states, about, durable=bool(inside))
             _remove(inside)
 
         distributed.run_on_main(write)
@@ -205,10 +147,10 @@ def resume(learner: Learner, tasks: Sequence[Task], checkpoints: Sequence[Checkp
         reshaped = checkpoints[position].record().reshaped
         if reshaped and position:  # so that `before_task` finds all as it did then
             learner.restore(*checkpoints[position - 1].load(learner.run.device))
-        learner.begin(tasks[position])
+        learner.add_task(tasks[position])
         if reshaped:
             with distributed.single_process():  # the main process may get here before the others need to
-                learner.prepare()
+                learner.before_task()
     learner.restore(*checkpoints[-1].load(learner.run.device))
 
 

@@ -1,4 +1,4 @@
-"""A task without its rows: what a checkpoint keeps of it, so that its model can be rebuilt when the files are gone."""
+"""What a checkpoint keeps of its task and of the training, so that its model can be rebuilt when the rows are gone."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -9,6 +9,8 @@ from clforget.kinds.base import TaskKind
 from clforget.tasks.config import TrainSettings
 from clforget.tasks.metrics.scores import Metric
 from clforget.tasks.task import Example, Task
+from clforget.tracking.checkpoints.schema import TaskInfo, TrainingInfo
+from clforget.training.learner import TaskRecord
 from clforget.utils.option_validation import checked_keys, checked_options
 
 
@@ -31,15 +33,15 @@ class _Gone(list[Example]):
         self._refuse()
 
 
-def outline(task: Task) -> dict[str, Any]:
+def outline(task: Task) -> TaskInfo:
     return {
         "name": task.name,
         "kind": task.kind.name,
-        "kind_keys": task.kind_keys,
+        "kind_keys": dict(task.kind_keys),
         "metric": task.metrics[0].name,
         "head": task.head,
-        "labels": task.labels,
-        "class_prompts": task.class_prompts,
+        "labels": list(task.labels),
+        "class_prompts": list(task.class_prompts),
         "has_task_id": task.has_task_id,
         "settings": asdict(task.settings),
         "mean_target_tokens": task.mean_target_tokens,
@@ -48,8 +50,8 @@ def outline(task: Task) -> dict[str, Any]:
     }
 
 
-def from_outline(kept: Mapping[str, Any], kinds: Mapping[str, TaskKind], metrics: Mapping[str, Metric]) -> Task:
-    kind, keys = kinds[kept["kind"]], kept.get("kind_keys", {})
+def from_outline(kept: TaskInfo, kinds: Mapping[str, TaskKind], metrics: Mapping[str, Metric]) -> Task:
+    kind, keys = kinds[kept["kind"]], kept["kind_keys"]
     kind = kind.with_keys(checked_keys(type(kind), keys))
     return Task(
         kept["name"],
@@ -62,7 +64,35 @@ def from_outline(kept: Mapping[str, Any], kinds: Mapping[str, TaskKind], metrics
         has_task_id=kept["has_task_id"],
         train=_Gone(kept["name"]),
         fingerprints={"train": kept["rows"]},
-        white_levels=kept.get("white_levels", {}),
+        white_levels=kept["white_levels"],
         kind_keys=keys,
         mean_target_tokens=kept["mean_target_tokens"],
+    )
+
+
+def stored_record(record: TaskRecord) -> TrainingInfo:
+    return {
+        "losses": record.losses,
+        "examples_seen": record.examples_seen,
+        "seconds": record.seconds,
+        "trainable_parameters": record.trainable_parameters,
+        "state_bytes": record.state_bytes,
+        "reshaped": record.reshaped,
+        "validation": record.validation,
+        "peak_bytes": record.peak_bytes,
+        "learning_rates": record.learning_rates,
+    }
+
+
+def restored_record(kept: TrainingInfo) -> TaskRecord:
+    return TaskRecord(
+        losses=kept["losses"],
+        examples_seen=kept["examples_seen"],
+        seconds=kept["seconds"],
+        trainable_parameters=kept["trainable_parameters"],
+        state_bytes=kept["state_bytes"],
+        reshaped=kept["reshaped"],
+        validation=kept["validation"],
+        peak_bytes=kept["peak_bytes"],
+        learning_rates=kept["learning_rates"],
     )

@@ -30,7 +30,7 @@ class Outbox:
     posted: Callable[[], None] = lambda: None
 
     def post(self, action: str, **arguments: Any) -> None:
-        """`action` is a method of `MlflowStore`."""
+        """`action` and the names of its arguments are stored. `MlflowUploader` says what each action calls."""
         if distributed.is_main_process():
             message = {"action": action, "experiment": self.experiment, "arguments": arguments}
             # A clock may tick slowly or be set back, so the messages that are waiting have the last word.

@@ -152,7 +152,13 @@ class MlflowUploader:
 
     def _deliver(self, action: str, experiment: str, arguments: dict[str, Any]) -> bool:
         store = self.store
-        actions: dict[str, Any] = {a.__name__: a for a in (store.begin, store.log, store.end, store.lost, store.attach)}
+        actions: dict[str, Any] = {
+            "begin": store.begin,
+            "log": store.log,
+            "end": store.end,
+            "lost": store.lost,
+            "attach": store.attach,
+        }
         for last_try in (False, True):
             try:
                 actions[action](experiment, **arguments)
