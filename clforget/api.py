@@ -189,7 +189,7 @@ def _resume(
         history = History(study, request.identity(), overwrite=overwrite, inherited_failures=failures)
         plans = study.plan_from(pairs)
         if earlier.samefile(request.folder):
-            history.check_all_go_on(plans)
+            history.check_all_resume(plans)
         history.check_same_scenario([study.sequence(plan) for plan in plans], continued=True)
         return run_all(study, plans, history, uploader)
 

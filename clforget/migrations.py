@@ -34,7 +34,7 @@ class Defaults:
     #: A plain module's head trained at `head_lr`, whatever `lr` was.
     plain_head_apart: bool = False
     #: The classifier that a model came with grew new outputs for numbered labels, and no reference protected it.
-    own_head_apart: bool = False
+    pretrained_head_apart: bool = False
     #: A plugin's strategy went by the bytes of its files, and not by their syntax tree.
     plugins_by_bytes: bool = False
 
@@ -45,7 +45,7 @@ DEFAULTS = {
         FORMAT_1_OPTIONS,
         split_by_row=True,
         plain_head_apart=True,
-        own_head_apart=True,
+        pretrained_head_apart=True,
         plugins_by_bytes=True,
     ),
     2: Defaults(),

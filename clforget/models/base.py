@@ -44,7 +44,7 @@ class Pretrained(ABC):
     #: A hash of its weights and configuration.
     fingerprint: str
     #: The trained head that it came with, from which a shared head starts.
-    own_head: Head | None = None
+    pretrained_head: Head | None = None
     tokenizer: Any = None
     #: The weights of its own head for tokens or prompts that its checkpoint lacked, as a classifier's does.
     missing: Sequence[str] = ()
@@ -58,7 +58,7 @@ class Pretrained(ABC):
     def trained_further(self, backbone: nn.Module, head: Head | None, fingerprint: str) -> "Pretrained":
         """The same model, as if it had come with other weights."""
         model = copy.copy(self)
-        model.backbone, model.own_head, model.fingerprint = backbone, head, fingerprint
+        model.backbone, model.pretrained_head, model.fingerprint = backbone, head, fingerprint
         return model
 
     def encode(self, task: Task, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -96,7 +96,7 @@ class Pretrained(ABC):
         """Equal for those of `sequences` that fill a batch without padding."""
         return ()
 
-    def check_answers(self, task: Task) -> None:
+    def check_has_head(self, task: Task) -> None:
         """Refuse a task that needs a head of the model's own, if it came without."""
         if self.missing and task.uses_pretrained_head:
             raise UserError(f"{self.name} came without {self.missing[0]}, so it cannot run {task.kind.name}.")

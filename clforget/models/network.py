@@ -32,8 +32,8 @@ class Network(nn.Module):
         self.heads = nn.ModuleDict()
         #: Modules that a strategy trains for its own use.
         self.auxiliary = nn.ModuleDict()
-        if pretrained.own_head is not None:
-            self.heads[SHARED_HEAD] = head = copy.deepcopy(pretrained.own_head).to(device)
+        if pretrained.pretrained_head is not None:
+            self.heads[SHARED_HEAD] = head = copy.deepcopy(pretrained.pretrained_head).to(device)
             head.came_with = len(head.labels)
         self._came_trainable = [weight for weight in self.backbone.parameters() if weight.requires_grad]
         #: The heads of reference sets. They never train, and so are kept out of the network's state.

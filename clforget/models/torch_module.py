@@ -63,9 +63,9 @@ class PlainModel(Pretrained):
         self._output: nn.Linear | None = None
         self._body: nn.Module = nn.Identity()
         if head is None:
-            self.own_head = Head(self._body)
+            self.pretrained_head = Head(self._body)
             labels = [VALUE] if scores.shape[1] == 1 else [str(label) for label in range(scores.shape[1])]
-            self.own_head.grow(labels, nn.Identity())
+            self.pretrained_head.grow(labels, nn.Identity())
         else:
             self._detach_head(head, sample, scores)
         self.representation_size = self._try(sample).shape[1]

@@ -53,7 +53,7 @@ def describe_data(model: Pretrained, task: Task) -> dict[str, Any]:
         "cut": {split: fmean(map(model.was_cut, rows)) for split, rows in splits.items() if rows},
         "head": task.head,
         "labels": list(task.labels),
-        "head_came_with": list(model.own_head.labels) if model.own_head and uses_own else [],
+        "head_came_with": list(model.pretrained_head.labels) if model.pretrained_head and uses_own else [],
     }
 
 

@@ -26,7 +26,7 @@ def protected(spec: StrategySpec, sequence: TaskSequence) -> bool | None:
 
 
 def check_plan(model: Pretrained, spec: StrategySpec, sequence: TaskSequence) -> None:
-    _check_own_head(model, spec, sequence)
+    _check_pretrained_head(model, spec, sequence)
     strategies = spec.instantiate()
     if not any(s.selects_weights or not s.trains_later_tasks or hasattr(s, "check_tasks") for s in strategies):
         return  # it would copy the model for nothing
@@ -39,9 +39,9 @@ def check_plan(model: Pretrained, spec: StrategySpec, sequence: TaskSequence) ->
         return
 
 
-def _check_own_head(model: Pretrained, spec: StrategySpec, sequence: TaskSequence) -> None:
+def _check_pretrained_head(model: Pretrained, spec: StrategySpec, sequence: TaskSequence) -> None:
     """Training a head on some of its labels makes it forget the others, which must not go unseen."""
-    head = model.own_head
+    head = model.pretrained_head
     tasks, probes = ([t for t in group if t.head == SHARED_HEAD] for group in (sequence.tasks, sequence.probes))
     # A plain module's outputs only say how wide it is, and not that it has learnt them.
     if head is None or head.as_in_format_1 or head.labels == [VALUE] or isinstance(model, PlainModel):

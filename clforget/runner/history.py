@@ -69,10 +69,10 @@ class History:
         if known and not set(known) & set(self.identity):
             raise UserError(f"{self._out} has the finished runs of another scenario, on other data. {remedy}.")
 
-    def check_all_go_on(self, plans: Sequence[Plan]) -> None:
+    def check_all_resume(self, plans: Sequence[Plan]) -> None:
         """Where runs go on in their own folder."""
-        going_on = {(plan.spec.text, plan.seed) for plan in plans}
-        if self._latest and any((run.strategy, run.seed) not in going_on for run in self._latest.runs):
+        resumed = {(plan.spec.text, plan.seed) for plan in plans}
+        if self._latest and any((run.strategy, run.seed) not in resumed for run in self._latest.runs):
             raise UserError(f"{self._out / FILE} would lose the runs that do not go on. Choose another --out.")
 
     def sort_out(self, plans: Sequence[Plan]) -> None:
@@ -153,7 +153,7 @@ class History:
                 return False
             if not all(Checkpoint(self._out, key).is_whole() for key in run.checkpoints):
                 return self._carry(run, listing)
-            if plan.start is None or self._went_on_alike(plan, plan.start):
+            if plan.start is None or self._resumed_alike(plan, plan.start):
                 self.finished.append(plan)
                 return True
         return False
@@ -175,7 +175,7 @@ class History:
         study = self._study.for_seed(plan.seed)
         return SequenceRun(study, study.sequence(plan), plan.order, plan.spec, plan.seed).result.checkpoints
 
-    def _went_on_alike(self, plan: Plan, end: Start) -> bool:
+    def _resumed_alike(self, plan: Plan, end: Start) -> bool:
         """Whether a run that went on from another has learnt what this command's will. Its keys do not tell."""
         study, about = self._study.for_seed(plan.seed), end.checkpoint.about()
         start = next((own for own in self._plans if own.order == plan.order), self._plans[0]).start

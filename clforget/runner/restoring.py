@@ -69,14 +69,14 @@ def _whose(origin: str) -> str:
 
 
 def under_defaults(model: Pretrained, version: int) -> Pretrained:
-    if model.own_head:
-        model.own_head.as_in_format_1 = DEFAULTS[version].own_head_apart
+    if model.pretrained_head:
+        model.pretrained_head.as_in_format_1 = DEFAULTS[version].pretrained_head_apart
     return model
 
 
 def with_new_head(model: Pretrained) -> Pretrained:
     """For `model.head: new`."""
-    return model.trained_further(model.backbone, None, model.fingerprint + NEW_HEAD) if model.own_head else model
+    return model.trained_further(model.backbone, None, model.fingerprint + NEW_HEAD) if model.pretrained_head else model
 
 
 def headless(model: Pretrained) -> Pretrained:

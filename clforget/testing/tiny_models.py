@@ -71,16 +71,16 @@ def task_for(kind: TaskKind, number: int, heads: str, settings: dict[str, Any]) 
 
 
 @cache
-def _model(modality: str, own_head: bool) -> Pretrained:
+def _model(modality: str, pretrained_head: bool) -> Pretrained:
     wide = {**SIZES, "intermediate_size": 32}
     with Stream("specimen").active():
-        if modality == "text" and own_head:
+        if modality == "text" and pretrained_head:
             causal = transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES, **IDS, n_positions=64))
             return CausalModel(causal, _tokenizer("$A"), [])
         if modality == "text":
             encoder = transformers.BertForSequenceClassification(transformers.BertConfig(**wide, **IDS))
             return TextModel(encoder, _tokenizer("<s> $A </s>"), ["classifier.weight"])
-        if own_head:
+        if pretrained_head:
             vision = {**wide, "image_size": IMAGE[-1], "patch_size": 4}
             config = transformers.CLIPConfig(text_config=wide | IDS, vision_config=vision, projection_dim=8)
             return DualEncoder(transformers.CLIPModel(config), _tokenizer("<s> $A </s>"))

@@ -121,7 +121,7 @@ class Run:
             return reference
         if name in self._sharing:
             return self._sharing[name]
-        network.pretrained.check_answers(reference)
+        network.pretrained.check_has_head(reference)
         if reference.head and not reference.uses_pretrained_head and reference.head not in network.fixed_heads:
             network.fixed_heads[reference.head] = fit_head(network.pretrained, reference, self.device)
         return reference

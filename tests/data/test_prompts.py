@@ -216,4 +216,8 @@ def test_an_entry_takes_only_the_defaults_that_fit_it():
     defaults = {"data": {"train": "any.csv"}, "metrics": ["bleu"], "prompt": "say {text}"}
     tasks = [{"kind": "text-generation"}, {"kind": "text-generation", "input": "other"}, {"kind": "language-modeling"}]
     found = load_scenario({"model": "any", "defaults": defaults, "tasks": tasks}).tasks
-    assert [(task.prompt, task.metrics) for task in found] == [("say {text}", ["bleu"]), (None, ["bleu"]), (None, [])]
+    assert [(task.kind_keys.get("prompt"), task.metrics) for task in found] == [
+        ("say {text}", ["bleu"]),
+        (None, ["bleu"]),
+        (None, []),
+    ]

@@ -33,7 +33,7 @@ TEXT = {
     "electra": ("electra", {"embedding_size": 8}),
     "layoutlm": ("layoutlm", {}),
     "albert": ("albert", {"embedding_size": 8}),
-    # These run through their own forward: for global attention, padding on the left, and no padding at all.
+    # These run through their own forward: it sets global attention, reads the last token, or takes no mask.
     "longformer": ("longformer", {"attention_window": 4}),
     "xlnet": ("xlnet", {"d_head": 8, "d_inner": 32}),
     "fnet": ("fnet", {}),
@@ -85,7 +85,7 @@ def test_a_trained_classifier_gives_its_own_logits(name):
 
 
 @pytest.mark.parametrize("strategy", ["lora(lr=0.05)", "vefa", "ewc"])
-@pytest.mark.parametrize("name", ["modernbert", "electra", "xlnet", *IMAGES])
+@pytest.mark.parametrize("name", ["modernbert", "electra", "longformer", *IMAGES])
 def test_it_trains_and_is_exported_to_the_same_outputs(name, strategy, scored_logits):
     if name in TEXT:
         (first, rows), (second, _) = text_task("first", ["a", "b", "c"]), text_task("second", ["d", "e"])
@@ -101,6 +101,7 @@ def test_it_trains_and_is_exported_to_the_same_outputs(name, strategy, scored_lo
     results = clforget.run({"model": saved(name), "train": TRAIN, "tasks": [first, second]}, strategies=strategy)
     for adapter in {False, strategy != "ewc"}:
         names = from_card(clforget.export(results, task="first", to=f"model{adapter}", adapter=adapter))
+        assert list(names["model"].config.id2label.values()) == ["a", "b", "c"][: 2 + (name in TEXT)]
         if name in TEXT:
             inputs = names["tokenizer"]([row[0] for row in rows], padding=True, truncation=True, return_tensors="pt")
         else:
@@ -138,7 +139,7 @@ def encoder_decoder(family, labels=None):
 def test_an_encoder_decoder_has_the_loss_and_the_outputs_that_transformers_gives_it(family):
     model = Seq2SeqModel.load(folder := encoder_decoder(family))
     plain, tokenizer = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder), model.tokenizer
-    task, losses, texts = tiny.task_for(model, kind="text-generation", count=4), [], []
+    task, losses, texts = tiny.task_for(model, kind="text-generation", count=4, max_length=99), [], []
     task.decoding = Decoding(max_new_tokens=4)
     for text, answer in tiny.text_rows(4, LABELS):
         inputs = tokenizer(text, text_target=answer, return_tensors="pt")

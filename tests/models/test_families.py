@@ -28,14 +28,14 @@ def test_backbone_and_head_give_the_stock_classifiers_logits(tmp_path, family):
         stock = transformers.AutoModelForImageClassification.from_pretrained(tmp_path)
         inputs = {"pixel_values": torch.stack([example.input for example in task.test])}
     torch.testing.assert_close(logits, stock(**inputs).logits, atol=1e-5, rtol=1e-4)
-    assert model.own_head.labels == list(LABELS)
+    assert model.pretrained_head.labels == list(LABELS)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("strategy", ["lora+ewc", "vefa+coai"])
 def test_adapters_train_and_leave_the_models_own_weights(tmp_path, family, strategy):
     model = tiny.load(tmp_path, family)
-    assert model.own_head is None
+    assert model.pretrained_head is None
     learner = tiny.learner_for(model, strategy)
     adapters = set(learner.run.trainable())
     for name in "ab":

@@ -240,7 +240,7 @@ def test_a_classification_head_is_the_stock_classifiers(tmp_path, family):
 def test_a_causal_classifier_brings_its_head(tmp_path):
     classifier = transformers.AutoModelForSequenceClassification
     model = tiny.load(tmp_path, "llama", auto_class=classifier, id2label={0: "ham", 1: "spam"})
-    assert model.own_head.labels == ["ham", "spam"]
+    assert model.pretrained_head.labels == ["ham", "spam"]
     with pytest.raises(UserError, match="came without lm_head"):
         tiny.task_for(model, **GENERATION)
 

@@ -151,7 +151,7 @@ def test_a_classifiers_adapter_brings_its_head(tmp_path, family, task_type):
             else TokenSequence(ids[0].numpy())
         )
         batch = model.collate([Encoded((sequence,))], pack=False, few_shapes=False)
-    assert_same(model.own_head.eval()(model.read(model.backbone, batch).representation), tuned(**inputs).logits)
+    assert_same(model.pretrained_head.eval()(model.read(model.backbone, batch).representation), tuned(**inputs).logits)
 
 
 def test_an_adapter_whose_head_was_not_all_saved_is_refused(tmp_path):
@@ -233,8 +233,8 @@ def test_our_own_exported_adapter_is_a_model(scenario, tmp_path):
     clforget.export(results, to="models/adapter", adapter=True)
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(clforget.export(results, to="whole"))
     model = load("models/adapter")
-    assert model.own_head.labels == ["a", "b"]
-    assert_same(model.own_head(model.backbone(IDS)[0][:, 0]), stock(IDS).logits)
+    assert model.pretrained_head.labels == ["a", "b"]
+    assert_same(model.pretrained_head(model.backbone(IDS)[0][:, 0]), stock(IDS).logits)
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_a_compiled_classifier_in_a_pickle_keeps_its_head(tmp_path):
     torch.save({f"_orig_mod.{name}": weight for name, weight in stock.state_dict().items()}, "pytorch_model.bin")
     Path("model.safetensors").unlink()
     model = load_encoder(folder)
-    torch.testing.assert_close(model.own_head(model.backbone(IDS)[0][:, 0]), stock(IDS).logits)
+    torch.testing.assert_close(model.pretrained_head(model.backbone(IDS)[0][:, 0]), stock(IDS).logits)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_an_encoder_of_another_task_gives_its_backbone_and_no_classifier(tmp_pat
     stock = getattr(transformers, f"AutoModelFor{task}").from_config(config).eval()
     stock.save_pretrained(tmp_path)
     model = load_encoder(str(tmp_path))
-    assert model.own_head is None
+    assert model.pretrained_head is None
     assert torch.equal(model.backbone.base_model(IDS)[0], stock.base_model(IDS)[0])
 
 

@@ -47,7 +47,7 @@ def classifiers(tmp_path_factory):
     return {"named": named, "unnamed": str(unnamed)}
 
 
-def going_on(model, tasks, **keys):
+def resumed(model, tasks, **keys):
     train = {"epochs": 8, "batch_size": 12, "lr": 3e-3, "head_lr": 2e-2}
     return {"model": model, "heads": "shared", "train": train, "tasks": tasks, **keys}
 
@@ -105,7 +105,7 @@ def test_a_head_that_grew_in_the_run_takes_no_number_as_a_position(bert):
 @pytest.mark.parametrize("head", ["unnamed", "named"])
 def test_numbers_go_on_from_the_heads_outputs(classifiers, head):
     task = entry("numbered", OLD, 1, spelling={"a": 0, "b": 1, "c": 2})
-    results = clforget.run(going_on(classifiers[head], [task]), quiet=True)
+    results = clforget.run(resumed(classifiers[head], [task]), quiet=True)
     as_it_came = accuracy(classifiers["named"], rows(OLD, 12, 11))
     assert results.runs[0].scores["numbered"][0] == pytest.approx(as_it_came)
     assert as_it_came > 0.9
@@ -114,7 +114,7 @@ def test_numbers_go_on_from_the_heads_outputs(classifiers, head):
 
 def test_words_against_unnamed_outputs_are_refused(classifiers):
     with pytest.raises(UserError, match=r"labels: \{a: LABEL_0.*head: new"):
-        clforget.run(going_on(classifiers["unnamed"], [entry("words", OLD, 1)]), quiet=True)
+        clforget.run(resumed(classifiers["unnamed"], [entry("words", OLD, 1)]), quiet=True)
 
 
 @pytest.mark.parametrize(
@@ -128,14 +128,14 @@ def test_words_against_unnamed_outputs_are_refused(classifiers):
 )
 def test_new_labels_are_refused_if_the_old_ones_would_be_lost_unseen(classifiers, strategy, has_probe, message):
     probes, references = [entry("golden", OLD, 2, ["test"], head="model")], [entry("old", OLD, 3, ["train"])]
-    scenario = going_on(classifiers["named"], [entry("new", NEW, 1)], probes=probes * has_probe, references=references)
+    scenario = resumed(classifiers["named"], [entry("new", NEW, 1)], probes=probes * has_probe, references=references)
     with pytest.raises(UserError, match=message):
         clforget.run(scenario, strategies=[strategy], quiet=True)
 
 
 def test_a_reference_keeps_the_old_labels_of_the_exported_head(classifiers):
     probes, references = [entry("golden", OLD, 2, ["test"], head="model")], [entry("old", [*OLD, "f"], 3, ["train"])]
-    scenario = going_on(classifiers["named"], [entry("new", NEW[:2], 1)], probes=probes, references=references)
+    scenario = resumed(classifiers["named"], [entry("new", NEW[:2], 1)], probes=probes, references=references)
     keeping = ["replay(protect='old', per_batch=12)", "nullspace(protect='old', rank=4)"]
     results = clforget.run(scenario, strategies=["naive", *keeping], quiet=True)
     assert results.runs[0].scores["golden"][-1] < 0.4
@@ -171,7 +171,7 @@ def test_nullspace_keeps_a_shared_heads_classes_without_examples():
 
 def test_nullspace_keeps_a_shared_regression(classifiers):
     model, errors = tiny.load_encoder(classifiers["named"]), []
-    model.own_head = None
+    model.pretrained_head = None
     first = tiny.task_for(model, "first", labels=(-1.0, 1.0), head="shared", count=24, epochs=6, head_lr=2e-2)
     second = tiny.task_for(model, "second", labels=(0.0, 0.0, 3.0), head="shared", count=36, epochs=6, head_lr=2e-2)
     second.train = second.train[2::3]

@@ -13,7 +13,7 @@ def only(scenario, *positions):
 
 
 @pytest.mark.parametrize(("strategy", "heads"), [("replay", "shared"), ("olora", "per-task"), ("lwf", "per-task")])
-def test_going_on_without_the_earlier_training_file(scenario, strategy, heads):
+def test_resumed_without_the_earlier_training_file(scenario, strategy, heads):
     scenario["heads"] = heads
     (whole,) = clforget.run(scenario, strategies=strategy, out="whole").runs
     clforget.run(only(scenario, 0), strategies=strategy, out="earlier")
@@ -54,7 +54,7 @@ def test_what_cannot_go_on_says_why(scenario, tmp_path):
             clforget.run(only(scenario, 1) | keys, start="earlier", out="later", **arguments)
 
 
-def test_going_on_in_the_same_folder_loses_no_run(scenario):
+def test_resumed_in_the_same_folder_loses_no_run(scenario):
     clforget.run(only(scenario, 0), strategies=["frozen", "joint"], out="out")
     with pytest.raises(UserError, match="would lose the runs that do not go on"):
         clforget.run(scenario, strategies="frozen", start="out", out="out")

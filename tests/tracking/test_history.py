@@ -139,7 +139,7 @@ def test_a_folder_that_is_deleted_meanwhile_is_an_error(scenario):
         clforget.run(scenario, strategies="deleting", plugins=[Deleting], out="out")
 
 
-def test_going_on_knows_the_rows_of_a_file_that_is_gone(scenario):
+def test_resumed_knows_the_rows_of_a_file_that_is_gone(scenario):
     clforget.run(only(scenario, 0), strategies="frozen", out="jan")
     trained_on = tiny.text_rows(24, ["a", "b"], 25)[:5]
     Path(scenario["tasks"][0]["data"]["train"]).unlink()
@@ -149,7 +149,7 @@ def test_going_on_knows_the_rows_of_a_file_that_is_gone(scenario):
     assert (data["test"], data["leaked"]) == (6, 5)
 
 
-def test_going_on_reads_with_the_tokenizer_that_the_run_had(scenario, bert_folder):
+def test_resumed_reads_with_the_tokenizer_that_the_run_had(scenario, bert_folder):
     scenario["model"] = str(shutil.copytree(bert_folder, "base"))
     (whole,) = clforget.run(scenario, strategies="vefa", out="whole").runs
     clforget.run(only(scenario, 0), strategies="vefa", out="jan")

@@ -13,7 +13,7 @@ def first_not_finite(model: Pretrained, base: Pretrained, saved_as: str | None =
     """The name of such a weight. The files of `saved_as` are read too, since they have parts that we do not load."""
     # A mask or a bound can be infinite by design.
     unbounded = {name.rpartition(".")[2] for name, buffer in base.backbone.named_buffers() if buffer.isinf().any()}
-    loaded = [part.state_dict().items() for part in (model.backbone, model.own_head) if part is not None]
+    loaded = [part.state_dict().items() for part in (model.backbone, model.pretrained_head) if part is not None]
     for name, weight in chain(_saved(saved_as).items() if saved_as else (), *loaded):
         if weight.is_floating_point():
             values = weight.float()

@@ -54,7 +54,7 @@ def _is_new(task: Task, base: Evaluator, tuned: Evaluator) -> bool:
     """
     if not task.test or base.can_score(task):
         return False
-    if base.model.own_head is None:
+    if base.model.pretrained_head is None:
         return bool(tuned.heads_tasks)
     return bool(base.heads_tasks) and task.name in tuned.heads_tasks
 
@@ -63,6 +63,6 @@ def _obstacle(task: Task, base: Evaluator, tuned: Evaluator) -> str:
     if not task.test:
         return "all of its test rows are training rows too. Give it others."
     for evaluator in (base, tuned):
-        if (head := evaluator.model.own_head) and task.labels and task.name not in evaluator.heads_tasks:
+        if (head := evaluator.model.pretrained_head) and task.labels and task.name not in evaluator.heads_tasks:
             return how_to_map(evaluator.model.name, task.labels, head.labels)
     return f"{base.model.name} has no head for it. Make it a probe, which gets one."

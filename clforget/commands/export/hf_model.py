@@ -41,8 +41,10 @@ def assemble(
     images = isinstance(pretrained, ImageModel | DualEncoder)
     auto_class = "AutoModelForImageClassification" if images else "AutoModelForSequenceClassification"
     config = copy.deepcopy(backbone.config)
-    config.id2label = dict(enumerate(labels))
+    config.num_labels, config.id2label = len(labels), dict(enumerate(labels))
     config.label2id = {label: output for output, label in config.id2label.items()}
+    if config.model_type == "timm_wrapper":  # which saves these in place of id2label
+        config.label_names = labels
     config.problem_type = None
     kind.configure_export(config)
     if isinstance(pretrained, CausalModel):

@@ -21,10 +21,8 @@ def tokenizer_for(pretrained: Pretrained, task: Task) -> tuple[Any, int | None]:
     """Also the id by which a causal classifier knows padding. Without one, it takes one text at a time."""
     tokenizer, padding_id = copy.deepcopy(pretrained.tokenizer), None
     if isinstance(pretrained, TokenModel) and not task.uses_pretrained_head:
-        tokenizer.model_max_length, tokenizer.padding_side = (
-            pretrained.token_limit(task),
-            pretrained.padding_side or "right",
-        )
+        tokenizer.model_max_length = pretrained.token_limit(task)
+        tokenizer.padding_side = "right" if pretrained.pads else tokenizer.padding_side
         if isinstance(pretrained, CausalModel):
             padding_id = _pad_with_what_ends_no_text(tokenizer, pretrained.backbone)
     elif isinstance(pretrained, CausalModel) and task.kind.card in PROMPTED_CARDS:

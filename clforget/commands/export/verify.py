@@ -102,7 +102,7 @@ class _Trial:
             if row in short:
                 self._same_outputs("a text", self._logits([example])[0], card.logits(*row))
                 self._same_answer(card.logits(*row), card.answer(*row))
-        if card.model.config.get_text_config().pad_token_id is not None and self._model.padding_side:
+        if card.model.config.get_text_config().pad_token_id is not None and self._model.pads:
             batch = card.tokenizer(texts[:2], padding=True, truncation=True, return_tensors="pt")
             self._same_outputs("a padded batch", self._logits(self._examples(texts[:2])), card.model(**batch).logits)
 

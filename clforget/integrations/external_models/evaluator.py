@@ -92,7 +92,7 @@ class Evaluation:
         asked = [task for task in sequence.scored if task.head == SHARED_HEAD]
         answered = {task.name: found for task in asked if (found := self._outputs(model, task))}
         outputs = _labels_of(model)
-        if self.base.own_head and are_unnamed(outputs) and not answered:
+        if self.base.pretrained_head and are_unnamed(outputs) and not answered:
             for task in asked:
                 if len(task.labels) == len(outputs) > 1:
                     raise UserError(f"{task.name}: {how_to_map(model.name, task.labels, outputs)}")
@@ -144,4 +144,4 @@ class Evaluator:
 
 
 def _labels_of(model: Pretrained) -> list[str]:
-    return model.own_head.labels if model.own_head else []
+    return model.pretrained_head.labels if model.pretrained_head else []

@@ -71,6 +71,9 @@ class DualFamily(NamedTuple):
 
 DUAL_FAMILIES = {"clip": DualFamily("longest", 1), "siglip": DualFamily("max_length", 0)}
 
+#: They read in both directions, and have no head for masked tokens to show it.
+OTHER_ENCODERS = ("xlnet", "bert-generation")
+
 
 def is_seq2seq(config: Any) -> bool:
     its_own = "AutoModelForSeq2SeqLM" in getattr(config, "auto_map", {})
@@ -87,4 +90,5 @@ def is_causal(config: Any) -> bool:
     # Encoders are listed among the causal models too, and are one only if they were saved as one.
     saved_as_one = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or [])
     decodes = saved_as_one and getattr(config, "is_decoder", False)
-    return decodes or type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.model_type in OTHER_ENCODERS
+    return decodes or not is_encoder

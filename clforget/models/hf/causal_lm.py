@@ -37,7 +37,7 @@ class CausalModel(GenerativeModel):
             self.towers = tuple(path for path in self.head_paths if head not in hf_model.get_submodule(path).modules())
         self.missing = list(missing)
         if classifier is not None:
-            self.own_head = head_of(classifier.config, nn.Identity(), classifier.score.float())
+            self.pretrained_head = head_of(classifier.config, nn.Identity(), classifier.score.float())
         self.use_family(family_of(config.model_type))
 
     @classmethod
@@ -58,7 +58,7 @@ class CausalModel(GenerativeModel):
         )
 
     def encode_for_language_modeling(self, task: Task, texts: Sequence[Any]) -> list[Encoded]:
-        self.check_answers(task)
+        self.check_has_head(task)
         rows = self._tokenized(texts, task, add_special_tokens=False)
         return in_vocabulary(self, [Encoded((self._modelled(row["input_ids"]),), cut=row["cut"]) for row in rows])
 

@@ -44,7 +44,7 @@ class ClassifierModel(Pretrained):
         self._features = output.in_features
         self.representation_size = next(m for m in [*layers, output] if isinstance(m, nn.Linear)).in_features
         if not missing:  # a token classifier has the output layer, and not what comes before it
-            self.own_head = head_of(config, self._body, output)
+            self.pretrained_head = head_of(config, self._body, output)
 
         self.backbone = self._without_head(hf_model, missing).eval()
 
@@ -83,7 +83,10 @@ def fingerprint_of(hf_model: Any) -> str:
 
 def in_vocabulary(model: Any, encoded: list[Encoded]) -> list[Encoded]:
     """`encoded`, unless it has a token that was added to the tokenizer and not to the model."""
-    rows = len(model.backbone.get_input_embeddings().weight)
+    try:
+        rows = len(model.backbone.get_input_embeddings().weight)
+    except NotImplementedError:  # it hashes its characters, as CANINE does
+        return encoded
     if len(model.tokenizer) > rows:
         parts = (
             part for example in encoded for sequence in example.sequences for part in (sequence.ids, sequence.targets)

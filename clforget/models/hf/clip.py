@@ -59,7 +59,7 @@ class DualEncoder(Pretrained):
                 classifier, _ = load_hf_model(
                     transformers.AutoModelForImageClassification, model_id, config, revision, dtype
                 )
-                model.own_head = head_of(config, nn.Identity(), classifier.classifier.float())
+                model.pretrained_head = head_of(config, nn.Identity(), classifier.classifier.float())
             return model
 
     def encode(self, task: Task, inputs: Sequence[Any]) -> Sequence[Prompted]:
@@ -68,7 +68,7 @@ class DualEncoder(Pretrained):
 
     def encode_with_class_prompts(self, task: Task, images: Sequence[Any]) -> Sequence[Prompted]:
         check_fits(self.name, self._config.vision_config, images[0])
-        self.check_answers(task)
+        self.check_has_head(task)
         assert task.head is not None
         longest = self._config.text_config.max_position_embeddings
         ids = self.tokenizer(

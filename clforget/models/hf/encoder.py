@@ -14,7 +14,7 @@ from clforget.models.base import BackboneOutput, ModelInput
 from clforget.models.hf.architectures import TEXT_HEADS, TextHead
 from clforget.models.hf.classifier import ClassifierModel, check_has_classifier, in_vocabulary, load_hf_model
 from clforget.models.hf.family import ModelFamily, family_of
-from clforget.models.hf.tracing import ignores_padding, left_padded, trace_text_head
+from clforget.models.hf.tracing import trace_text_head
 from clforget.models.loading.hub_files import from_pretrained, loading
 from clforget.models.text import packing
 from clforget.models.text.base import TokenModel, compute_dtype, load_tokenizer, outside_base_model
@@ -42,7 +42,7 @@ class TextModel(ClassifierModel, TokenModel):
         self.tokenizer = tokenizer
         self._padding_id = config.pad_token_id or 0
         self._most_tokens = positions(config)
-        self._has_token_types = self._takes_token_types(config, tokenizer)
+        self._has_token_types = getattr(config, "type_vocab_size", 0) > 0
         self._reads_mean = head.reads_mean
         # DeBERTa makes the bounds of its position buckets on the host.
         self.replayable = config.model_type in TEXT_HEADS and getattr(config, "position_buckets", 0) <= 0
@@ -53,15 +53,12 @@ class TextModel(ClassifierModel, TokenModel):
 
     def encode_for_language_modeling(self, task: Task, texts: Sequence[Any]) -> list[Encoded]:
         if not task.is_reference:  # of which a strategy may need the inputs alone
-            self.check_answers(task)
+            self.check_has_head(task)
         return self._encoded(task, texts, masked=bool(self.head_paths))
 
-    def check_answers(self, task: Task) -> None:
+    def check_has_head(self, task: Task) -> None:
         if task.predicts_tokens and not self.head_paths:
             raise UserError(f"{self.name} came without its head for masked tokens, so it cannot model {task.name}.")
-
-    def _takes_token_types(self, config: Any, tokenizer: Any) -> bool:
-        return getattr(config, "type_vocab_size", 0) > 0
 
     def _encoded(self, task: Task, texts: Sequence[Any], *, masked: bool) -> list[Encoded]:
         encoded = []
@@ -102,42 +99,30 @@ class AnyTextModel(TextModel):
     """For a classifier that computes more before its head than the first token's state or the mean.
 
     The backbone is the whole classifier, and the representation is what its `forward` gives to the head's first layer.
+    Only texts of one length are read together, since padding may change what it computes.
     """
 
-    def __init__(self, hf_model: Any, tokenizer: Any, missing: Sequence[str], head: TextHead) -> None:
-        sides = (side for side in ("right", "left") if ignores_padding(hf_model, side))
-        self.padding_side = next(sides, None)
-        self._first_layer = str([*head.body, head.output][0])
-        super().__init__(hf_model, tokenizer, missing, head=head)
-
-    def _without_head(self, hf_model: Any, missing: Sequence[str]) -> nn.Module:
-        return self._with_idle_head(hf_model, missing)
-
-    def _takes_token_types(self, config: Any, tokenizer: Any) -> bool:
-        return "token_type_ids" in tokenizer.model_input_names
+    pads = False
 
     def use_family(self, family: ModelFamily) -> None:
         super().use_family(replace(family, packs=False))
 
     def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
-        arguments = {"input_ids": inputs["input_ids"], "attention_mask": (inputs["segments"] > 0).long()}
-        if self._has_token_types:
-            arguments["token_type_ids"] = inputs["token_type_ids"]
-        if self.padding_side:
-            batches = [left_padded(arguments) if self.padding_side == "left" else arguments]
-        else:
-            lengths = enumerate(arguments["attention_mask"].sum(1).tolist())
-            batches = [{name: rows[None, row, :length] for name, rows in arguments.items()} for row, length in lengths]
-        found: list[Tensor] = []
-        with backbone.get_submodule(self._first_layer).register_forward_pre_hook(lambda _, x: found.append(x[0])):
-            for batch in batches:
-                backbone(**batch)
-        return BackboneOutput(torch.cat(found))
+        given = {"input_ids": inputs["input_ids"], "attention_mask": (inputs["segments"] > 0).long()}
+        if "token_type_ids" in self.tokenizer.model_input_names:
+            given["token_type_ids"] = inputs["token_type_ids"]
+        lengths, found = given["attention_mask"].sum(1), []
+        first_layer = backbone.get_submodule(str([*self.head_layout.body, self.head_layout.output][0]))
+        with first_layer.register_forward_pre_hook(lambda _, arguments: found.append(arguments[0])):
+            for length in lengths.unique().tolist():
+                backbone(**{name: rows[lengths == length, :length] for name, rows in given.items()})
+        return BackboneOutput(torch.cat(found)[lengths.argsort(stable=True).argsort()])
 
     def model_input(self, backbone: Any, inputs: dict[str, Tensor]) -> ModelInput:
-        if self.padding_side != "right":
-            raise UserError(f"the embeddings of {self.name} cannot be perturbed, since its batches are laid out anew.")
-        return super().model_input(backbone, inputs)
+        raise UserError(f"the embeddings of {self.name} cannot be perturbed, since it reads a batch in several parts.")
+
+    def _without_head(self, hf_model: Any, missing: Sequence[str]) -> nn.Module:
+        return self._with_idle_head(hf_model, missing)
 
 
 def load_encoder(
@@ -151,7 +136,7 @@ def load_encoder(
         hf_model, missing = load_hf_model(auto_class, model_id, config, revision, dtype)
         head = TEXT_HEADS.get(config.model_type) or trace_text_head(hf_model)
         if head.needs_forward:
-            return AnyTextModel(hf_model, tokenizer, missing, head)
+            return AnyTextModel(hf_model, tokenizer, missing, head=head)
         # Whether or not a task needs it, so that a probe added later finds the same model.
         if any(name.endswith(("ForMaskedLM", "ForPreTraining")) for name in config.architectures or []):
             masked, lacking = load_hf_model(transformers.AutoModelForMaskedLM, model_id, config, revision, dtype)

@@ -65,7 +65,7 @@ class GenerativeModel(TokenModel):
         return None
 
     def encode_prompts(self, task: Task, prompts: Sequence[Prompt], targets: Sequence[Any]) -> list[Encoded]:
-        self.check_answers(task)
+        self.check_has_head(task)
         encoded = self.prompting.encode(task.settings, prompts, targets)
         if cut := sum(example.lost_tokens for example in encoded):
             log.warning(

@@ -57,7 +57,7 @@ class Seq2SeqModel(GenerativeModel):
                 auto_class = transformers.AutoModelForSequenceClassification
                 head = load_hf_model(auto_class, model_id, config, revision, dtype)[0].classification_head.float()
                 body = nn.Sequential(head.dropout, head.dense, nn.Tanh(), head.dropout)
-                model.own_head = head_of(config, body, head.out_proj)
+                model.pretrained_head = head_of(config, body, head.out_proj)
             return model
 
     def new_head(self) -> Head:
@@ -137,12 +137,14 @@ class Seq2SeqModel(GenerativeModel):
     def _check_same_logits(self) -> None:
         """We compute logits at the target tokens alone, which not every architecture allows."""
         source, answer = np.arange(5, 13), np.arange(7, 11)
-        sequence = TokenSequence(self.prompting.shifted(answer.tolist()), np.arange(4), answer, source=source)
+        sequence = TokenSequence(self.prompting.shifted(answer.tolist()), np.array([1, 3]), answer[1::2], source=source)
         inputs = self.collate([Encoded((sequence,))], pack=False, few_shapes=False)
         with suppress(RuntimeError, ValueError, TypeError, AttributeError, IndexError):
             found = self._read(self.backbone, inputs, (), block_mask=False).logits[TOKEN_HEAD]
-            expected = self.backbone(input_ids=inputs["source_ids"], decoder_input_ids=inputs["input_ids"]).logits[0]
-            if (found - expected).norm() <= (1e-4 if expected.dtype == torch.float32 else 5e-2) * expected.norm():
+            expected = self.backbone(input_ids=inputs["source_ids"], decoder_input_ids=inputs["input_ids"]).logits
+            expected = expected[0, 1::2]
+            tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2
+            if found.shape == expected.shape and (found - expected).norm() <= tolerance * expected.norm():
                 return
         raise UserError(
             f"a {self._config.model_type!r} model cannot run: its logits are not of its decoder's last state."

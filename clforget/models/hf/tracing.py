@@ -35,7 +35,7 @@ def trace_text_head(hf_model: Any) -> TextHead:
         if (between := _activations_between(call.output, features)) is None or call.input.ndim != 2:
             break
         body, features = [call.path, *between, *body], call.input
-    if ignores_padding(hf_model, "right"):
+    if _ignores_padding(hf_model):
         for reads_mean, pooled in enumerate(_first_and_mean(hf_model, inputs)):
             if _close(pooled, features):
                 return TextHead(tuple(body), last.path, reads_mean=bool(reads_mean))
@@ -43,23 +43,6 @@ def trace_text_head(hf_model: Any) -> TextHead:
     while body and not (isinstance(body[0], str) and isinstance(hf_model.get_submodule(body[0]), nn.Linear)):
         del body[0]
     return TextHead(tuple(body), last.path, needs_forward=True)
-
-
-@torch.no_grad()
-def ignores_padding(hf_model: Any, side: str) -> bool:
-    """Whether a text's logits stay the same when it is padded on that side."""
-    alone = _some_texts()
-    filling = {"input_ids": hf_model.config.pad_token_id or 0, "attention_mask": 0}
-    padded = {name: nn.functional.pad(rows, (0, 5), value=filling[name]) for name, rows in alone.items()}
-    logits = [hf_model(**inputs).logits for inputs in (alone, left_padded(padded) if side == "left" else padded)]
-    return _close(logits[1], logits[0])
-
-
-def left_padded(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """From inputs that are padded on the right."""
-    mask = inputs["attention_mask"]
-    sources = (torch.arange(mask.shape[1], device=mask.device) + mask.sum(1, keepdim=True)) % mask.shape[1]
-    return {name: rows.gather(1, sources) for name, rows in inputs.items()}
 
 
 def trace_image_head(hf_model: Any) -> ImageHead:
@@ -85,6 +68,16 @@ def sides(size: int | Sequence[int]) -> tuple[int, int]:
 def _some_texts() -> dict[str, Tensor]:
     ids = torch.arange(5, 21).view(2, 8)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+@torch.no_grad()
+def _ignores_padding(hf_model: Any) -> bool:
+    """On texts of an odd and an even length, since some models pool neighbouring tokens."""
+    ids, lengths = torch.arange(5, 31).view(2, 13), (5, 8)
+    mask = torch.arange(13) < torch.tensor(lengths)[:, None]
+    padded = hf_model(input_ids=ids.where(mask, hf_model.config.pad_token_id or 0), attention_mask=mask.long()).logits
+    alone = [hf_model(input_ids=row[None, :length]).logits for row, length in zip(ids, lengths, strict=True)]
+    return _close(padded, torch.cat(alone))
 
 
 @torch.no_grad()

@@ -35,8 +35,8 @@ class TokenModel(Pretrained):
     #: Several sequences can share a row.
     packs: bool
     family: ModelFamily
-    #: Where a batch for a new head is padded. None if padding changes its outputs, and each text is read alone.
-    padding_side: str | None = "right"
+    #: Padding on the right changes none of its outputs.
+    pads = True
     #: The token of a text that a classification head reads.
     _summary_position = 0
     #: It reads the mean of all tokens instead.

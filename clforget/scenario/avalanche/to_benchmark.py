@@ -72,10 +72,10 @@ def build_benchmarks(prepared: Prepared) -> dict[str, Any]:
             "pretraining_": prepared.pretraining,
         }
         for position, (role, task) in enumerate((role, task) for role, tasks in roles.items() for task in tasks):
-            own_head, labels = task.config.uses_pretrained_head, task.labels
-            numbers = _class_numbers(task, shared_classes if shared and not role and not own_head else [])
+            pretrained_head, labels = task.config.uses_pretrained_head, task.labels
+            numbers = _class_numbers(task, shared_classes if shared and not role and not pretrained_head else [])
             for split, rows in task.splits.items():
-                if role == "probe_" and split == "train" and own_head:
+                if role == "probe_" and split == "train" and pretrained_head:
                     continue
                 stream = role + split
                 targets = [numbers[label] for label in rows.targets] if numbers else rows.targets
