@@ -80,8 +80,8 @@ def run(
         head: the name of a module's last part. Without it, all of the module is backbone.
         train: settings that override the scenario's and the tasks'. An Avalanche benchmark has no others.
         tune: first give each strategy this many trials on validation rows, with the first seed, and run its best.
-        start: an earlier `out`, or a checkpoint's folder, to go on from. `strategies` and `seeds` pick among its runs.
-        after: go on from where this task ended there, and not from the last.
+        start: an earlier `out`, or a checkpoint's folder, to resume from. `strategies` and `seeds` pick among its runs.
+        after: resume from where this task ended there, and not from the last.
         overwrite: let this command's runs take the place of those that `out` lists.
         workers: make this many runs side by side, each on a GPU or on its share of the cores.
         cluster: the address of a Dask scheduler, whose workers then make the runs.
@@ -110,10 +110,10 @@ def run(
     )
     if start is not None:
         if tune:
-            raise UserError("a run goes on with the options that it began with, so --from cannot be tuned.")
+            raise UserError("a run resumes with the options that it began with, so --from cannot be tuned.")
         return _resume(request, Path(start), distinct_texts(strategies), list(map(int, seeds or ())), after, overwrite)
     if after is not None:
-        raise UserError("--after says where in an earlier run to go on from. Name that run with --from.")
+        raise UserError("--after says where in an earlier run to resume from. Name that run with --from.")
     if tune < 0:
         raise UserError("--tune takes a number of trials.")
     if tune:

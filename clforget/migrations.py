@@ -1,4 +1,4 @@
-"""What it takes to open, and go on from, the results of earlier releases."""
+"""What it takes to open, and resume from, the results of earlier releases."""
 
 import re
 from collections.abc import Mapping

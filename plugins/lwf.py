@@ -26,7 +26,9 @@ class LwF(Strategy):
     strength: float = option(1.0, "λ", at_least=0, search=(0.1, 30))
     temperature: float = option(2.0, "T", above=0)
     protect: str | None = option(None, "a reference set, treated as a task that came first")
-    ask_own_head: bool = option(True, "keep the model's own head during tasks that have another, at a further pass")
+    ask_own_head: bool = option(
+        True, "keep the model's pre-trained head during tasks that have another, at a further pass"
+    )
 
     @property
     def references(self) -> list[str]:

@@ -38,7 +38,7 @@ class RanPAC(Strategy):
     @hookimpl
     def check_task(self, task: Task) -> None:
         if task.uses_pretrained_head:
-            raise UserError(f"it solves a new head, and in {task.kind.name} the model's own head answers.")
+            raise UserError(f"it solves a new head, and in {task.kind.name} the model's pre-trained head answers.")
         if not isinstance(task.kind, Classification | Regression):
             raise UserError(f"it solves for one class or one number, and {task.kind.name} has other targets.")
 

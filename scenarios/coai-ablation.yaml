@@ -1,5 +1,5 @@
 # CoAi paper, Table 3: its parts, added one by one, with a control that the paper lacks.
-# The rate, the batch size, ε and γ are points of the paper's grids; the epochs are ours.
+# The learning rate, the batch size, ε and γ are points of the paper's grids; the epochs are ours.
 model: FacebookAI/roberta-large
 independent: true
 train: {epochs: 3, batch_size: 32, max_length: 128, lr: 2e-5, head_lr: 2e-5, weight_decay: 0.01}

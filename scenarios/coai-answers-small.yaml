@@ -1,4 +1,4 @@
-# coai-answers for 2 cores: 320 articles cut short, at a higher rate.
+# coai-answers for 2 cores: 320 articles cut short, at a higher learning rate.
 model: google-t5/t5-small
 train: {epochs: 1, batch_size: 8, max_length: 96, lr: 1e-3, weight_decay: 0.01}
 diagnostics: [agreement]

@@ -1,5 +1,5 @@
 # CoAi paper, Table 6: T5's answers to SQuAD, after it was tuned to summarise. Read them in samples.html.
-# The rate, the batch size, ε and γ are points of the paper's grids. Ours: the epochs, prompts, lengths and beams.
+# The learning rate, the batch size, ε and γ are points of the paper's grids. Ours: the epochs, prompts, lengths and beams.
 model: google-t5/t5-small
 train: {epochs: 3, batch_size: 32, max_length: 512, lr: 2e-4, weight_decay: 0.01}
 diagnostics: [agreement]

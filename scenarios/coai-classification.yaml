@@ -1,5 +1,5 @@
 # CoAi paper, Table 7 and Figure 2: PHEME, IMDB, AG News and HWU, each from the pre-trained model.
-# The rate, the batch size, ε and γ are points of the paper's grids; the epochs are ours.
+# The learning rate, the batch size, ε and γ are points of the paper's grids; the epochs are ours.
 # PHEME has no hub id, so it comes from your --data-root, as local/pheme with the columns text and label.
 model: FacebookAI/roberta-large
 independent: true

@@ -1,5 +1,5 @@
 # CoAi paper, Figure 5: CoLA from training sets of several sizes.
-# The sizes and the epochs are ours; the rate, the batch size, ε and γ are points of the paper's grids.
+# The sizes and the epochs are ours; the learning rate, the batch size, ε and γ are points of the paper's grids.
 model: FacebookAI/roberta-large
 independent: true
 train: {epochs: 10, batch_size: 16, max_length: 128, lr: 2e-5, head_lr: 2e-5, weight_decay: 0.01}

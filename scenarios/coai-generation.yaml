@@ -1,5 +1,5 @@
 # CoAi paper, Tables 2 and 5: T5 on SQuAD, WMT16 and XSum, and its agreement with the base model.
-# The rate, the batch size, ε and γ are points of the paper's grids. Ours: the epochs, prompts, lengths and beams.
+# The learning rate, the batch size, ε and γ are points of the paper's grids. Ours: the epochs, prompts, lengths and beams.
 model: google-t5/t5-small
 independent: true
 train: {epochs: 3, batch_size: 32, max_length: 512, lr: 2e-4, weight_decay: 0.01}

@@ -1,6 +1,6 @@
 # CoAi paper, Tables 1 and 8: roberta-large on six GLUE tasks, each from the pre-trained model.
 # For its other models, set model to google-bert/bert-large-uncased or microsoft/deberta-v3-large.
-# The rate, the batch size, ε and γ are points of the paper's grids; the epochs are ours.
+# The learning rate, the batch size, ε and γ are points of the paper's grids; the epochs are ours.
 model: FacebookAI/roberta-large
 independent: true
 train: {epochs: 3, batch_size: 32, max_length: 128, lr: 2e-5, head_lr: 2e-5, weight_decay: 0.01}

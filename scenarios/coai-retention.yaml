@@ -1,5 +1,5 @@
 # CoAi paper, Table 4 and Figures 3 and 4: a new head on the frozen model, after it was tuned on another task.
-# The rate, the batch size, ε and γ are points of the paper's grids; the epochs are ours.
+# The learning rate, the batch size, ε and γ are points of the paper's grids; the epochs are ours.
 # Ours too: the new head is a ridge regression, fitted to at most 10,000 rows.
 model: FacebookAI/roberta-large
 independent: true

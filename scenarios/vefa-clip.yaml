@@ -24,4 +24,4 @@ tasks:
 
 strategies:
   - lora(rank=2, alpha=1.414, dropout=0.25, targets=['q_proj', 'k_proj', 'v_proj'], lr=2e-4, weight_decay=0.01)
-  - vefa(targets=['q_proj', 'k_proj', 'v_proj'])  # its rate is ours
+  - vefa(targets=['q_proj', 'k_proj', 'v_proj'])  # its learning rate is ours

@@ -1,5 +1,5 @@
 # VeFA paper, Tables 3 and 5: GPT-2 Medium on E2E, with DART and WebNLG as probes.
-# For its other half, set model to openai-community/gpt2-large and VeFA's rate to 2e-2.
+# For its other half, set model to openai-community/gpt2-large and VeFA's learning rate to 2e-2.
 # The decoding and LoRA's settings are those of the LoRA paper, which it follows. The prompts are ours.
 model: openai-community/gpt2-medium
 train: {epochs: 5, batch_size: 8, warmup: 500, label_smoothing: 0.1, max_length: 256}

@@ -1,5 +1,5 @@
 # VeFA paper, Tables 2, 4 and 7: roberta-base on six GLUE tasks, each from the pre-trained model.
-# The paper quotes LoRA's figures from elsewhere, so LoRA's rate here is ours.
+# The paper quotes LoRA's figures from elsewhere, so LoRA's learning rate here is ours.
 model: FacebookAI/roberta-base
 independent: true
 train: {batch_size: 64, max_length: 512}

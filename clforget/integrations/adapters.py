@@ -49,7 +49,7 @@ def adapt(
     heads = [head] if isinstance(head, str) else list(head) or heads
     with within(f"strategy {strategy!r}"):
         if spec.train or any(options.keys() & {"lr", "weight_decay"} for _, options in spec.parts):
-            raise UserError("your own optimiser sets the rates and the decay. Give them to it.")
+            raise UserError("your own optimiser sets the learning rate and the weight decay. Give them to it.")
         strategies = spec.instantiate()
         for part in strategies:
             if part.needs_loop:

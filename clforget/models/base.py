@@ -19,7 +19,7 @@ ModelKind = Literal["text-encoder", "image", "causal", "encoder-decoder", "dual-
 class BackboneOutput(NamedTuple):
     #: What a head reads, [examples, representation_size].
     representation: Tensor
-    #: The answers of the model's own head, by the names that the kinds give it.
+    #: The answers of the model's pre-trained head, by the names that the kinds give it.
     logits: Mapping[str, Tensor] = MappingProxyType({})
 
 

@@ -41,7 +41,7 @@ def collate(
     targets, shapes = _stacked(rows, head_index, len(heads))
     has_class = [labelled and example.task.kind.class_of(example.target) is not None for example in examples]
     classes = [rows[n] * len(heads) + head_index[n] if has_class[n] else -1 - n for n in range(len(examples))]
-    # Where the model's own head is one of several, a share might have nothing for it to answer.
+    # Where the model's pre-trained head is one of several, a share might have nothing for it to answer.
     divisible = len(heads) == 1 or not any(map(is_pretrained_head, heads))
     own = _own_share(network, examples) if divided and divisible and distributed.world_size() > 1 else None
     read = examples if own is None else [examples[position % len(examples)] for position in own]

@@ -109,7 +109,7 @@ class Output:
 
     @property
     def from_own_head(self) -> Tensor:
-        """For each example, whether the model's own head answers it, as in generation."""
+        """For each example, whether the model's pre-trained head answers it, as in generation."""
         own = [position for position, (name, _) in enumerate(self.batch.heads) if is_pretrained_head(name)]
         return torch.stack([self.batch.head_index == position for position in [-1, *own]]).any(0)
 

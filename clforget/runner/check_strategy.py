@@ -73,6 +73,6 @@ def _check_pretrained_head(model: Pretrained, spec: StrategySpec, sequence: Task
         raise UserError(
             f"the head of {model.name} has labels that no task has ({some(head.labels[n] for n in sorted(earlier))}): "
             f"{', and '.join(lacks)}. List rows with those labels {', and others '.join(remedies)}; or make them the "
-            f"first task; or go on from the run that learnt them, with --from; or {NEW_HEAD}. "
+            f"first task; or resume from the run that learnt them, with --from; or {NEW_HEAD}. "
             "If the data has them under other names, say so with the task's key labels."
         )

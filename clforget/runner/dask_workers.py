@@ -30,7 +30,7 @@ from clforget.utils.code_hashing import own_files
 from clforget.utils.process import tune_process, usable_cores
 
 SECONDS_TO_CONNECT, SECONDS_BETWEEN_LOOKS = 10, 0.1
-SCHEDULER_LOST = "the Dask scheduler is gone. Once it is back, the same command goes on from the checkpoints."
+SCHEDULER_LOST = "the Dask scheduler is gone. Once it is back, the same command resumes from the checkpoints."
 #: Holds the command's token, by which a worker knows that it sees the same folder.
 MARK = ".command"
 
@@ -95,7 +95,7 @@ class Workers:
         try:
             return future.result()
         except KilledWorker:
-            failure = Failure(name, "each worker that took it up died. They may have run out of memory.")
+            failure = Failure(name, "each worker that was given it crashed. They may have run out of memory.")
             study.outbox.post("lost", name=name, cause=failure.cause)
             return failure
 

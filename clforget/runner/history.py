@@ -63,17 +63,17 @@ class History:
         if lost := [name for run in self._latest.runs for name in run.order if name not in names]:
             raise UserError(
                 f"{self._out} has finished runs that learnt {lost[0]}, and this command would not. {remedy}. "
-                f"To go on from them, give --from {shlex.quote(str(self._out))}."
+                f"To resume from them, give --from {shlex.quote(str(self._out))}."
             )
         known = self._latest.identity or (_rows_learnt(self._latest) if continued else [])  # format 1 has none
         if known and not set(known) & set(self.identity):
             raise UserError(f"{self._out} has the finished runs of another scenario, on other data. {remedy}.")
 
     def check_all_resume(self, plans: Sequence[Plan]) -> None:
-        """Where runs go on in their own folder."""
+        """Where runs resume in their own folder."""
         resumed = {(plan.spec.text, plan.seed) for plan in plans}
         if self._latest and any((run.strategy, run.seed) not in resumed for run in self._latest.runs):
-            raise UserError(f"{self._out / FILE} would lose the runs that do not go on. Choose another --out.")
+            raise UserError(f"{self._out / FILE} would lose the runs that do not resume. Choose another --out.")
 
     def sort_out(self, plans: Sequence[Plan]) -> None:
         """Find the earlier runs that stay beside `plans`."""
@@ -176,7 +176,7 @@ class History:
         return SequenceRun(study, study.sequence(plan), plan.order, plan.spec, plan.seed).result.checkpoints
 
     def _resumed_alike(self, plan: Plan, end: Start) -> bool:
-        """Whether a run that went on from another has learnt what this command's will. Its keys do not tell."""
+        """Whether a run that resumed from another has learnt what this command's will. Its keys do not tell."""
         study, about = self._study.for_seed(plan.seed), end.checkpoint.about()
         start = next((own for own in self._plans if own.order == plan.order), self._plans[0]).start
         assert start is not None

@@ -61,7 +61,7 @@ class Request:
     checkpoint_minutes: float
     trust_remote_code: bool
     quiet: bool
-    #: The tasks of the checkpoints that runs go on from.
+    #: The tasks of the checkpoints that runs resume from.
     learnt: Collection[str] = ()
     #: Hashes of the inputs that those were trained on, and the name of their copy of the base model's small files.
     trained_on: Collection[str] = ()

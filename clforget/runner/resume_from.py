@@ -1,4 +1,4 @@
-"""`run --from`: going on from chosen checkpoints, whose tasks the scenario need no longer have."""
+"""`run --from`: resuming from chosen checkpoints, whose tasks the scenario need no longer have."""
 
 import logging
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Start:
-    """A checkpoint to go on from, and the run that made it."""
+    """A checkpoint to resume from, and the run that made it."""
 
     checkpoint: Checkpoint
     strategy: str
@@ -45,7 +45,7 @@ class Start:
 
 
 def find_starts(path: Path, strategies: Sequence[str], seeds: Sequence[int], after: str | None) -> list[Start]:
-    """`path` is a checkpoint's folder or a command's, all of whose runs go on unless some are named."""
+    """`path` is a checkpoint's folder or a command's, all of whose runs resume unless some are named."""
     if (path / MANIFEST).exists():
         checkpoint = Checkpoint(path.resolve().parents[1], path.resolve().name)
         starts = [Start(checkpoint, checkpoint.about()["strategy"], checkpoint.about()["seed"])]
@@ -55,7 +55,7 @@ def find_starts(path: Path, strategies: Sequence[str], seeds: Sequence[int], aft
     for strategy in strategies:
         if not any(start.is_called(strategy) for start in starts):
             error = unknown("strategy", strategy, dict.fromkeys(start.strategy for start in starts))
-            raise UserError(f"{error} A run goes on with the strategy that it began with.")
+            raise UserError(f"{error} A run resumes with the strategy that it began with.")
     if strategies:
         starts = [start for start in starts if any(map(start.is_called, strategies))]
     if absent := set(seeds) - {start.seed for start in starts}:
@@ -65,7 +65,7 @@ def find_starts(path: Path, strategies: Sequence[str], seeds: Sequence[int], aft
 
 
 def failed_before(path: Path, chosen: Sequence[Start] | None) -> list[dict[str, Any]]:
-    """The runs there that cannot go on, of the `chosen` strategies or of all. The others alone would look too good."""
+    """The runs there that cannot resume, of the `chosen` strategies or of all. The others alone would look too good."""
     failed = [] if (path / MANIFEST).exists() else Results.load(path).failed
     return [own for own in failed if chosen is None or any(start.is_called(own["strategy"]) for start in chosen)]
 

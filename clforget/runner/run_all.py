@@ -58,7 +58,7 @@ def run_all(study: Study, asked: Sequence[Plan], history: History, uploader: Mlf
     plans = [*history.finished, *asked]
     if study.examples != "none" and any("text" in task.forms for task in study.sequence(asked[0]).scored):
         distributed.run_on_main(lambda: check_ours(study.out, [SAMPLES]))
-    # The list of the runs that this command goes on from must last until all of them have gone on.
+    # The list of the runs that this command resumes from must last until all of them have resumed.
     in_place = any(plan.start and plan.start.checkpoint.out.samefile(study.out) for plan in asked)
     needed = len(asked) if in_place else 1
     outcomes: dict[int, Finished | Failure] = {}

@@ -64,7 +64,7 @@ class SequenceRun:
         inherited: Sequence[str] = (),
         diagnosis: Diagnosis | None = None,
     ) -> None:
-        """`inherited` are the keys of the first tasks' checkpoints, where it goes on from another run."""
+        """`inherited` are the keys of the first tasks' checkpoints, where it resumes from another run."""
         self._study, self._spec, self._diagnosis = study, spec, diagnosis
         self._sequence, self._tasks, self._probes = sequence, sequence.tasks, sequence.probes
         self._references = [task for task in sequence.references if task.name in spec.references()]
@@ -90,7 +90,7 @@ class SequenceRun:
         self._keys = boundary_keys(study.model.fingerprint, study.platform, method, seed, self._tasks, inherited)
         self.result.checkpoints = self._keys[1:]
         self._inherited = len(inherited)
-        #: Where its own checkpoints go. The untouched model's, which all runs share, is always in `out`.
+        #: Where its own checkpoints go. The base model's, which all runs share, is always in `out`.
         self.folder = study.out
         scored = [(task.fingerprints, task.name, metric_keys(task), decoding_key(task)) for task in sequence.scored]
         # Texts are decoded and scored otherwise than in format 1, and MLflow cannot take a score back.
@@ -247,7 +247,7 @@ class SequenceRun:
 
     def _learner_after(self, position: int, *, with_strategies: bool = True) -> Learner:
         if self._learner is None:
-            # The untouched model's scores serve every strategy, so no strategy has a hand in them.
+            # The base model's scores serve every strategy, so no strategy has a hand in them.
             strategies = self._spec.instantiate() if with_strategies else []
             self._learner = Learner(
                 self._study.model, strategies, self.result.seed, self._study.device, self._references

@@ -154,7 +154,7 @@ class Study:
             self.model, self.pretraining = model, pretraining
 
     def plan_from(self, starts: Sequence[tuple[Start, StrategySpec]]) -> list[Plan]:
-        """Each goes on in the scenario's order of the same name, or else in its first."""
+        """Each resumes in the scenario's order of the same name, or else in its first."""
         first, out = starts[0][0].checkpoint, self.out
         for start, spec in starts:
             restoring.check_origins(start.checkpoint.about(), self.registry, spec.options())
@@ -204,7 +204,7 @@ class Study:
         return LayerInspector(self.model)
 
     def _check_plans(self, plans: Sequence[Plan]) -> None:
-        """Runs that format 1 began go on, whatever would be refused today."""
+        """Runs that format 1 began resume, whatever would be refused today."""
         for plan in {(plan.spec.text, plan.order): plan for plan in plans if self.defaults > 1}.values():
             check_plan(self.model, plan.spec, self.sequence(plan))
 

@@ -20,7 +20,7 @@ class TrainSettings:
     weight_decay: float = option(0.0, "on the model's own weight matrices", at_least=0)
     head_weight_decay: float = option(0.0, "on the heads' weight matrices", at_least=0)
     momentum: float = option(0.0, "of sgd", at_least=0, at_most=1)
-    schedule: Literal["linear", "cosine", "constant"] = option("linear", "how the rates fall after warm-up")
+    schedule: Literal["linear", "cosine", "constant"] = option("linear", "how the learning rates fall after warm-up")
     warmup: float = option(0.06, "a share of the task's updates or, from 1 up, their number", at_least=0)
     clip: float | None = option(1.0, "largest norm of the total gradient; 0 or null for none", at_least=0)
     label_smoothing: float = option(0.0, "share of the target that is spread over all answers", at_least=0, at_most=1)

@@ -38,7 +38,7 @@ def writing(path: Path) -> Iterator[None]:
     except (OSError, SafetensorError) as error:
         raise Unwritable(
             f"{path} cannot be written: {getattr(error, 'strerror', None) or first_line(error)}. "
-            "Make room or choose another folder. The same command then goes on from its last checkpoint."
+            "Make room or choose another folder. The same command then resumes from its last checkpoint."
         ) from None
 
 

@@ -21,7 +21,7 @@ def defaults_of(out: Path) -> int:
         scored = next(out.glob("checkpoints/*/predictions-*.json"), None)
         return 1 if scored and scored.read_bytes().startswith(b'{"format": 1,') else LATEST_DEFAULTS
     if kept["defaults"] not in DEFAULTS:
-        raise UserError(f"{out} is from a later clforget. Upgrade to go on with it.")
+        raise UserError(f"{out} is from a later clforget. Upgrade to resume it.")
     return kept["defaults"]
 
 

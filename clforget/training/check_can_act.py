@@ -25,7 +25,7 @@ def check_can_act(learner: Learner, tasks: Sequence[Task]) -> None:
     remedy = f"Put an adapter, such as lora, in the place of {freezing.name}"
     if all(task.uses_pretrained_head for task in tasks) and not list(learner.network.auxiliary.parameters()):
         raise UserError(
-            f"nothing would train: in {tasks[0].kind.name} the model's own head answers, and {freezing.name} freezes "
+            f"nothing would train: in {tasks[0].kind.name} the pre-trained head answers, and {freezing.name} freezes "
             f"it. {remedy}. Every run has the scores of the base model."
         )
     if freezing.acts_on == "backbone":

@@ -71,7 +71,9 @@ class Learner(Session):
         run, started = self.run, time.perf_counter()
         examples = self.begin_task(task)
         pretrained_head = tuple(f"backbone.{path}." for path in self.network.pretrained.head_paths)
-        trainable = [weight for name, weight in run.trainable(head=False).items() if not name.startswith(pretrained_head)]
+        trainable = [
+            weight for name, weight in run.trainable(head=False).items() if not name.startswith(pretrained_head)
+        ]
         trainable += self.network.auxiliary.parameters()
         stopping = self._early_stopping(task, examples, validate) if validate else None
         loop = Loop(self, examples, stopping)

@@ -1,4 +1,4 @@
-"""Checkpoints between a task's updates, from which it goes on exactly as it would have."""
+"""Checkpoints between a task's updates, from which it resumes exactly as it would have."""
 
 from __future__ import annotations
 

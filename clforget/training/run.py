@@ -170,7 +170,7 @@ class Run:
         self._brought[name] = examples
 
     def for_own_head(self, examples: Sequence[Example], like: Task) -> list[Example]:
-        """A classifier's examples as questions to the model's own head, which answers `like`. They have no targets."""
+        """A classifier's examples as inputs for the pre-trained head, which answers `like`. They have no targets."""
         return like.kind.for_pretrained_head(self._network.pretrained, examples, like) if examples else []
 
     def forward(self, batch: Batch, weights: Mapping[str, Tensor] | None = None, *, dropout: bool = True) -> Output:

@@ -13,6 +13,7 @@ import torch
 import transformers
 from exports import TRAIN, from_card, image_task, predictions, text_model, text_task
 from PIL import Image
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import clforget
@@ -269,3 +270,14 @@ def test_an_audit_of_a_generative_models_classifier_repeats_its_scores(family, a
     found = clforget.audit(scenario, tuned=clforget.export(results, to="model", adapter=adapter), diagnostics=False)
     ends = {name: series[-1] for name, series in results.runs[0].scores.items()}
     assert {finding.name: finding.tuned for finding in found.findings} == pytest.approx(ends, rel=1e-4)
+
+
+def test_a_lora_is_saved_as_peft_trained_it(bert_folder):
+    scenario = {"model": bert_folder, "train": TRAIN, "tasks": [text_task("first", ["a", "b"])[0]]}
+    results = clforget.run(scenario, strategies="lora(rank=3, alpha=12, dropout=0.1)")
+    folder = clforget.export(results, to="adapter", adapter=True)
+    config = json.loads((folder / "adapter_config.json").read_text())
+    assert (config["r"], config["lora_alpha"], config["lora_dropout"]) == (3, 12, 0.1)
+    trained = load_file(results.folder / "checkpoints" / results.runs[0].checkpoints[0] / "weights.safetensors")
+    saved, layer = load_file(folder / "adapter_model.safetensors"), "encoder.layer.0.attention.self.query.lora_B"
+    assert torch.equal(saved[f"base_model.model.bert.{layer}.weight"], trained[f"backbone.{layer}.default.weight"])

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from clforget import UserError
 from clforget.evaluation import inference
+from clforget.models.layers import merge_adapters
 
 
 def outputs(learner, task):
@@ -158,3 +159,17 @@ def test_wise_ft_at_zero_is_a_classifier_as_it_came_head_and_all(tmp_path):
     learner, untouched = tiny.learner_for(model, "vefa+wise_ft(alpha=0)"), tiny.learner_for(model)
     learner.learn(task := tiny.task_for(model, head="shared"))
     torch.testing.assert_close(outputs(learner, task), outputs(untouched, task))
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+@pytest.mark.parametrize("strategy", ["lora", "olora", "vera(rank=4)", "vefa", "vefa(targets='all')", "lorfa"])
+def test_an_adapter_says_what_it_adds_and_that_is_what_it_computes(tmp_path, monkeypatch, family, strategy):
+    learner = tiny.learner_for(model := tiny.load(tmp_path, family), strategy)
+    for seed, name in enumerate("ab"):
+        learner.learn(tiny.task_for(model, name, seed=seed))
+    measured = merge_adapters.effective_weight
+    monkeypatch.delattr(merge_adapters, "effective_weight")
+    for _, layer, wrapper in merge_adapters.adapted(learner.network.backbone, learner.run._layers):
+        merged = merge_adapters.merged_weight(layer, wrapper)
+        assert not torch.equal(merged, layer.weight)
+        torch.testing.assert_close(merged.T if family == "gpt2" else merged, measured(wrapper, layer))

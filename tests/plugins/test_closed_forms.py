@@ -53,7 +53,7 @@ def test_ranpac_fits_numbers_and_takes_a_larger_penalty_for_noise(bert):
 
 def test_ranpac_refuses_a_kind_without_a_new_head(tmp_path):
     model = tiny.load(tmp_path, "gpt2")
-    with pytest.raises(UserError, match="the model's own head answers"):
+    with pytest.raises(UserError, match="the model's pre-trained head answers"):
         tiny.learner_for(model, "ranpac").learn(tiny.task_for(model, kind="text-generation"))
 
 

@@ -1,4 +1,4 @@
-"""The strategies on the kinds that the model's own head answers."""
+"""The strategies on the kinds that the model's pre-trained head answers."""
 
 import pytest
 import tiny

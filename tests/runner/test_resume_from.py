@@ -56,7 +56,7 @@ def test_what_cannot_go_on_says_why(scenario, tmp_path):
 
 def test_resumed_in_the_same_folder_loses_no_run(scenario):
     clforget.run(only(scenario, 0), strategies=["frozen", "joint"], out="out")
-    with pytest.raises(UserError, match="would lose the runs that do not go on"):
+    with pytest.raises(UserError, match="would lose the runs that do not resume"):
         clforget.run(scenario, strategies="frozen", start="out", out="out")
     with pytest.raises(UserError, match="it needs the rows"):
         clforget.run(only(scenario, 1), start="out", out="out")

@@ -1,4 +1,4 @@
-"""The search. Its sampler is seeded and each trial's score is kept, so a second command retraces it and goes on."""
+"""The search. Its sampler is seeded and each trial's score is kept, so a second command retraces it and resumes."""
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence

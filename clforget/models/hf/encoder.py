@@ -1,4 +1,4 @@
-"""Text encoders. A head reads a text's first token or its mean, and the model's own head fills in masked ones."""
+"""Text encoders. A head reads a text's first token or its mean, and the pre-trained head fills in masked ones."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -144,7 +144,7 @@ class TokenModel(Pretrained):
         states = {}
 
         def keep_what_is_read(trunk: nn.Module, arguments: Any, output: Any) -> None:
-            # The model's own head, whatever its architecture, then computes logits at the target tokens alone.
+            # The model's pre-trained head, whatever its architecture, then computes logits at the target tokens alone.
             hidden = output.last_hidden_state.flatten(0, 1)
             states.update({name: hidden.index_select(0, inputs[name]) for name in ("summaries", "reads")})
             if self._reads_mean:

@@ -25,9 +25,9 @@ SCORING = 2
 def boundary_keys(
     model: str, platform: str, spec: str, seed: int, tasks: Sequence[Task], inherited: Sequence[str] = ()
 ) -> list[str]:
-    """The key after each number of tasks. The first is the untouched model's, which all runs share.
+    """The key after each number of tasks. The first is the base model's, which all runs share.
 
-    `inherited` are the keys of the first tasks, where a run goes on from a chosen checkpoint.
+    `inherited` are the keys of the first tasks, where a run resumes from a chosen checkpoint.
     """
     keys = [digest(COMPUTATION, model, platform), *inherited]
     for task in tasks[len(inherited) :]:

@@ -74,7 +74,7 @@ class MlflowStore:
         return self._run_ids(key).get(self._name, "")
 
     def begin(self, experiment: str, key: str, name: str, parameters: Mapping[str, str], tasks_done: int) -> None:
-        """A run that has scores beyond `tasks_done` is not taken up: those tasks will be trained anew."""
+        """A run that has scores beyond `tasks_done` is not resumed: those tasks will be trained anew."""
         identity = digest(str(self._out), key)
         ours = (run for run in self._linked(key) if run.info.experiment_id == self._experiment(experiment))
         run = next(ours, None) or self._tagged(experiment, identity)

@@ -17,7 +17,7 @@ RATE = 2e-3
 
 
 def on_shared_head(pretrained: Pretrained, reference: Task) -> Task | None:
-    """Where tasks go on from the head that the model came with: the reference's rows that this head can answer."""
+    """Where tasks share the model's pre-trained head: the reference's rows that this head can answer."""
     head = pretrained.pretrained_head
     if head is None or head.as_in_format_1 or reference.has_task_id or reference.uses_pretrained_head:
         return None
