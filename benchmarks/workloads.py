@@ -76,7 +76,7 @@ def real(name: str, updates: int, batch_size: int, scored: int) -> Workload:
     scenario = {"model": WRITER if writes else ENCODER, "train": _settings(batch_size), "tasks": [entry]}
     benchmark = clforget.benchmark(scenario | {"heads": "shared"})
     model, _ = load_model(benchmark, None, None)
-    (task,) = BenchmarkReader(benchmark, model, {}, shared_head=True).read({}).tasks
+    (task,) = BenchmarkReader(benchmark, model, {}, shared_head=True).task_sequence().tasks
     task.fixed_inputs = False  # or a second round would find the first one's representations
 
     def stock() -> Any:

@@ -1,6 +1,6 @@
 """Running, tuning and checking a scenario, from Python. The commands of the same names call these functions.
 
-Heavy libraries are imported inside the functions, after the input has been checked, so an error is reported fast.
+transformers, Avalanche and MLflow are imported only once the input has been checked, so an error is reported fast.
 """
 
 from __future__ import annotations
@@ -127,7 +127,7 @@ def run(
         from clforget.runner.run_all import run_all
 
         history = History(study, request.identity(), overwrite=overwrite)
-        history.check_same_scenario([study.reader(order).read({}) for order in study.orders])
+        history.check_same_scenario([study.reader(order).task_sequence() for order in study.orders])
         if tune:
             from clforget.commands.tune.search import Search
 

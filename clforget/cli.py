@@ -345,4 +345,4 @@ def main() -> None:
 
             _show(results_tables(error.results))
         print(printable(f"error: {error}"), file=sys.stderr)
-        sys.exit(1 if isinstance(error, RunsFailed) and not error.by_mistake else 2)
+        sys.exit(1 if isinstance(error, RunsFailed) and not error.is_user_error else 2)

@@ -29,11 +29,11 @@ class Unwritable(UserError):
 class RunsFailed(UserError):
     """Raised once the command's other runs have finished. `results` has those, and lists the ones that `failed`."""
 
-    def __init__(self, message: str, results: Any = None, *, by_mistake: bool = False) -> None:
+    def __init__(self, message: str, results: Any = None, *, is_user_error: bool = False) -> None:
         super().__init__(message)
         self.results = results
         #: Whether every cause lies in the scenario, the data or the arguments.
-        self.by_mistake = by_mistake
+        self.is_user_error = is_user_error
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> UserError:

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 
 class Tapes:
@@ -20,7 +20,7 @@ class Tapes:
         return work()
 
     def capture(self, work, streams):
-        tape, active = _Tape(), Stream.active
+        tape, active = _Tape(), RngStream.active
 
         @contextmanager
         def noted(stream):
@@ -32,7 +32,7 @@ class Tapes:
 
         positions, outer = [stream.position() for stream in streams], torch.get_rng_state()
         try:
-            with patch.object(Stream, "active", noted), tape:
+            with patch.object(RngStream, "active", noted), tape:
                 outputs = work()
         finally:
             tape.undo()
@@ -76,7 +76,7 @@ class _Tape(TorchDispatchMode):
             for step in self.steps:
                 if step is None:
                     stream.close()
-                elif isinstance(step, Stream):
+                elif isinstance(step, RngStream):
                     stream.enter_context(step.active())
                 else:
                     function, (args, kwargs), new = step

@@ -246,3 +246,7 @@ def blobs(tasks=3, task_labels=False, **options):
 def mlp(outputs=6):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(6, 16), nn.ReLU(inplace=True), nn.Linear(16, outputs))
+
+
+def reload(model, folder):
+    return (load_encoder if model.kind == "text-encoder" else type(model).load)(folder)

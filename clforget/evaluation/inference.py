@@ -22,7 +22,7 @@ TOKENS_TO_THINK = 1024
 
 def representations(learner: Learner, task: Task, examples: Sequence[Example]) -> Tensor:
     with learner.scoring(task) as network:
-        return no_grad_passes.Features(network).of(examples)
+        return no_grad_passes.FeatureCache(network).of(examples)
 
 
 def logits(learner: Learner, task: Task, examples: Sequence[Example]) -> Tensor:
@@ -31,7 +31,7 @@ def logits(learner: Learner, task: Task, examples: Sequence[Example]) -> Tensor:
         if (head := network.head(task.head)) is None:
             rows = no_grad_passes.outputs(network, examples, lambda output: output.logits)
             return pad_sequence(rows, batch_first=True, padding_value=ABSENT)
-        features = no_grad_passes.Features(network).of(examples)
+        features = no_grad_passes.FeatureCache(network).of(examples)
         return torch.cat([head(part.to(network.device)).cpu() for part in features.split(ROWS_THROUGH_A_HEAD)])
 
 

@@ -52,6 +52,6 @@ def oriented(task: Task, value: float | None) -> float | None:
 def _predictions(predictor: Predictor, form: str) -> list[Any] | None:
     task = predictor.task
     if task.head is not None:
-        return task.kind.predictions(predictor, form)
+        return task.kind.predict_split(predictor, form)
     features = replace(predictor, examples=[*task.train, *predictor.examples]).representations().double()
     return task.kind.linear_probe(task, features[: len(task.train)], features[len(task.train) :])

@@ -25,7 +25,7 @@ from clforget.tracking.mlflow.client import log_new, logged_points
 from clforget.tracking.mlflow.environment import mlflow_settings
 from clforget.tracking.mlflow.outbox import Point, RunLog
 from clforget.tracking.mlflow.uploader import MlflowUploader
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 
 class ProbeCallback(TrainerCallback):
@@ -76,7 +76,7 @@ class ProbeCallback(TrainerCallback):
         if not state.is_world_process_zero or (self._scored_at == state.global_step and not prefix):
             return
         self._scored_at, model = state.global_step, parts["model"]
-        with tempfile.TemporaryDirectory() as folder, Stream("probing", device=args.device).active():
+        with tempfile.TemporaryDirectory() as folder, RngStream("probing", device=args.device).active():
             with silenced():
                 _whole(model).save_pretrained(folder)
                 if hasattr(parts.get("processing_class"), "save_pretrained"):

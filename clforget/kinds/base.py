@@ -1,7 +1,8 @@
 """All that a kind of task decides, in the order in which a run needs it.
 
-The defaults suit a kind that puts a new head on a text or an image. Such a kind writes `parse_target`,
-`encode_target`, `losses` and `predict`.
+The defaults suit a kind that puts a new head on a text or an image. Such a kind sets `default_metric` and `forms`, and
+writes `encode_target`, `losses` and `predict`. It needs `labels_in` for a head of several outputs, and `parse_target`
+unless its target is plain text.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TaskKind(ABC):
-    """A subclass's further fields are the keys that its tasks have in a scenario."""
+    """In a subclass that is a frozen dataclass too, the further fields are its tasks' keys in a scenario."""
 
     name: str
     modality: Literal["text", "image"]
@@ -70,7 +71,7 @@ class TaskKind(ABC):
         """Refuse the common keys that do not apply."""
         self._check_inputs(config)
         if config.labels:
-            raise UserError(f"{self.name} has no labels to rename. Remove labels.")
+            raise UserError(f"{self.name} takes no key labels, which renames classes. Remove it.")
         self._check_needs_no_classes(config)
 
     # Rows
@@ -99,7 +100,7 @@ class TaskKind(ABC):
 
     def class_of(self, target: Any) -> str | None:
         """A row's one class, if it has one. Samples are stratified, and data sets are cut, by it."""
-        return None
+        return next(iter(self.labels_in(target)), None) if "label" in self.forms else None
 
     def after_reading(self, splits: Splits, config: TaskConfig) -> Splits:
         """Settle what depends on all of the splits, such as how a label is spelt."""
@@ -109,7 +110,7 @@ class TaskKind(ABC):
     def check_rows(self, splits: Splits) -> None:  # noqa: B027
         """Refuse the rows that `where` has kept, if no score on them would be right."""
 
-    def after_cutting(self, splits: Splits) -> Splits:
+    def after_task_split(self, splits: Splits) -> Splits:
         """Settle what depends on one task's rows, before they are sampled."""
         return splits
 
@@ -155,20 +156,20 @@ class TaskKind(ABC):
 
     @abstractmethod
     def encode_target(self, example: Example, labels: Sequence[str]) -> Any:
-        """A number or a list of numbers, which is the example's row of `targets`. `labels` names the head's outputs."""
+        """A number or a list of numbers, for its row of the float32 `targets`. `labels` names the head's outputs."""
 
     def example_weight(self, model: Pretrained, example: Example) -> float | None:
         """What the example counts for in an update. None where all count alike."""
         return None
 
-    def row_examples(self, batch: Batch) -> Tensor | None:
+    def logit_examples(self, batch: Batch) -> Tensor | None:
         """For each row of the logits, the position of its example. None where a row is an example."""
         return None
 
-    def row_targets(self, batch: Batch, targets: Tensor) -> Tensor:
+    def logit_targets(self, batch: Batch, targets: Tensor) -> Tensor:
         return targets
 
-    # The loss. These take `logits` of the shape [rows, outputs], and give one value a row.
+    # The loss. These take `logits` of the shape [rows, outputs], and reduce nothing over the rows.
 
     @abstractmethod
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -200,7 +201,7 @@ class TaskKind(ABC):
     def predict(self, logits: Tensor, labels: Sequence[str]) -> list[Any]:
         """A prediction for each row, as a value that JSON can hold. `labels` names the outputs."""
 
-    def predictions(self, predictor: Predictor, form: str) -> list[Any] | None:
+    def predict_split(self, predictor: Predictor, form: str) -> list[Any] | None:
         """A split's predictions in one of `forms`. None if the head lacks the task's labels as yet."""
         labels = predictor.labels()
         return None if labels is None else self.predict(predictor.logits(), labels)
@@ -221,8 +222,11 @@ class TaskKind(ABC):
         return None
 
     def served_code(self) -> str | None:
-        """Likewise, a dict that is an example's row in what a registered model returns."""
+        """An expression like `answer_code`'s, for the dict that a registered model returns for an example."""
         return None
+
+    def _overrides(self, method: str, base: type[TaskKind]) -> bool:
+        return getattr(type(self), method) is not getattr(base, method)
 
     def _check_inputs(self, config: TaskConfig) -> None:
         if len(self.input_columns(config)) > (2 if self.modality == "text" and self.target_columns(config) else 1):

@@ -31,13 +31,12 @@ class Classification(SoftmaxKind):
         self._check_inputs(config)
 
     def read_targets(self, table: Table, column: str) -> Sequence[str | None]:
+        if self._overrides("parse_target", Classification):
+            return super().read_targets(table, column)
         return names_in(table, column)
 
     def labels_in(self, target: str) -> Sequence[str]:
         return (target,)
-
-    def class_of(self, target: str) -> str:
-        return target
 
     def after_reading(self, splits: Splits, config: TaskConfig) -> Splits:
         return one_spelling(super().after_reading(splits, config))
@@ -48,9 +47,9 @@ class Classification(SoftmaxKind):
     def encode_target(self, example: Example, labels: Sequence[str]) -> int:
         return labels.index(example.target)
 
-    def predictions(self, predictor: Predictor, form: str) -> list[Any] | None:
+    def predict_split(self, predictor: Predictor, form: str) -> list[Any] | None:
         if form != "probabilities" or (labels := predictor.labels()) is None:
-            return super().predictions(predictor, form)
+            return super().predict_split(predictor, form)
         probabilities = predictor.logits()[:, : len(labels)].double().softmax(1)
         return [dict(zip(labels, row, strict=True)) for row in probabilities.tolist()]
 
@@ -58,9 +57,9 @@ class Classification(SoftmaxKind):
         return linear_probe.predict_labels(features.numpy(), [row.target for row in probe.train], queries.numpy())
 
     def answer_code(self) -> str | None:
-        return "labels[scores.argmax()]" if type(self).predict is Classification.predict else None
+        return None if self._overrides("predict", Classification) else "labels[scores.argmax()]"
 
     def served_code(self) -> str | None:
-        if type(self).predict is not Classification.predict:
+        if self._overrides("predict", Classification):
             return None
         return '{"label": labels[scores.argmax()], "score": scores.softmax(-1).max().item()}'

@@ -63,7 +63,7 @@ class Generation(PromptedKind, LanguageModeling):
         """The references as this model would write them."""
         return [example.references for example in encoded]
 
-    def predictions(self, predictor: Predictor, form: str) -> list[Any]:
+    def predict_split(self, predictor: Predictor, form: str) -> list[Any]:
         return predictor.texts() if form == "text" else predictor.likelihoods()
 
 

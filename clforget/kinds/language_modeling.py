@@ -51,13 +51,13 @@ class LanguageModeling(SoftmaxKind):
             task.mean_target_tokens = fmean(map(model.target_tokens, task.train or task.test))
         return model.target_tokens(example) / task.mean_target_tokens
 
-    def row_examples(self, batch: Batch) -> Tensor:
+    def logit_examples(self, batch: Batch) -> Tensor:
         return batch.inputs["owners"]
 
-    def row_targets(self, batch: Batch, targets: Tensor) -> Tensor:
+    def logit_targets(self, batch: Batch, targets: Tensor) -> Tensor:
         return batch.inputs["target_ids"]
 
-    def predictions(self, predictor: Predictor, form: str) -> list[Any]:
+    def predict_split(self, predictor: Predictor, form: str) -> list[Any]:
         return predictor.likelihoods()
 
 

@@ -11,7 +11,7 @@ from clforget.data.choices import READINGS, as_asked, chooses_among_labels, read
 from clforget.data.labels import check_labels, one_spelling
 from clforget.data.prompts import check_answer_hidden, read_questions
 from clforget.data.table import Row, Table, complete_rows
-from clforget.errors import unknown
+from clforget.errors import UserError, unknown
 from clforget.kinds.language_modeling import as_language_modeling
 from clforget.kinds.prompted import PromptedKind
 from clforget.kinds.softmax import SoftmaxKind
@@ -42,6 +42,8 @@ class MultipleChoice(PromptedKind, SoftmaxKind):
 
     def check(self, config: TaskConfig) -> None:
         super().check(config)
+        if self.choices is not None and not self.choices:
+            raise UserError("choices names no column. Name some, or remove it.")
         if self.answers is not None and spelt_as_in(READINGS, self.answers) not in READINGS:
             raise unknown("form of answers", self.answers, READINGS)
 
@@ -65,7 +67,7 @@ class MultipleChoice(PromptedKind, SoftmaxKind):
         if chooses_among_labels(splits):
             check_labels(splits)
 
-    def after_cutting(self, splits: Splits) -> Splits:
+    def after_task_split(self, splits: Splits) -> Splits:
         return as_asked(splits, letters=self.letters)
 
     def identifying_parts(self, text: Prompt, table: Table) -> Sequence[str]:
@@ -81,7 +83,7 @@ class MultipleChoice(PromptedKind, SoftmaxKind):
     def encode_target(self, example: Example, labels: Sequence[str]) -> int:
         return example.input.original.choices.index(example.target)
 
-    def predictions(self, predictor: Predictor, form: str) -> list[Any]:
+    def predict_split(self, predictor: Predictor, form: str) -> list[Any]:
         pairs = zip(predictor.examples, predictor.logits().argmax(1).tolist(), strict=True)
         return [example.input.original.choices[best] for example, best in pairs]
 

@@ -23,6 +23,8 @@ class Regression(TaskKind):
     forms = ("number",)
 
     def read_targets(self, table: Table, column: str) -> Sequence[float | None]:
+        if self._overrides("parse_target", Regression):
+            return super().read_targets(table, column)
         return numbers_in(table, column)
 
     def read_rows(self, table: Table, config: TaskConfig, warn: Callable[[str], None]) -> list[Row]:
@@ -60,7 +62,7 @@ class Regression(TaskKind):
         config.problem_type = "regression"
 
     def answer_code(self) -> str | None:
-        return "scores.item()" if type(self).predict is Regression.predict else None
+        return None if self._overrides("predict", Regression) else "scores.item()"
 
     def served_code(self) -> str | None:
-        return '{"label": "value", "score": scores.item()}' if type(self).predict is Regression.predict else None
+        return None if self._overrides("predict", Regression) else '{"label": "value", "score": scores.item()}'

@@ -104,7 +104,7 @@ class Pretrained(ABC):
     def target_tokens(self, example: Example) -> int:
         return 0
 
-    def was_cut(self, example: Example) -> bool:
+    def was_truncated(self, example: Example) -> bool:
         """Whether its text lost tokens to the length limit."""
         return False
 
@@ -117,7 +117,7 @@ class Pretrained(ABC):
         """Encoded inputs as one batch, on the host."""
 
     @abstractmethod
-    def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
+    def run_backbone(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
         """A batch through a copy of the backbone. `heads` are the names under which its own head is asked."""
 
     @abstractmethod

@@ -11,10 +11,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from clforget.errors import UserError
 from clforget.models.text.packing import with_bucketed_targets
-from clforget.tasks.task import CHOICE_HEAD, Batch, Example, is_pretrained_head
+from clforget.tasks.task import CHOICE_HEAD, Batch, Example, Task, is_pretrained_head
 from clforget.utils import distributed
 
 if TYPE_CHECKING:
+    from clforget.kinds.base import TaskKind
     from clforget.models.network import Network
 
 
@@ -25,29 +26,32 @@ def collate(
     pack: bool = True,
     labelled: bool = True,
     bucketed: bool = False,
-    divided: bool = False,
+    sharded: bool = False,
     with_inputs: bool = True,
 ) -> Batch:
     """Without `labelled`, the batch is for scoring: its labels may be ones that no head has.
 
-    A `bucketed` one has its target tokens filled up to a number that recurs. A `divided` one holds the inputs of
-    this process's share of the examples, and all else of them all.
+    A `bucketed` one has its target tokens filled up to a number that recurs. A `sharded` one holds the inputs of
+    this process's shard of the examples, and all else of them all.
     """
     tasks = list(dict.fromkeys(example.task for example in examples))
-    heads = dict(sorted({task.head: task.kind for task in tasks if task.head is not None}.items()))
-    places = {task: list(heads).index(task.head) if task.head else 0 for task in tasks}
-    head_index = [places[example.task] for example in examples]
-    rows = _encoded_targets(network, examples) if labelled else [0] * len(examples)
+    heads, head_of_task = _heads_of(tasks)
+    head_index = [head_of_task[example.task] for example in examples]
+    labels = {task: network.output_labels(task) for task in tasks if labelled}
+    rows = [e.task.kind.encode_target(e, labels[e.task]) if labelled else 0 for e in examples]
     targets, shapes = _stacked(rows, head_index, len(heads))
-    has_class = [labelled and example.task.kind.class_of(example.target) is not None for example in examples]
-    classes = [rows[n] * len(heads) + head_index[n] if has_class[n] else -1 - n for n in range(len(examples))]
+    names = [name for name, _ in heads]
+    classes = [-1 - position for position in range(len(examples))]
+    for position, example in enumerate(examples if labelled else ()):
+        if (label := example.task.kind.class_of(example.target)) is not None:
+            classes[position] = labels[example.task].index(label) * len(names) + names.index(example.task.head or "")
     # Where the model's pre-trained head is one of several, a share might have nothing for it to answer.
-    divisible = len(heads) == 1 or not any(map(is_pretrained_head, heads))
-    own = _own_share(network, examples) if divided and divisible and distributed.world_size() > 1 else None
-    read = examples if own is None else [examples[position % len(examples)] for position in own]
+    divisible = len(heads) == 1 or not any(map(is_pretrained_head, names))
+    shard = _local_shard(network, examples) if sharded and divisible and distributed.world_size() > 1 else None
+    read = examples if shard is None else [examples[position % len(examples)] for position in shard]
     pack = pack and all(task.settings.packing for task in tasks)
     inputs = _inputs(network, read, pack=pack, bucketed=bucketed) if with_inputs else {}
-    if own is not None and CHOICE_HEAD in heads:
+    if shard is not None and CHOICE_HEAD in names:
         missing = max(len(example.input.original.choices) for example in examples) - inputs["offered"].shape[1]
         inputs["offered"] = torch.nn.functional.pad(inputs["offered"], (0, missing))
     weights = [e.task.kind.example_weight(network.pretrained, e) if labelled else None for e in examples]
@@ -57,13 +61,13 @@ def collate(
         inputs=inputs,
         targets=targets,
         classes=torch.tensor(classes),
-        heads=tuple(heads.items()),
+        heads=tuple(heads),
         head_index=torch.tensor(head_index),
         target_shapes=shapes,
-        size=sum(sizes),
-        weights=torch.tensor(sizes) / sum(sizes) if any(weight is not None for weight in weights) else None,
+        total_weight=sum(sizes),
+        example_weights=torch.tensor(sizes) / sum(sizes) if any(weight is not None for weight in weights) else None,
         smoothing=torch.tensor(smoothing) if any(smoothing) else None,
-        places=None if own is None else torch.tensor(own),
+        shard_indices=None if shard is None else torch.tensor(shard),
         _examples=tuple(examples),
     )
     if network.device.type != "cuda":
@@ -76,15 +80,25 @@ def _inputs(network: Network, examples: Sequence[Example], *, pack: bool, bucket
     return with_bucketed_targets(inputs, len(examples)) if bucketed and "reads" in inputs else inputs
 
 
-def _own_share(network: Network, examples: Sequence[Example]) -> list[int]:
+def _local_shard(network: Network, examples: Sequence[Example]) -> list[int]:
     """Dealt out by length. A process that gets none reads a stand-in, whose place is past the last."""
     by_length = sorted(range(len(examples)), key=lambda position: -network.pretrained.length(examples[position]))
     return list(distributed.shard(by_length)) or [len(examples)]
 
 
-def _encoded_targets(network: Network, examples: Sequence[Example]) -> list[Any]:
-    labels = {task: network.output_labels(task) for task in {example.task for example in examples}}
-    return [example.task.kind.encode_target(example, labels[example.task]) for example in examples]
+def _heads_of(tasks: Sequence[Task]) -> tuple[list[tuple[str, TaskKind]], dict[Task, int]]:
+    """A new head is listed once for each setting of the kind's keys, on which its loss may depend."""
+    heads: list[tuple[str, TaskKind]] = []
+    positions = dict.fromkeys(tasks, 0)
+    for task in sorted((task for task in tasks if task.head), key=lambda task: task.head or ""):
+        same = (n for n, (name, kind) in enumerate(heads) if name == task.head and _same_loss(task, kind))
+        positions[task] = next(same, len(heads))
+        heads += [(task.head or "", task.kind)] * (positions[task] == len(heads))
+    return heads, positions
+
+
+def _same_loss(task: Task, kind: TaskKind) -> bool:
+    return task.uses_pretrained_head or kind is task.kind or kind == task.kind
 
 
 def _stacked(rows: Sequence[Any], head_index: Sequence[int], heads: int) -> tuple[Tensor, tuple[tuple[int, ...], ...]]:

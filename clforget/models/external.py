@@ -25,7 +25,7 @@ class ExternalModel(Pretrained):
     def collate(self, inputs: Sequence[Any], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
         return dict(self._collator(list(inputs))) if self._collator else self._not_ours()
 
-    def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
+    def run_backbone(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
         logits = backbone(**{name: tensor for name, tensor in inputs.items() if name != "labels"}).logits.float()
         return BackboneOutput(logits, {LOGITS_HEAD: logits})
 

@@ -20,10 +20,12 @@ from clforget.models.fast import cpu_dropout, last_block, sdpa_backend
 from clforget.models.head import Head
 from clforget.models.output import HeadOutput, Output
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task, is_pretrained_head
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 
 class Network(nn.Module):
+    """The backbone that is being trained, with its heads."""
+
     def __init__(self, pretrained: Pretrained, device: torch.device, *, in_place: bool = False) -> None:
         super().__init__()
         self.pretrained = pretrained
@@ -46,7 +48,7 @@ class Network(nn.Module):
         #: Whether the model and all of its strategies can be replayed from a CUDA graph.
         self.replayable = False
         #: Where several processes train, the dropout on this one's share draws from this.
-        self.own_stream: Stream | None = None
+        self.rank_rng: RngStream | None = None
         self._substitutes: Mapping[str, Tensor] = {}
         self.recomputes = False
         plain_cpu = device.type == "cpu" and not self.mixed_precision and not in_place
@@ -96,29 +98,31 @@ class Network(nn.Module):
         return collate(self, examples, **options)
 
     def forward(self, batch: Batch) -> Output:
-        if batch.examples_read > 1:
-            return self._answer(batch)
+        if batch.local_examples > 1:
+            return self._forward(batch)
         # One example has no batch statistics, so it goes by the running ones.
         norms = [layer.eval() for layer in self.modules() if isinstance(layer, _BatchNorm) and layer.training]
         try:
-            return self._answer(batch)
+            return self._forward(batch)
         finally:
             for layer in norms:
                 layer.train()
 
-    def _answer(self, batch: Batch) -> Output:
-        own = [name for name, _ in batch.heads if is_pretrained_head(name)]
+    def _forward(self, batch: Batch) -> Output:
+        pretrained_heads = [name for name, _ in batch.heads if is_pretrained_head(name)]
         logits: Mapping[str, Tensor] = {}
         if (representation := batch.features) is None:
-            stream = None if batch.places is None else self.own_stream
+            stream = None if batch.shard_indices is None else self.rank_rng
             with self.autocast(), self._dropout(), stream.active() if stream else nullcontext():
-                representation, logits = self.pretrained.read(self.backbone, batch.inputs, own)
-            representation = batch.whole(representation.float())  # heads are small, and a regression needs the digits
+                representation, logits = self.pretrained.run_backbone(self.backbone, batch.inputs, pretrained_heads)
+            representation = batch.all_gather(
+                representation.float()
+            )  # heads are small, and a regression needs the digits
         heads, answers = {**self.fixed_heads, **self.heads}, []
         for position, (name, kind) in enumerate(batch.heads):
-            rows = kind.row_examples(batch)
-            if name in own:
-                found = batch.whole(logits[name]) if rows is None else logits[name]
+            rows = kind.logit_examples(batch)
+            if name in pretrained_heads:
+                found = batch.all_gather(logits[name]) if rows is None else logits[name]
             else:
                 found = heads[name](representation)
             answers.append(HeadOutput(kind, found, position, rows))

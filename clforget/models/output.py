@@ -27,7 +27,7 @@ class HeadOutput(NamedTuple):
     #: Among the batch's heads.
     position: int
     #: Each row's example, unless a row is an example.
-    row_examples: Tensor | None
+    logit_examples: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Output:
         """Each example's logits from its own head. Narrower heads are filled up with the lowest float."""
         if len(self._answers) == 1:
             return self._answers[0].logits
-        if any(answer.row_examples is not None for answer in self._answers):
+        if any(answer.logit_examples is not None for answer in self._answers):
             raise RuntimeError("this batch mixes tokens with labels, so use its losses or divergence_from")
         width = max(answer.logits.shape[1] for answer in self._answers)
         logits = self.representation.new_full((len(self.batch), width), ABSENT)
@@ -67,18 +67,18 @@ class Output:
     @property
     def is_answer(self) -> Tensor:
         """For each row of `logits`, whether it counts. A replayed step has rows that only fill up its target tokens."""
-        if (owners := self._answers[0].row_examples) is None:
+        if (owners := self._answers[0].logit_examples) is None:
             return torch.ones_like(self.batch.head_index, dtype=torch.bool)
-        return owners < self.batch.examples_read
+        return owners < self.batch.local_examples
 
     @property
     def example_index(self) -> Tensor:
         """For each row of `logits`, the position of its example in the batch."""
         batch = self.batch
-        if (owners := self._answers[0].row_examples) is None:
+        if (owners := self._answers[0].logit_examples) is None:
             return torch.arange(len(batch), device=batch.targets.device)
-        owners = owners.clamp_max(batch.examples_read - 1)  # a row that does not count may be any's
-        return owners if batch.places is None else batch.places[owners].clamp_max(len(batch) - 1)
+        owners = owners.clamp_max(batch.local_examples - 1)  # a row that does not count may be any's
+        return owners if batch.shard_indices is None else batch.shard_indices[owners].clamp_max(len(batch) - 1)
 
     @property
     def losses(self) -> Tensor:
@@ -88,7 +88,11 @@ class Output:
     @property
     def loss(self) -> Tensor:
         """The mean over examples or, in generation, over all of the batch's target tokens."""
-        return self.losses.mean() if self.batch.weights is None else (self.losses * self.batch.weights).sum()
+        return (
+            self.losses.mean()
+            if self.batch.example_weights is None
+            else (self.losses * self.batch.example_weights).sum()
+        )
 
     @property
     def log_likelihoods(self) -> Tensor:
@@ -122,7 +126,7 @@ class Output:
         return replace(self, _row_weights=weights if self._row_weights is None else self._row_weights * weights)
 
     def _targets(self, answer: HeadOutput) -> Tensor:
-        return answer.kind.row_targets(self.batch, self.batch.targets_for(answer.position))
+        return answer.kind.logit_targets(self.batch, self.batch.targets_for(answer.position))
 
     def _losses(self, answer: HeadOutput) -> Tensor:
         def means(rows: Tensor) -> Tensor:
@@ -135,12 +139,12 @@ class Output:
         return losses.lerp(means(answer.kind.uniform_losses(answer.logits, targets)), self.batch.smoothing)
 
     def _sums(self, answer: HeadOutput, rows: Tensor) -> Tensor:
-        if answer.row_examples is None:
+        if answer.logit_examples is None:
             return rows
-        return self.batch.whole(sums_by(answer.row_examples, rows, self.batch.examples_read))
+        return self.batch.all_gather(sums_by(answer.logit_examples, rows, self.batch.local_examples))
 
     def _means(self, answer: HeadOutput, rows: Tensor) -> Tensor:
-        if answer.row_examples is None:
+        if answer.logit_examples is None:
             return rows
         return self._sums(answer, rows) / self._sums(answer, torch.ones_like(rows)).clamp_min(1)
 

@@ -14,7 +14,7 @@ from clforget.models.head import Head
 from clforget.tasks.task import VALUE
 from clforget.utils.code_hashing import behaviour_of
 from clforget.utils.hashing import digest
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 
 class Collator(NamedTuple):
@@ -78,7 +78,7 @@ class PlainModel(Pretrained):
             raise UserError("the inputs differ in shape. Give the data sets a collate_fn that pads them.")
         return {"x": torch.stack(tensors)}
 
-    def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
+    def run_backbone(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
         return BackboneOutput(self._forward(backbone, inputs))
 
     def _forward(self, backbone: nn.Module, inputs: dict[str, Tensor], task_label: int = 0) -> Any:
@@ -116,7 +116,7 @@ class PlainModel(Pretrained):
     def _try(self, sample: Any, task_label: int = 0) -> Tensor:
         try:
             torch.as_tensor(sample)  # as fingerprints and checkpoints need it
-            with Stream("reading").active():  # collate_fn may draw random numbers
+            with RngStream("reading").active():  # collate_fn may draw random numbers
                 outputs = self._forward(self.backbone, self.collate([sample], pack=False, few_shapes=False), task_label)
         except (RuntimeError, TypeError, LookupError) as error:
             raise UserError(f"{self.name} fails on the first training example: {first_line(error)}") from error

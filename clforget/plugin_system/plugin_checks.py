@@ -4,7 +4,7 @@ import inspect
 import keyword
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import Any, get_type_hints
 
 from clforget.data.source import Source
@@ -58,6 +58,8 @@ def check_kind(kind: TaskKind) -> None:
     for needed in ("default_metric", "forms"):
         if not hasattr(kind, needed):
             raise UserError(f"it needs the class attribute {needed}.")
+    for name, _ in inspect.getmembers(type(kind), lambda member: isinstance(member, Field)):
+        raise UserError(f"its option {name} would be ignored. Put @dataclass(frozen=True) on its class.")
     if kind.modality not in ("text", "image"):
         raise unknown("modality", kind.modality, ["text", "image"])
 

@@ -50,7 +50,7 @@ def describe_data(model: Pretrained, task: Task) -> dict[str, Any]:
     return {
         "test": len(task.test),
         "leaked": len(task.leaked),
-        "cut": {split: fmean(map(model.was_cut, rows)) for split, rows in splits.items() if rows},
+        "cut": {split: fmean(map(model.was_truncated, rows)) for split, rows in splits.items() if rows},
         "head": task.head,
         "labels": list(task.labels),
         "head_came_with": list(model.pretrained_head.labels) if model.pretrained_head and uses_own else [],

@@ -28,7 +28,7 @@ class Failure:
     cause: str
     diverged: bool = False
     #: Whether the cause lies in the scenario, the data or the arguments.
-    by_mistake: bool = False
+    is_user_error: bool = False
     traceback: Path | None = None
     #: What the results say in place of the cause, if that may not be written.
     redacted: str | None = None

@@ -14,7 +14,7 @@ from clforget.models.network import Network, precision
 from clforget.models.text.base import TokenModel
 from clforget.tasks.task import Task
 from clforget.training.learner import Learner
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 #: Of the outputs' norm.
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
@@ -62,6 +62,6 @@ def _any_inputs(pretrained: Pretrained) -> dict[str, Tensor]:
         inputs["decoder_input_ids"] = inputs["input_ids"]
     if not isinstance(pretrained, TokenModel):
         vision = getattr(config, "vision_config", config)
-        with Stream("checking").active():
+        with RngStream("checking").active():
             inputs["pixel_values"] = torch.randn(1, *image_shape(vision))
     return inputs

@@ -21,7 +21,7 @@ from clforget.scenario.avalanche.from_benchmark import first_input
 from clforget.scenario.avalanche.streams import collator_of
 from clforget.tasks.prompt import Prompt
 from clforget.tracking.atomic_io import absolute_if_folder
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 
 def load_model(
@@ -34,9 +34,9 @@ def load_model(
         if reads_text or hasattr(model, "save_pretrained"):
             raise UserError("give a transformers model by its hub id, or by the folder it was saved to.")
         plain = PlainModel(model, head, sample, collator_of(benchmark))
-        with Stream("reading").active():  # the module and its collate_fn may draw random numbers
+        with RngStream("reading").active():  # the module and its collate_fn may draw random numbers
             inputs = plain.collate([sample], pack=False, few_shapes=False)
-            mark_bypassed(plain.backbone, lambda: plain.read(plain.backbone, inputs).representation)
+            mark_bypassed(plain.backbone, lambda: plain.run_backbone(plain.backbone, inputs).representation)
         return plain, None
     if head is not None:
         raise UserError("head= names a part of an nn.Module. A transformers model has its standard head.")

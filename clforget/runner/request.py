@@ -1,6 +1,6 @@
 """What a command was asked for, checked and then opened.
 
-Heavy libraries are imported inside the functions, after the input has been checked, so an error is reported fast.
+transformers, Avalanche and MLflow are imported only once the input has been checked, so an error is reported fast.
 """
 
 from __future__ import annotations

@@ -82,8 +82,8 @@ def run_all(study: Study, asked: Sequence[Plan], history: History, uploader: Mlf
         distributed.run_on_main(replace(results, file=ONLY_FAILED).save)
     results = _asked_for(results, asked)
     if failures := [outcome for _, outcome in sorted(outcomes.items()) if isinstance(outcome, Failure)]:
-        by_mistake = all(failure.by_mistake for failure in failures)
-        raise RunsFailed(summary(failures, len(asked)), results, by_mistake=by_mistake)
+        is_user_error = all(failure.is_user_error for failure in failures)
+        raise RunsFailed(summary(failures, len(asked)), results, is_user_error=is_user_error)
     return results
 
 

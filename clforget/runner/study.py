@@ -94,9 +94,15 @@ class Study:
         return self.source["files"] if self.source else None
 
     @property
+    def began_in_format_1(self) -> bool:
+        return self.defaults == 1
+
+    @property
     def platform(self) -> str:
         """What all keys depend on besides the model. Some defaults are in no setting, so their version counts."""
-        return f"{self.device.type} {precision(self.model, self.device)}" + f" {self.defaults}" * (self.defaults > 1)
+        return f"{self.device.type} {precision(self.model, self.device)}" + f" {self.defaults}" * (
+            not self.began_in_format_1
+        )
 
     def base_checkpoint(self) -> Checkpoint:
         """It holds the base model's predictions, which all runs share."""
@@ -141,7 +147,7 @@ class Study:
                 pretrain, [Plan(plans[0].order, StrategySpec(PRETRAINING, [], {}), 0, name=PRETRAINING)]
             )
             if isinstance(key, Failure):
-                raise RunsFailed(str(key), by_mistake=key.by_mistake)
+                raise RunsFailed(str(key), is_user_error=key.is_user_error)
             self.start_after(key)
         self._check_plans(plans)
         return named(plans)
@@ -168,7 +174,7 @@ class Study:
         plans = [Plan(start.order or next(iter(self.orders)), spec, start.seed, start) for start, spec in starts]
         learnt = {task.name for plan in plans for task in self.sequence(plan).tasks}
         if left := [
-            task.name for own in self.orders.values() for task in own.read({}).tasks if task.name not in learnt
+            task.name for own in self.orders.values() for task in own.task_sequence().tasks if task.name not in learnt
         ]:
             raise UserError(
                 f"no run would learn {left[0]}, since independent tasks follow no other. "
@@ -180,14 +186,14 @@ class Study:
 
     @property
     def references(self) -> list[str]:
-        return [reference.name for reference in next(iter(self.orders.values())).read({}).references]
+        return [reference.name for reference in next(iter(self.orders.values())).task_sequence().references]
 
     def reader(self, order: str) -> BenchmarkReader:
         return self.orders.get(order, next(iter(self.orders.values())))
 
     def sequence(self, plan: Plan) -> TaskSequence:
         reader = self.reader(plan.order)
-        sequence = reader.read(plan.spec.train)
+        sequence = reader.task_sequence(plan.spec.train)
         for task, key in product(sequence.tasks, set(self.following) - plan.spec.train.keys()):
             task.settings = replace(task.settings, **{key: getattr(task.settings, key.removeprefix("head_"))})
         if plan.start is None:
@@ -196,7 +202,7 @@ class Study:
 
     def diagnosis(self, order: str) -> Diagnosis | None:
         if self.diagnostics and order not in self._diagnoses:
-            self._diagnoses[order] = Diagnosis(self._inspector, self.diagnostics, self.reader(order).read({}))
+            self._diagnoses[order] = Diagnosis(self._inspector, self.diagnostics, self.reader(order).task_sequence())
         return self._diagnoses.get(order)
 
     @cached_property
@@ -205,7 +211,7 @@ class Study:
 
     def _check_plans(self, plans: Sequence[Plan]) -> None:
         """Runs that format 1 began resume, whatever would be refused today."""
-        for plan in {(plan.spec.text, plan.order): plan for plan in plans if self.defaults > 1}.values():
+        for plan in {(plan.spec.text, plan.order): plan for plan in plans if not self.began_in_format_1}.values():
             check_plan(self.model, plan.spec, self.sequence(plan))
 
     def _try_out(self, plans: Sequence[Plan]) -> None:
@@ -216,7 +222,7 @@ class Study:
             pairs = zip(own, sequences, strict=True)
             tasks = [task for plan, s in pairs for task in s.tasks[len(plan.start.outlines) if plan.start else 0 :]]
             check_validation_rows(tasks)
-            spec, is_new = own[0].spec, own[0].start is None and self.defaults > 1
+            spec, is_new = own[0].spec, own[0].start is None and not self.began_in_format_1
             strategies = spec.instantiate()
             with within(f"strategy {text!r}"):
                 if self.examples == "none" and any(strategy.keeps_examples for strategy in strategies):

@@ -185,7 +185,7 @@ def _with_validation(config: TaskConfig, training_rows: int) -> TaskConfig:
 
 
 def _sampled(piece: TaskSplit, config: TaskConfig, sides: Sides | None) -> TaskData:
-    splits = dict(config.task_kind.after_cutting(piece.splits))
+    splits = dict(config.task_kind.after_task_split(piece.splits))
     class_prompts = config.task_kind.class_prompts(splits, config)
     if config.limit.validation and config.needs_test_rows and "validation" not in splits and "train" in splits:
         spare = len(splits["train"]) - config.limit.validation

@@ -136,13 +136,13 @@ class Batch:
     #: For each head, the shape of one example's target.
     target_shapes: tuple[tuple[int, ...], ...]
     #: What the batch counts for in an update. An example counts 1, or in generation its target's relative length.
-    size: float
+    total_weight: float
     #: Each example's share of that, where they differ.
-    weights: Tensor | None = None
+    example_weights: Tensor | None = None
     #: Each example's label smoothing, where there is any.
     smoothing: Tensor | None = None
     #: Where several processes train, `inputs` are those of the examples at these positions.
-    places: Tensor | None = None
+    shard_indices: Tensor | None = None
     #: A frozen backbone's representations, which were computed before.
     features: Tensor | None = None
     #: The further batches that strategies asked for with `run.bring`.
@@ -153,8 +153,8 @@ class Batch:
         return len(self.targets)
 
     @property
-    def examples_read(self) -> int:
-        return len(self if self.places is None else self.places)
+    def local_examples(self) -> int:
+        return len(self if self.shard_indices is None else self.shard_indices)
 
     def targets_for(self, position: int) -> Tensor:
         """`targets` in the shape that one of `heads` takes, with 0 for the examples of the others."""
@@ -168,9 +168,9 @@ class Batch:
         heads, shapes = ((task.head, task.kind),), (tuple(self.targets.shape[1:]),)
         return replace(self, heads=heads, target_shapes=shapes, head_index=torch.zeros_like(self.head_index))
 
-    def whole(self, rows: Tensor) -> Tensor:
+    def all_gather(self, rows: Tensor) -> Tensor:
         """A row for every example, from one for each that this process read."""
-        return rows if self.places is None else distributed.gather_rows(rows, self.places, len(self))
+        return rows if self.shard_indices is None else distributed.gather_rows(rows, self.shard_indices, len(self))
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -182,7 +182,7 @@ class Batch:
         """Equal for batches that take the same operations."""
         named = [*self.inputs.items(), *vars(self).items()]
         tensors = tuple((name, value.shape, value.dtype) for name, value in named if isinstance(value, Tensor))
-        return tensors, tuple(dict(self.heads)), tuple((name, batch.shape) for name, batch in self.brought.items())
+        return tensors, repr(self.heads), tuple((name, batch.shape) for name, batch in self.brought.items())
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> Batch:
         own: dict[str, Any] = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}

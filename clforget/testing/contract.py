@@ -24,7 +24,7 @@ from clforget.tracking.checkpoints.task_metadata import stored_record
 from clforget.training.loop import Loop
 from clforget.training.update import update
 from clforget.utils.hashing import digest
-from clforget.utils.rng import Stream, seeded
+from clforget.utils.rng import RngStream, seeded
 
 HEADS: tuple[Heads, ...] = ("per-task", "shared")
 
@@ -65,7 +65,7 @@ class StrategyContract:
     def test_is_repeatable(self) -> None:
         ends = []
         for seed in (1, 2):
-            with seeded(seed), Stream("outside", seed).active():
+            with seeded(seed), RngStream("outside", seed).active():
                 trial = self._usual_trial(self.strategy)._finish()
                 ends.append(_outcome(trial))
         remedy = "between two runs with one seed. Draw random numbers with torch, and keep no global state"
@@ -192,11 +192,11 @@ def replay_obstacles(trial: Trial) -> list[str]:
     def on_the_host(number: int) -> Callable[[], Any]:
         # Labels and tasks fall differently in each batch, and its shape stays.
         examples = [*trial._tasks[0].train[: 1 + number], *task.train[number :: 1 + number % 2], *task.train][:6]
-        batches = [batch] if (batch := loop.batch(examples)) else []
-        loop.optimizer.schedule(number % loop.planned)
+        batches = [batch] if (batch := loop.make_batch(examples)) else []
+        loop.optimizer.set_lr(number % loop.planned)
         return partial(update, learner, loop.optimizer, batches)
 
-    with Stream("replaying").active():
+    with RngStream("replaying").active():
         on_the_host(0)()  # a graph is captured after one eager update, which makes the optimiser's state
         return obstacles([partial(on_the_host, 1), partial(on_the_host, 2)])
 

@@ -21,7 +21,7 @@ from clforget.tasks.config import Decoding, TrainSettings
 from clforget.tasks.metrics.scores import Metric
 from clforget.tasks.prompt import Prompt, Turn
 from clforget.tasks.task import SHARED_HEAD, Task
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 WORDS = [f"w{number}" for number in range(24)]
 SPECIAL = {"pad_token": "<pad>", "unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
@@ -73,7 +73,7 @@ def task_for(kind: TaskKind, number: int, heads: str, settings: dict[str, Any]) 
 @cache
 def _model(modality: str, pretrained_head: bool) -> Pretrained:
     wide = {**SIZES, "intermediate_size": 32}
-    with Stream("specimen").active():
+    with RngStream("specimen").active():
         if modality == "text" and pretrained_head:
             causal = transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES, **IDS, n_positions=64))
             return CausalModel(causal, _tokenizer("$A"), [])

@@ -19,7 +19,7 @@ from clforget.models.layers.target_modules import is_linear
 from clforget.models.network import Network
 from clforget.tasks.task import Batch
 from clforget.utils.hashing import digest
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Recorder(Protocol):
     def eagerly(self, work: Callable[[], Outputs]) -> Outputs:
         """Do the work now, which also prepares for its capture."""
 
-    def capture(self, work: Callable[[], Outputs], streams: Sequence[Stream]) -> tuple[Callable[[], None], Outputs]:
+    def capture(self, work: Callable[[], Outputs], streams: Sequence[RngStream]) -> tuple[Callable[[], None], Outputs]:
         """Record the work without doing it. Returns what does it, and the tensors that this fills."""
 
 
@@ -50,7 +50,7 @@ class CudaGraphs:
         with _working_on(self._side):
             return work()
 
-    def capture(self, work: Callable[[], Outputs], streams: Sequence[Stream]) -> tuple[Callable[[], None], Outputs]:
+    def capture(self, work: Callable[[], Outputs], streams: Sequence[RngStream]) -> tuple[Callable[[], None], Outputs]:
         torch.cuda.synchronize(self._device)
         if self._pool is None:
             torch.cuda.empty_cache()  # nothing else frees the pools of earlier tasks' graphs
@@ -89,7 +89,7 @@ class Replayer:
         work: Work,
         network: Network,
         recorder: Recorder,
-        streams: Sequence[Stream] = (),
+        streams: Sequence[RngStream] = (),
         tidy: Callable[[], None] = lambda: None,
     ) -> None:
         self._work, self._recorder, self._streams, self._tidy = work, recorder, streams, tidy
@@ -99,8 +99,8 @@ class Replayer:
         self._failed = False
 
     def __call__(self, batches: Sequence[Batch]) -> Outputs:
-        total = sum(batch.size for batch in batches)
-        shapes = tuple((batch.shape, batch.size / total) for batch in batches)
+        total = sum(batch.total_weight for batch in batches)
+        shapes = tuple((batch.shape, batch.total_weight / total) for batch in batches)
         if shapes in self._seen and shapes not in self._graphs and len(self._graphs) < MOST_GRAPHS:
             self._capture(shapes, batches)
         self._seen.add(shapes)
@@ -183,7 +183,7 @@ def _working_on(side: torch.cuda.Stream) -> Iterator[None]:
         main.wait_stream(side)
 
 
-def _renew_generators(streams: Sequence[Stream]) -> None:
+def _renew_generators(streams: Sequence[RngStream]) -> None:
     """A capture that broke off leaves its generators unable to draw."""
     default = torch.cuda.default_generators[torch.cuda.current_device()]
     for generator in [default, *(stream.on_gpu for stream in streams if stream.on_gpu is not None)]:

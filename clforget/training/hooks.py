@@ -11,7 +11,7 @@ from clforget.errors import UserError, within
 from clforget.hookspecs import PROJECT, StrategyHooks
 from clforget.strategy import Strategy
 from clforget.tasks.task import Example
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 #: What these draw may depend on a batch's shape, so they have a stream apart from a strategy's other hooks.
 STEP_HOOKS = ("adjust_logits", "loss_weights", "extra_loss", "after_backward", "before_update", "after_update")
@@ -20,8 +20,8 @@ STEP_HOOKS = ("adjust_logits", "loss_weights", "extra_loss", "after_backward", "
 class Hooks:
     def __init__(self, strategies: Sequence[Strategy]) -> None:
         self._strategies = list(strategies)
-        self._streams: dict[Strategy, Stream] = {}
-        self._step_streams: dict[Strategy, Stream] = {}
+        self._streams: dict[Strategy, RngStream] = {}
+        self._step_streams: dict[Strategy, RngStream] = {}
         manager = pluggy.PluginManager(PROJECT)
         manager.add_hookspecs(StrategyHooks)
         for strategy in strategies:
@@ -38,13 +38,13 @@ class Hooks:
         }
 
     def reseed(self, *seed_parts: object, device: torch.device) -> None:
-        self._streams = {s: Stream(*seed_parts, "strategy", s.name, device=device) for s in self._strategies}
+        self._streams = {s: RngStream(*seed_parts, "strategy", s.name, device=device) for s in self._strategies}
         self.reseed_steps(*seed_parts, device=device)
 
     def reseed_steps(self, *seed_parts: object, device: torch.device) -> None:
-        self._step_streams = {s: Stream(*seed_parts, "step", s.name, device=device) for s in self._strategies}
+        self._step_streams = {s: RngStream(*seed_parts, "step", s.name, device=device) for s in self._strategies}
 
-    def streams(self, *, in_step: bool) -> list[Stream]:
+    def streams(self, *, in_step: bool) -> list[RngStream]:
         return list((self._step_streams if in_step else self._streams).values())
 
     def implemented(self, name: str) -> bool:

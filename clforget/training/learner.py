@@ -19,11 +19,11 @@ from clforget.tasks.metrics.scales import Scale, one_scale, scale_free
 from clforget.tasks.task import Example, Task
 from clforget.training import stored_examples
 from clforget.training.early_stopping import EarlyStopping
-from clforget.training.host import Host
 from clforget.training.loop import Loop, Progress
+from clforget.training.loop_backend import LoopBackend
 from clforget.training.mid_task_checkpoint import CheckpointStore, MidTaskSaver
 from clforget.training.session import Session
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 #: Enough to tell the size of a task's rows, without decoding every image.
 ROWS_MEASURED = 200
@@ -47,7 +47,7 @@ class TaskRecord:
 
 
 class Learner(Session):
-    """It trains a copy of the base model."""
+    """A `Session` that trains a copy of the base model in clforget's own loop."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Learner(Session):
         device: torch.device,
         references: Sequence[Task] = (),
     ) -> None:
-        super().__init__(Network(pretrained, device), strategies, Host(), seed, references)
+        super().__init__(Network(pretrained, device), strategies, LoopBackend(), seed, references)
         self._mid_task = False
 
     def learn(
@@ -103,19 +103,19 @@ class Learner(Session):
     @contextmanager
     def scoring(self, task: Task) -> Iterator[Network]:
         """The network as it answers `task`: with the strategies' `eval_weights`, and off the training streams."""
-        with torch.no_grad(), Stream("scoring", device=self.run.device).active():
+        with torch.no_grad(), RngStream("scoring", device=self.run.device).active():
             weights = {} if self._mid_task else self.eval_weights(task)  # strategies are asked only between tasks
             with self.network.substituted(weights):
                 yield self.network
 
     def learning_rates(self, task: Task) -> dict[str, list[float]]:
         """Of what trains now: the "backbone" at `train.lr`, an "adapter" at its own, and the "head"."""
-        own = self.run._rates
+        overrides = self.run._rates
         trained = [weight for weight in self.network.backbone.parameters() if weight.requires_grad]
         head = self.network.head(task.head)
         rates = {
-            "backbone": {task.settings.lr for weight in trained if weight not in own},
-            "adapter": {own[weight].lr for weight in trained if weight in own},
+            "backbone": {task.settings.lr for weight in trained if weight not in overrides},
+            "adapter": {overrides[weight].lr for weight in trained if weight in overrides},
             "head": {task.settings.head_lr for weight in (head.parameters() if head else ()) if weight.requires_grad},
         }
         return {part: sorted(found) for part, found in rates.items() if found}
@@ -154,7 +154,7 @@ class Learner(Session):
         if not any(strategy.rereads_tasks for strategy in self.strategies):
             return 0
         total = 0.0
-        with Stream("measuring").active():
+        with RngStream("measuring").active():
             for task in self.run.tasks:
                 sample = task.train[:: math.ceil(len(task.train) / ROWS_MEASURED)]
                 total += _bytes(stored_examples.stored(sample, self.network.pretrained)) * len(task.train) / len(sample)

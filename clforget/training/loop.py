@@ -17,12 +17,12 @@ from clforget.tasks.task import Batch, Example
 from clforget.training import cuda_graphs
 from clforget.training.early_stopping import EarlyStopping
 from clforget.training.hooks import STEP_HOOKS
-from clforget.training.no_grad_passes import Features
+from clforget.training.no_grad_passes import FeatureCache
 from clforget.training.optimizer import Optimizer
 from clforget.training.session import Session
 from clforget.training.update import update
 from clforget.utils import distributed
-from clforget.utils.rng import Stream, derive_seed
+from clforget.utils.rng import RngStream, derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -44,30 +44,30 @@ class Loop:
         self._network, self._settings = network, settings = session.network, run.tasks[-1].settings
         #: What its random streams are derived from.
         self._seed = session.seed, len(run.tasks)
-        self._dropout = Stream(*self._seed, "dropout", device=run.device)
-        self._unread: list[dict[str, Tensor]] = []
-        self._features: Features | None = None
+        self._dropout_rng = RngStream(*self._seed, "dropout", device=run.device)
+        self._pending_losses: list[dict[str, Tensor]] = []
+        self._features: FeatureCache | None = None
         #: Each update's loss terms, by name.
         self.losses: list[dict[str, float]] = []
         self.done = self.planned = self.examples_seen = 0
         if examples and any(weight.requires_grad for weight in network.parameters()):
-            self._an_epoch = math.ceil(len(examples) / (settings.batch_size * settings.accumulate))
-            self.planned = settings.updates or settings.epochs * self._an_epoch
+            self._updates_per_epoch = math.ceil(len(examples) / (settings.batch_size * settings.accumulate))
+            self.planned = settings.updates or settings.epochs * self._updates_per_epoch
             self.optimizer = Optimizer(network, run._rates, settings, self.planned)
 
     def __iter__(self) -> Iterator[None]:
-        """Yields between updates."""
+        """Make the task's remaining updates, and yield after each."""
         if not self.planned:
             return
         network, stopping = self._network, self._stopping
-        if self.planned >= self._an_epoch and not any(w.requires_grad for w in network.backbone.parameters()):
-            self._features = Features(network)
+        if self.planned >= self._updates_per_epoch and not any(w.requires_grad for w in network.backbone.parameters()):
+            self._features = FeatureCache(network)
         network.train().set_gradient_checkpointing(self._settings.gradient_checkpointing)
-        work = self._work()
+        update_fn = self._make_update_fn()
         for indices in islice(self._shuffled(), self.done, self.planned):
-            self._update(work, indices)
-            validates = stopping is not None and (self.done % self._an_epoch == 0 or self.done == self.planned)
-            if len(self._unread) == UPDATES_BETWEEN_READS or self.done == self.planned or validates:
+            self._update(update_fn, indices)
+            validates = stopping is not None and (self.done % self._updates_per_epoch == 0 or self.done == self.planned)
+            if len(self._pending_losses) == UPDATES_BETWEEN_READS or self.done == self.planned or validates:
                 self._read_losses()
             if stopping and validates and stopping.should_stop():
                 break
@@ -75,24 +75,25 @@ class Loop:
         if stopping:
             stopping.return_to_best()
         network.eval().set_gradient_checkpointing(False)
-        network.own_stream = None
+        network.rank_rng = None
         if not torch.stack([weight.detach().sum() for weight in self.optimizer.weights]).isfinite().all():
             raise Diverged("training diverged: the weights are not finite. Lower the learning rate.")
         self._check_last_update()
 
-    def batch(self, examples: Sequence[Example]) -> Batch | None:
-        """A micro-batch's work on the host."""
-        network, (examples, further) = self._network, self._session.examples(examples)
+    def make_batch(self, examples: Sequence[Example]) -> Batch | None:
+        """Collate a micro-batch, on the CPU. Under a frozen backbone it has cached features in place of inputs."""
+        network = self._network
+        examples, further = self._session.examples(examples)
         if not examples:
             return None
         bucketed = network.few_shapes and network.replayable
         tasks = {example.task for example in examples}
         if self._features and self._features.has(examples) and not any(t.uses_pretrained_head for t in tasks):
-            asked_again = any(map(self._hooks.implemented, STEP_HOOKS))
-            batch = network.collate(examples, with_inputs=asked_again)
+            hooks_need_inputs = any(map(self._hooks.implemented, STEP_HOOKS))
+            batch = network.collate(examples, with_inputs=hooks_need_inputs)
             batch = replace(batch, features=self._features.of(examples).to(network.device))
         else:
-            batch = network.collate(examples, bucketed=bucketed, divided=True)
+            batch = network.collate(examples, bucketed=bucketed, sharded=True)
         return replace(batch, brought={n: network.collate(e, bucketed=bucketed) for n, e in further.items()})
 
     def state_dict(self) -> dict[str, Any]:
@@ -123,18 +124,18 @@ class Loop:
         examples = [example for example in self._examples[-self._settings.batch_size :] if example.task.predicts_tokens]
         first = next((terms["task"] for terms in self.losses if terms), None)
         if examples and first is not None:
-            with torch.no_grad(), Stream("checking", device=self._run.device).active():
+            with torch.no_grad(), RngStream("checking", device=self._run.device).active():
                 loss = float(self._network(self._network.collate(examples)).loss)
             if not loss <= max(RUINED_LOSS, 2 * first):
                 raise Diverged(f"training diverged: the loss ended at {loss:.3g}. Lower the learning rate.")
 
-    def _streams(self) -> list[Stream]:
-        return [self._dropout, *self._hooks.streams(in_step=False), *self._hooks.streams(in_step=True)]
+    def _streams(self) -> list[RngStream]:
+        return [self._dropout_rng, *self._hooks.streams(in_step=False), *self._hooks.streams(in_step=True)]
 
-    def _work(self) -> cuda_graphs.Work:
-        work = partial(update, self._session, self.optimizer)
+    def _make_update_fn(self) -> cuda_graphs.Work:
+        update_fn = partial(update, self._session, self.optimizer)
         if not self._settings.cuda_graphs or (recorder := cuda_graphs.recorder_for(self._network)) is None:
-            return work
+            return update_fn
         obstacles = [f"{part.name} is not replayable" for part in self._session.strategies if not part.replayable]
         obstacles += ["the model is not replayable"] * (not self._network.pretrained.replayable)
         if self._settings.accumulate > 1 and self._run.tasks[-1].predicts_tokens:
@@ -144,21 +145,23 @@ class Loop:
         if obstacles:
             if len(self._run.tasks) == 1 and distributed.is_main_process():
                 log.warning("steps run eagerly, and not from CUDA graphs: %s", obstacles[0])
-            return work
+            return update_fn
         return cuda_graphs.Replayer(
-            work, self._network, recorder, self._hooks.streams(in_step=True), self.optimizer.zero_grad
+            update_fn, self._network, recorder, self._hooks.streams(in_step=True), self.optimizer.zero_grad
         )
 
-    def _update(self, work: cuda_graphs.Work, indices: Tensor) -> None:
+    def _update(self, update_fn: cuda_graphs.Work, indices: Tensor) -> None:
         if distributed.world_size() > 1:
             # Shares differ in size, so the streams of what is drawn for them would drift apart.
-            self._network.own_stream = Stream(*self._seed, self.done, distributed.rank(), device=self._run.device)
+            self._network.rank_rng = RngStream(*self._seed, self.done, distributed.rank(), device=self._run.device)
             self._hooks.reseed_steps(*self._seed, self.done, device=self._run.device)
-        with self._dropout.active(), fast_matmul(self._run.device):
+        with self._dropout_rng.active(), fast_matmul(self._run.device):
             parts = indices.split(self._settings.batch_size)
-            batches = [b for part in parts if (b := self.batch([self._examples[index] for index in part.tolist()]))]
-            self.optimizer.schedule(self.done)
-            self._unread.append(work(batches) if batches else {})
+            batches = [
+                b for part in parts if (b := self.make_batch([self._examples[index] for index in part.tolist()]))
+            ]
+            self.optimizer.set_lr(self.done)
+            self._pending_losses.append(update_fn(batches) if batches else {})
         self.examples_seen += sum(map(len, batches))
         self.done += 1
 
@@ -170,12 +173,12 @@ class Loop:
             yield from permutation.split(self._settings.batch_size * self._settings.accumulate)
 
     def _read_losses(self) -> None:
-        unread, self._unread = self._unread, []
-        terms = [value.to(self._run.device).reshape(()).float() for own in unread for value in own.values()]
+        pending, self._pending_losses = self._pending_losses, []
+        terms = [value.to(self._run.device).reshape(()).float() for own in pending for value in own.values()]
         together = torch.stack(terms) if terms else torch.zeros(0)
         distributed.all_reduce_mean([together] if terms else [])
         values = iter(together.tolist())
-        for own in unread:
+        for own in pending:
             self.losses.append({name: next(values) for name in own})
             for name, value in self.losses[-1].items():
                 if not math.isfinite(value):

@@ -76,7 +76,7 @@ def outputs(
         return list(map(torch.as_tensor, in_batches(network, examples, size, rows, task.settings.batch_size)))
 
 
-class Features:
+class FeatureCache:
     """Representations under the backbone's present weights. A split's are computed once, while the weights last.
 
     They are computed for the whole split whatever is asked, so that they do not depend on what was asked before.

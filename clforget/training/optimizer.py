@@ -30,7 +30,7 @@ class Optimizer:
         backbone = set(network.backbone.parameters())
         by_rate = defaultdict(list)
         for weight in self.weights:
-            by_rate[own_rates.get(weight) or _usual_rate(weight, weight in backbone, settings)].append(weight)
+            by_rate[own_rates.get(weight) or _default_rate(weight, weight in backbone, settings)].append(weight)
         self._peaks = [rate.lr for rate in by_rate]
         groups: list[dict[str, Any]] = [
             {"params": weights, "lr": torch.tensor(lr, device=network.device), "weight_decay": decay}
@@ -46,7 +46,7 @@ class Optimizer:
             adam = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
             self._optimizer = adam(groups, fused=True, capturable=network.device.type == "cuda")
 
-    def schedule(self, update: int) -> None:
+    def set_lr(self, update: int) -> None:
         factor = rate_factor(update, self._updates, self._settings)
         for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
             group["lr"].fill_(peak * factor)
@@ -79,7 +79,7 @@ def rate_factor(update: int, updates: int, settings: TrainSettings) -> float:
     return decays[settings.schedule]
 
 
-def _usual_rate(weight: nn.Parameter, in_backbone: bool, settings: TrainSettings) -> Rate:
+def _default_rate(weight: nn.Parameter, in_backbone: bool, settings: TrainSettings) -> Rate:
     lr = settings.lr if in_backbone else settings.head_lr
     decay = settings.weight_decay if in_backbone else settings.head_weight_decay
     return Rate(lr, decay if weight.ndim > 1 else 0.0)  # biases and norms' scales are not decayed

@@ -1,6 +1,6 @@
 """What any training loop calls to run strategies. Nothing else calls their hooks during a run.
 
-A loop calls `begin_task`, then for each update `examples`, `loss` and `backward` on every micro-batch,
+A loop calls `begin_task`, then for each update `examples`, `make_step` and `backward` on every micro-batch,
 `before_update`, its optimiser, and `after_update`, and at last `end_task`.
 """
 
@@ -18,21 +18,29 @@ from clforget.strategy import Strategy
 from clforget.tasks.task import Example, Task
 from clforget.training import stored_examples
 from clforget.training.hooks import Hooks
-from clforget.training.host import Host
+from clforget.training.loop_backend import LoopBackend
 from clforget.training.run import Run
 from clforget.training.step import Step
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 
 class Session:
-    """Every random stream is derived from the seed and the task's position, and none carries over. So the
-    weights and the strategies' state are all that one task hands to the next."""
+    """Calls the strategies' hooks for a training loop.
+
+    Every random stream is derived from the seed and the task's position, and none carries over. So the weights and
+    the strategies' state are all that one task hands to the next.
+    """
 
     def __init__(
-        self, network: Network, strategies: Sequence[Strategy], host: Host, seed: int, references: Sequence[Task] = ()
+        self,
+        network: Network,
+        strategies: Sequence[Strategy],
+        backend: LoopBackend,
+        seed: int,
+        references: Sequence[Task] = (),
     ) -> None:
-        _check_supported(strategies, host.name, host.hooks)
-        self.network, self.strategies, self.host, self.seed = network, list(strategies), host, seed
+        _check_supported(strategies, backend.name, backend.hooks)
+        self.network, self.strategies, self.backend, self.seed = network, list(strategies), backend, seed
         network.replayable = network.pretrained.replayable and all(strategy.replayable for strategy in strategies)
         self.run = Run(network, references, mergeable=all(strategy.mergeable for strategy in strategies))
         self.hooks = Hooks(strategies)
@@ -58,7 +66,7 @@ class Session:
     def add_task(self, task: Task) -> None:
         """Make `task` the current one, with its head."""
         self.run.tasks.append(task)
-        with Stream(self.seed, len(self.run.tasks), "head").active():
+        with RngStream(self.seed, len(self.run.tasks), "head").active():
             self.network.make_head(task)
         self._register_new_weights()
 
@@ -76,9 +84,9 @@ class Session:
         examples = self.hooks.chained("batch_examples", examples, run=self.run)
         return examples, {name: own for name, own in self.run._brought.items() if own}
 
-    def loss(self, output: Output, share: float, terms: dict[str, Tensor]) -> Step:
-        """A micro-batch that is `share` of its update. The update's loss terms are summed in `terms`, by name."""
-        step = Step(self.run, self.host, output, share, terms)
+    def make_step(self, output: Output, share: float, terms: dict[str, Tensor]) -> Step:
+        """With the loss of a micro-batch that is `share` of its update. The update's loss terms add up in `terms`."""
+        step = Step(self.run, self.backend, output, share, terms)
         for logits in self.hooks.each("adjust_logits", step=step):
             step._replace_output(step.output._with_logits(logits))
         for weights in self.hooks.call("loss_weights", step=step):
@@ -103,20 +111,20 @@ class Session:
 
     def before_update(self, step: Step) -> None:
         """With the update's last micro-batch, before the gradient is clipped."""
-        self.host.average_gradients(self.network)
-        step._stand_for_the_update()
+        self.backend.average_gradients(self.network)
+        step._end_accumulation()
         self.hooks.call("before_update", step=step)
-        if step._passed_a_share:  # what it added is this process's alone
-            self.host.average_gradients(self.network)
+        if step._forwarded_a_shard:  # what it added is this process's alone
+            self.backend.average_gradients(self.network)
 
     def after_update(self, step: Step) -> None:
         self.hooks.call("after_update", step=step)
 
     def end_task(self) -> None:
-        self.host.synchronize_weights(self.network)
+        self.backend.synchronize_weights(self.network)
         self.hooks.call("after_task", run=self.run, task=self.run.tasks[-1])
-        self.host.synchronize_weights(self.network)
-        with Stream(self.seed, len(self.run.tasks), "remembering").active():
+        self.backend.synchronize_weights(self.network)
+        with RngStream(self.seed, len(self.run.tasks), "remembering").active():
             for strategy in self.strategies:
                 stored_examples.fix_inputs(strategy.state, self.network.pretrained)
 
@@ -147,7 +155,7 @@ class Session:
         self.run._remember_new_weights()
 
 
-def _check_supported(strategies: Sequence[Strategy], host: str, supported: Collection[str]) -> None:
+def _check_supported(strategies: Sequence[Strategy], backend: str, supported: Collection[str]) -> None:
     for strategy in strategies:
         if lacking := [hook for hook in STRATEGY_HOOKS if hasattr(strategy, hook) and hook not in supported]:
-            raise UserError(f"{strategy.name} needs the hook {lacking[0]}, which {host} cannot call.")
+            raise UserError(f"{strategy.name} needs the hook {lacking[0]}, which {backend} cannot call.")

@@ -9,7 +9,7 @@ from clforget.errors import UserError
 from clforget.models.layers.perturbation import embeddings, example_norms, perturbed
 from clforget.models.output import Output
 from clforget.tasks.task import Batch, Example, Task
-from clforget.training.host import Host
+from clforget.training.loop_backend import LoopBackend
 from clforget.training.ops.penalty import pull_towards, total_norm
 from clforget.training.run import Run
 from clforget.utils import distributed
@@ -22,17 +22,17 @@ class Step:
     update, so a strategy needs no code for gradient accumulation.
     """
 
-    def __init__(self, run: Run, host: Host, output: Output, share: float, terms: dict[str, Tensor]) -> None:
+    def __init__(self, run: Run, backend: LoopBackend, output: Output, share: float, terms: dict[str, Tensor]) -> None:
         self.run = run
         self.output = output
-        #: The task's own loss.
+        #: The task's own loss, from its kind's `losses`.
         self.loss = output.loss
-        self._host = host
+        self._backend = backend
         self._extra_losses: list[Tensor] = []
         self._share = share
         self._terms = terms
         self._gradient: dict[str, Tensor] | None = None
-        self._is_whole, self._passed_a_share = distributed.world_size() == 1, False
+        self._gradient_is_reduced, self._forwarded_a_shard = distributed.world_size() == 1, False
 
     @property
     def task(self) -> Task:
@@ -62,9 +62,9 @@ class Step:
         """The gradient of `loss` alone for each of `run.trainable()`, free of other terms and micro-batches."""
         if self._gradient is None:
             raise RuntimeError("step.gradient exists only in after_backward; elsewhere, read each weight's .grad")
-        if not self._is_whole:
+        if not self._gradient_is_reduced:
             distributed.all_reduce_mean(list(self._gradient.values()))
-            self._is_whole = True
+            self._gradient_is_reduced = True
         return self._gradient
 
     def brought(self, name: str) -> Batch | None:
@@ -95,7 +95,7 @@ class Step:
     ) -> Output:
         """A further pass: on another batch, with other weights or moved embeddings, or through another task's head."""
         batch = self.batch if batch is None else batch
-        self._passed_a_share |= batch.places is not None
+        self._forwarded_a_shard |= batch.shard_indices is not None
         if head is not None and head.head is not None:
             batch = batch.through_head(head)
         with perturbed(self.run._network, batch, embedding_delta) as batch:
@@ -104,7 +104,7 @@ class Step:
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of a loss from a further pass."""
         if loss.requires_grad:  # a frozen model has nothing to train for the kinds that its own head answers
-            self._host.backward(loss * self._share)
+            self._backend.backward(loss * self._share)
 
     def add_gradient(self, gradient: Mapping[str, Tensor], scale: float = 1.0) -> None:
         """Add `scale` times a gradient that was worked out by hand, by the names of `run.trainable()`."""
@@ -133,19 +133,21 @@ class Step:
     def _backward_in_two_parts(self, trainable: Mapping[str, torch.nn.Parameter]) -> None:
         """The task's loss goes first and alone, so that its part is kept as `gradient`."""
         weights = [weight for weight in self.run._network.parameters() if weight.requires_grad]
-        extras, own = [term for term in self._extra_losses if term.requires_grad], {}
+        extras, task_gradient = [term for term in self._extra_losses if term.requires_grad], {}
         if self.loss.requires_grad:
             found = torch.autograd.grad(self.loss, weights, retain_graph=bool(extras), allow_unused=True)
-            own = {weight: part for weight, part in zip(weights, found, strict=True) if part is not None}
-        for weight, part in own.items():
+            task_gradient = {weight: part for weight, part in zip(weights, found, strict=True) if part is not None}
+        for weight, part in task_gradient.items():
             if weight.grad is None:
                 weight.grad = torch.mul(part, self._share, out=torch.empty_like(weight))
             else:
                 weight.grad.add_(part, alpha=self._share)
-        self._gradient = {name: own[w] if w in own else torch.zeros_like(w) for name, w in trainable.items()}
+        self._gradient = {
+            name: task_gradient[w] if w in task_gradient else torch.zeros_like(w) for name, w in trainable.items()
+        }
         if extras:
             self.backward(sum(extras[1:], extras[0]))
 
-    def _stand_for_the_update(self) -> None:
+    def _end_accumulation(self) -> None:
         """From here on, what a hook adds counts once for the whole update."""
-        self._share, self._gradient, self._passed_a_share = 1.0, None, False
+        self._share, self._gradient, self._forwarded_a_shard = 1.0, None, False

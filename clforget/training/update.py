@@ -12,9 +12,9 @@ from clforget.training.session import Session
 def update(session: Session, optimizer: Optimizer, batches: Sequence[Batch]) -> dict[str, Tensor]:
     """Returns its loss terms. It can be a CUDA graph: nothing here reads from the device, or branches on a value."""
     terms: dict[str, Tensor] = {}
-    total = sum(batch.size for batch in batches)
+    total = sum(batch.total_weight for batch in batches)
     for batch in batches:
-        step = session.loss(session.network(batch), batch.size / total, terms)
+        step = session.make_step(session.network(batch), batch.total_weight / total, terms)
         session.backward(step)
     session.before_update(step)
     optimizer.step()

@@ -31,7 +31,7 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.set_state(states[1])
 
 
-class Stream:
+class RngStream:
     """Stands in for torch's global generators, which dropout and weight initialisers insist on using."""
 
     def __init__(self, *seed_parts: object, device: torch.device = CPU) -> None:

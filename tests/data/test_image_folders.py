@@ -1,17 +1,17 @@
-import io
 import json
 import struct
 import zlib
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 from test_shards import task_of
 
 import clforget
 from clforget import UserError
-from clforget.data.images import as_rgb
+from clforget.data.images import as_rgb, open_image
 
 RAMP = np.arange(256).reshape(16, 16)
 
@@ -29,7 +29,7 @@ def seen(data, **keys):
     """For each split, each picture's position among those drawn, and its label."""
 
     def position(rows, row):
-        return round(np.mean(Image.open(io.BytesIO(rows.image_bytes(row)))) / 20)
+        return round(np.mean(open_image(rows, row)) / 20)
 
     splits = task_of(data, kind="image-classification", **keys).splits
     return {
@@ -90,7 +90,10 @@ def test_each_tables_paths_start_from_its_own_folder():
 
 
 def test_pictures_from_a_phone_or_with_an_odd_ending_are_read():
-    draw("a/cat/1.png", "a/dog/1.heic", "a/fox/1", "a/fox/2.jpg_large")
+    draw("a/cat/1.png", "a/dog/1.png", "a/fox/1", "a/fox/2.jpg_large")
+    pillow_heif.from_pillow(Image.open("a/dog/1.png").convert("RGB")).save("a/dog/1.heic")
+    Path("a/dog/1.png").unlink()
+    assert "HEIF" not in Image.OPEN  # the caller's Pillow stays as it was
     assert seen({"train": "a", "test": "a"})["train"] == [(0, "cat"), (1, "dog"), (2, "fox"), (3, "fox")]
 
 

@@ -12,14 +12,14 @@ from clforget.models.network import Network
 from clforget.plugin_system.registry import Registry
 from clforget.plugin_system.strategy_spec import StrategySpec
 from clforget.tasks.task import LOGITS_HEAD
-from clforget.training.host import Host
+from clforget.training.loop_backend import LoopBackend
 from clforget.training.session import Session
 
 LABELS = ("x", "y", "z")
 ROWS, BATCH, RATE = 16, 4, 0.05
 
 
-class TrainerHost(Host):
+class TrainerBackend(LoopBackend):
     name = "a Trainer"
     hooks = frozenset(STRATEGY_HOOKS) - {"eval_weights"}
     accelerator = None
@@ -34,7 +34,7 @@ class HostingTrainer(transformers.Trainer):
     def __init__(self, session, task, arguments):
         examples = session.begin_task(task)
         super().__init__(session.network.backbone, arguments, train_dataset=examples, data_collator=lambda rows: rows)
-        self.session, session.host.accelerator = session, self.accelerator
+        self.session, session.backend.accelerator = session, self.accelerator
         self.add_callback(SessionCallback(self))
 
     def get_batch_samples(self, epoch_iterator, num_batches, device):
@@ -45,7 +45,7 @@ class HostingTrainer(transformers.Trainer):
 
     def training_step(self, model, inputs, num_items_in_batch=None):
         model.train()
-        self.step = self.session.loss(self.session.network(inputs["batch"]), inputs["share"], self.terms)
+        self.step = self.session.make_step(self.session.network(inputs["batch"]), inputs["share"], self.terms)
         self.session.backward(self.step)
         if self.accelerator.sync_gradients:  # the trainer clips next
             self.session.before_update(self.step)
@@ -101,7 +101,7 @@ def in_a_trainer(folder, parts, accumulate=1):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     external = ExternalModel(model, collator=transformers.DataCollatorWithPadding(tokenizer))
-    session = Session(Network(external, tiny.CPU, in_place=True), parts, TrainerHost(), seed=0)
+    session = Session(Network(external, tiny.CPU, in_place=True), parts, TrainerBackend(), seed=0)
     for seed, name in enumerate("ab"):
         texts, targets = zip(*tiny.text_rows(ROWS, LABELS, seed), strict=True)
         task = Task(name, Classification("text-classification", "text"), LOGITS_HEAD, LABELS)
@@ -148,7 +148,7 @@ def test_every_update_has_the_gradient_that_it_has_in_our_loop(folder, text, acc
 
 def test_its_state_goes_on_in_another_session(folder):
     first = in_a_trainer(folder, strategies("replay(size=6)+ewc")[:-1])
-    second = Session(first.network, strategies("replay(size=6)+ewc")[:-1], TrainerHost(), seed=0)
+    second = Session(first.network, strategies("replay(size=6)+ewc")[:-1], TrainerBackend(), seed=0)
     for task in first.run.tasks:
         second.add_task(task)
     second.load_state_dict(first.state_dict())

@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -145,3 +146,41 @@ def test_a_card_that_answers_otherwise_than_predict_is_refused(bert_folder):
     results = clforget.run({"model": bert_folder, "tasks": [tagged("first", ["w1", "w2"])]}, plugins=["tags.py"])
     with pytest.raises(UserError, match="answer_code gives"):
         clforget.export(results, to="tagger", plugins=["tags.py"])
+
+
+def test_an_option_without_the_dataclass_is_refused():
+    Path("tags.py").write_text(SOURCE.replace("@dataclass(frozen=True)", ""))
+    with pytest.raises(UserError, match="its option separator would be ignored"):
+        clforget.check({"model": "any", "tasks": [tagged("first", ["w1"])]}, plugins=["tags.py"])
+
+
+def test_a_subclass_of_classification_can_read_its_own_targets():
+    class FirstTag(clforget.Classification):
+        def parse_target(self, cell):
+            return cell.partition("|")[0] or "none"
+
+    task = tagged("first", ["w1", "w2"]) | {"kind": "first-tag"}
+    found = clforget.check({"model": "any", "tasks": [task]}, plugins=[FirstTag("first-tag", "text")])
+    assert set(found["tasks"][0]["labels"]) == {"Has-w1", "Has-w2", "none"}
+
+
+def test_tasks_on_one_head_keep_their_own_keys_in_a_mixed_batch(bert):
+    @dataclass(frozen=True)
+    class Weighted(clforget.Classification):
+        weight: float = 1.0
+
+        def encode_target(self, example, labels):
+            return [label == example.target for label in labels]
+
+        def losses(self, logits, targets):
+            return -self.weight * (logits.log_softmax(1) * targets).sum(1)
+
+    learner, examples = tiny.learner_for(bert), []
+    for name, weight in {"a": 1, "b": 100}.items():
+        task = tiny.task_for(bert, name, head="shared")
+        task.kind = Weighted("weighted", "text", weight)
+        learner.add_task(task)
+        examples.append(task.train[0])
+    output = learner.network(learner.network.collate(examples))
+    torch.testing.assert_close(output.losses[1], 100 * output.losses[0])
+    assert output.batch.classes[0] == output.batch.classes[1]

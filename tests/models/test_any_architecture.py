@@ -21,6 +21,7 @@ from clforget.models.hf.encoder import load_encoder
 from clforget.models.hf.seq2seq import Seq2SeqModel
 from clforget.models.hf.vision import ImageModel
 from clforget.models.text.base import TokenModel
+from clforget.models.text.seq2seq_prompting import Seq2SeqPrompting
 from clforget.tasks.config import Decoding
 
 scored_logits = exports.scored_logits
@@ -171,3 +172,16 @@ def test_a_family_from_a_plugin_packs_and_one_that_would_change_the_outputs_does
         clforget.run(scenario, plugins=plugins, out=f"out{number}")
         assert packed[-1] == packs
     assert "packing would change the outputs" in caplog.text
+
+
+def test_big_bird_says_in_its_configuration_which_attention_it_runs():
+    backbone = load_encoder(tiny.save_text_model(Path("base"), "big_bird", block_size=2)).backbone
+    assert backbone.config.attention_type == backbone.base_model.attention_type == "original_full"
+
+
+@pytest.mark.parametrize(("family", "forced", "first"), [("bart", None, (1,)), ("bart", 2, (2,)), ("t5", None, ())])
+def test_the_token_with_which_an_answer_begins(family, forced, first):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(encoder_decoder("bart"))
+    config = transformers.AutoConfig.for_model(family, decoder_start_token_id=3)
+    prompting = Seq2SeqPrompting(config, tokenizer, transformers.GenerationConfig(forced_bos_token_id=forced))
+    assert prompting.output_format.first_ids == first

@@ -47,7 +47,7 @@ def reciting(folder, tokenizer, script, generation=None, **settings):
 def as_a_run_reads(scenario):
     (benchmark,) = build_benchmarks(prepare(load_scenario(scenario), None)).values()
     model, _ = load_model(benchmark, None, None)
-    return model, BenchmarkReader(benchmark, model, {}, shared_head=False).read({})
+    return model, BenchmarkReader(benchmark, model, {}, shared_head=False).task_sequence()
 
 
 def outputs(model, answer="x", **decoding):
@@ -189,7 +189,7 @@ def test_check_and_a_run_cut_the_same_texts(tmp_path, family, kind, train, longe
     scenario = {"model": folder, "train": train, "tasks": [{"kind": kind, "data": data}]}
     model, sequence = as_a_run_reads(scenario)
     (task,) = sequence.tasks
-    assert [model.was_cut(example) for example in [*task.train, *task.test]] == [False, False, False, True]
+    assert [model.was_truncated(example) for example in [*task.train, *task.test]] == [False, False, False, True]
     assert clforget.check(scenario)["tasks"][0]["cut"] == 0.25
 
 

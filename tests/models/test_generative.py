@@ -66,7 +66,7 @@ def test_packing_into_few_shapes_changes_no_loss(tmp_path, family, attention):
     model.backbone = tiny.hf_class(family).from_pretrained(tmp_path, attn_implementation=attention)
     inputs = [example.input for example in tiny.task_for(model, **GENERATION).train]
     packed, padded = (model.collate(inputs, pack=pack, few_shapes=True) for pack in (True, False))
-    torch.testing.assert_close(*(tuple(model.read(model.backbone, batch)) for batch in (packed, padded)))
+    torch.testing.assert_close(*(tuple(model.run_backbone(model.backbone, batch)) for batch in (packed, padded)))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])

@@ -33,7 +33,7 @@ def test_packed_outputs_and_gradients_equal_the_stock_padded_ones(tmp_path, fami
 
     padded = transformers.AutoTokenizer.from_pretrained(tmp_path)(pairs, padding=True, return_tensors="pt")
     found, expected = (
-        model.read(model.backbone, inputs).representation,
+        model.run_backbone(model.backbone, inputs).representation,
         model.backbone(**padded).last_hidden_state[:, 0],
     )
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)

@@ -151,7 +151,9 @@ def test_a_classifiers_adapter_brings_its_head(tmp_path, family, task_type):
             else TokenSequence(ids[0].numpy())
         )
         batch = model.collate([Encoded((sequence,))], pack=False, few_shapes=False)
-    assert_same(model.pretrained_head.eval()(model.read(model.backbone, batch).representation), tuned(**inputs).logits)
+    assert_same(
+        model.pretrained_head.eval()(model.run_backbone(model.backbone, batch).representation), tuned(**inputs).logits
+    )
 
 
 def test_an_adapter_whose_head_was_not_all_saved_is_refused(tmp_path):

@@ -137,7 +137,7 @@ def test_an_unmerged_adapter_that_the_configuration_does_not_name_is_refused(tmp
 def test_a_missing_weight_is_refused_by_name(tmp_path, family, part):
     model = tiny.load(tmp_path, family)
     with pytest.raises(UserError, match=f"came without .*{part}"):
-        type(model).load(rewrite(str(tmp_path), without(part)))
+        tiny.reload(model, rewrite(str(tmp_path), without(part)))
 
 
 def test_run_refuses_weights_under_unknown_names(scenario, tmp_path):
@@ -201,7 +201,7 @@ def test_flags_left_on_change_no_output(tmp_path, family, more):
         plain = CausalModel.load(tiny.save_generative_model(tmp_path, family))
     else:
         plain = tiny.load(tmp_path, family)
-    flagged = type(plain).load(configure(str(tmp_path), **FLAGS, **more))
+    flagged = tiny.reload(plain, configure(str(tmp_path), **FLAGS, **more))
 
     def trained(model):
         learner = tiny.learner_for(model, "lora")

@@ -38,7 +38,9 @@ def test_lorfa_is_the_layer_with_its_weight_times_one_plus_b_a(tmp_path, family)
         A, B = (layer.weight for layer in learner.run.backbone.get_submodule(path).mix)
         weight = merged.get_submodule(path).weight
         weight.data = torch.einsum("oi...,ij->oj...", weight, torch.eye(len(B)) + B @ A).detach().contiguous()
-    torch.testing.assert_close(model.read(learner.run.backbone, inputs)[0], model.read(merged, inputs)[0])
+    torch.testing.assert_close(
+        model.run_backbone(learner.run.backbone, inputs)[0], model.run_backbone(merged, inputs)[0]
+    )
 
 
 def test_vera_scales_one_shared_random_update_by_two_vectors(bert):
@@ -150,7 +152,7 @@ def test_wise_ft_scores_a_mix_of_merged_weights_and_leaves_training_alone(tmp_pa
 
     mixed, pretrained = by_peft(plain), model.backbone.state_dict()
     mixed.load_state_dict({name: 0.7 * pretrained[name] + 0.3 * value for name, value in mixed.state_dict().items()})
-    features = model.read(mixed, plain.network.collate(task.train).inputs).representation
+    features = model.run_backbone(mixed, plain.network.collate(task.train).inputs).representation
     torch.testing.assert_close(found, plain.network.head("b")(features), atol=1e-4, rtol=1e-4)
 
 

@@ -50,7 +50,7 @@ class Recorder(Strategy):
 def ours(strategy):
     model, recorder = PlainModel(tiny.mlp(), None, torch.zeros(6)), Recorder()
     learner = Learner(model, [strategy, recorder], 0, tiny.CPU)
-    for task in BenchmarkReader(tiny.blobs(), model, TRAIN, shared_head=True).read({}).tasks:
+    for task in BenchmarkReader(tiny.blobs(), model, TRAIN, shared_head=True).task_sequence().tasks:
         learner.learn(task)
     return recorder
 
@@ -107,10 +107,11 @@ def test_agem_on_the_same_samples_of_the_buffer():
     drawn = []
 
     class Noting(AGEM):
-        def recalled(self, count):
-            if examples := super().recalled(count):
+        @hookimpl
+        def batch_examples(self, run):
+            super().batch_examples(run)
+            if examples := run._brought[self.name]:
                 drawn.append(as_tensors(examples))
-            return examples
 
     plugin = AGEMPlugin(patterns_per_experience=20, sample_size=16)
     plugin.sample_from_memory = lambda: drawn.pop(0)

@@ -82,7 +82,8 @@ def test_the_buffer_comes_back_from_a_checkpoint_without_the_training_rows(tmp_p
     learner, resumed = (tiny.learner_for(model, "replay(size=6)") for _ in range(2))
     task, checkpoint = tiny.task_for(model, kind=kind), Checkpoint(tmp_path, "key")
     record = learner.learn(task)
-    checkpoint.save(record, learner.changed_weights(), learner.state_dict(), {})
+    about = {"origins": {}, "task": {}, "record": vars(record)}
+    checkpoint.save(learner.changed_weights(), learner.state_dict(), about)
     originals = {example.id: example for example in task.train}
     task.train = []
     resume(resumed, [task], [checkpoint])

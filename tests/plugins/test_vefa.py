@@ -29,7 +29,10 @@ def test_vefa_is_pefts_ia3_with_scales_of_one_plus_k(tmp_path, family, text):
         scale.data = (1 + layer.k.data).view_as(scale)
 
     inputs = learner.network.collate(task.train).inputs
-    ours, theirs = model.read(learner.run.backbone, inputs).representation, model.read(ia3, inputs).representation
+    ours, theirs = (
+        model.run_backbone(learner.run.backbone, inputs).representation,
+        model.run_backbone(ia3, inputs).representation,
+    )
     torch.testing.assert_close(ours, theirs)
     our_gradients = torch.autograd.grad(ours.sin().sum(), [layer.k for layer in layers.values()])
     for found, expected in zip(our_gradients, torch.autograd.grad(theirs.sin().sum(), scales), strict=True):
@@ -41,7 +44,8 @@ def test_the_model_starts_unchanged(bert):
     learner.add_task(task)
     inputs = learner.network.collate(task.train).inputs
     assert torch.equal(
-        bert.read(learner.run.backbone, inputs).representation, bert.read(bert.backbone, inputs).representation
+        bert.run_backbone(learner.run.backbone, inputs).representation,
+        bert.run_backbone(bert.backbone, inputs).representation,
     )
 
 

@@ -44,7 +44,7 @@ def test_what_cannot_go_on_says_why(scenario, tmp_path):
     other_model = tiny.save_text_model(tmp_path / "other", initializer_range=0.1)
     for keys, arguments, message in [
         ({}, {}, "joint: it needs the rows that first was trained on"),
-        ({}, {"strategies": "ewc"}, "goes on with the strategy that it began with"),
+        ({}, {"strategies": "ewc"}, "resumes with the strategy that it began with"),
         ({}, {"seeds": [3]}, "unknown seed 3"),
         ({}, {"after": "frist"}, "Did you mean 'first'"),
         ({"heads": "shared"}, {}, "trained with heads: per-task"),

@@ -94,7 +94,7 @@ def test_a_run_that_kills_every_worker_fails_alone(scenario, store):
     settings = {"distributed.worker.multiprocessing-method": "forkserver", "distributed.scheduler.allowed-failures": 0}
     with (
         dask.config.set(settings),
-        pytest.raises(RunsFailed, match="noting: each worker that took it up died") as caught,
+        pytest.raises(RunsFailed, match="noting: each worker that was given it crashed") as caught,
     ):
         clforget.run(scenario, strategies=["noting", "frozen"], plugins="deadly.py", workers=2)
     assert [run.strategy for run in caught.value.results.runs] == ["frozen"]

@@ -141,7 +141,7 @@ def test_every_strategy_runs_on_a_stock_benchmark(setting, head):
         benchmark = ni_benchmark(benchmark.original_train_dataset, benchmark.original_test_dataset, 2, seed=0)
     model = PlainModel(mlp(), head, torch.zeros(6))
     reader = BenchmarkReader(benchmark, model, {"updates": 4, "lr": 1e-2}, shared_head=head is None)
-    tasks = reader.read({}).tasks
+    tasks = reader.task_sequence().tasks
     for name in BUILT_IN:
         learner = tiny.learner_for(model, "ranpac(features=20)" if name == "ranpac" else name)
         if name == "isolated" and setting != "task":

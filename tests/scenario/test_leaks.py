@@ -159,7 +159,7 @@ def test_a_task_holds_its_leaked_rows_apart(bert):
     def read(test):
         data = prepared(entry("a", train=[0, 1], test=test))
         (benchmark,) = build_benchmarks(data).values()
-        (task,) = BenchmarkReader(benchmark, bert, {}, shared_head=False).read({}).tasks
+        (task,) = BenchmarkReader(benchmark, bert, {}, shared_head=False).task_sequence().tasks
         assert task.training_inputs == data.tasks[0].training_inputs
         return task
 

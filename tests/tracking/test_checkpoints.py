@@ -9,7 +9,6 @@ from outcomes import final_weights
 import clforget
 from clforget import Results, Strategy, UserError, hookimpl
 from clforget.tracking.checkpoints.store import Checkpoint
-from clforget.training.learner import TaskRecord
 
 STRATEGIES = [
     "naive",
@@ -102,11 +101,11 @@ def test_an_adapters_checkpoint_holds_only_the_adapter_and_the_heads(scenario):
 def test_nested_state_and_shared_tensors_come_back(tmp_path):
     shared = torch.arange(6.0).view(2, 3)
     state = {"s": {"tensor": [shared, shared.T, {"dict": shared[0]}], "count": 3, "none": None, "best": float("inf")}}
-    checkpoint, record = Checkpoint(tmp_path, "key"), TaskRecord([], 0, 0.0, 0, 0)
-    checkpoint.save(record, {"a": shared, "tied": shared}, state, {})
+    checkpoint = Checkpoint(tmp_path, "key")
+    checkpoint.save({"a": shared, "tied": shared}, state, {})
     torch.testing.assert_close(checkpoint.load(tiny.CPU), ({"a": shared, "tied": shared}, state))
     with pytest.raises(UserError, match="holds a set"):
-        checkpoint.save(record, {}, {"s": {1}}, {})
+        checkpoint.save({}, {"s": {1}}, {})
 
 
 def test_a_later_format_is_refused_and_not_misread():

@@ -162,7 +162,7 @@ def test_eval_weights_are_used_for_scoring_only(bert):
     learner, task = tiny.learner_for(bert, "naive", Original()), tiny.task_for(bert)
     learner.learn(task)
     before = copy.deepcopy(tiny.weights_of(learner))
-    untouched = bert.read(bert.backbone, learner.network.collate(task.test).inputs).representation
+    untouched = bert.run_backbone(bert.backbone, learner.network.collate(task.test).inputs).representation
     torch.testing.assert_close(inference.representations(learner, task, task.test), untouched)
     torch.testing.assert_close(tiny.weights_of(learner), before, atol=0, rtol=0)
 

@@ -113,7 +113,9 @@ def _findings(
     role = "probe" if task in old.probes else "task"
     if task.test and not (old.can_score(task) or new.can_score(same)):
         log.warning("%s: neither head has its labels. Map them with the key labels, or make it a probe", task.name)
-    cut = sum(old.model.was_cut(a) or new.model.was_cut(b) for a, b in zip(task.test, same.test, strict=True))
+    cut = sum(
+        old.model.was_truncated(a) or new.model.was_truncated(b) for a, b in zip(task.test, same.test, strict=True)
+    )
     whole = find(task, role, before, after, limit)
     findings = [replace(whole, cut=cut / max(1, len(task.test)), leaked=len(task.leaked))]
     known, learnt = (evaluator.heads_tasks.get(task.name, {}).keys() for evaluator in (old, new))

@@ -25,7 +25,7 @@ from clforget.tracking.checkpoints.store import Checkpoint
 from clforget.tracking.mlflow.uploader import MlflowUploader
 from clforget.tracking.results import Results, RunResult
 from clforget.utils.hashing import digest
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 
 def export(
@@ -101,7 +101,7 @@ def export(
 
         def staged(*, adapter: bool) -> tuple[Path, dict[str, Any]]:
             folder = stack.enter_context(destination.staging())
-            with within(f"strategy {run.strategy!r}"), Stream("exporting").active():
+            with within(f"strategy {run.strategy!r}"), RngStream("exporting").active():
                 about, details = save_model(scored, origin, folder, adapter=adapter, trusted=trust_remote_code)
                 check_export(scored, about | details, folder)
             write_text(folder / "README.md", model_card(results, run, about | details))

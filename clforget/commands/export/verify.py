@@ -144,7 +144,7 @@ class _Trial:
             if is_short:
                 self._same_token_logits(example)
             # Where a prompt is cut to leave room for its reference, nothing without the reference can follow.
-            if asking["prompt_limit"] or not self._model.was_cut(example):
+            if asking["prompt_limit"] or not self._model.was_truncated(example):
                 self._same_tokens(example.input.prompt, card.prepare(row))
                 if is_short:
                     self._same_reply(example, row)

@@ -100,7 +100,7 @@ class Search:
             partial(score_on_validation, probes=self._probes, mixed=self._mixed), plans
         ):
             if isinstance(outcome, Failure):
-                if outcome.by_mistake:
+                if outcome.is_user_error:
                     raise UserError(str(outcome))
                 study.reporter.failed(outcome.name, outcome.cause)
                 self._causes.append(str(outcome))

@@ -88,7 +88,7 @@ class Evaluation:
         return benchmark
 
     def _evaluator(self, model: Pretrained, benchmark: Any, device: torch.device) -> "Evaluator":
-        sequence = BenchmarkReader(benchmark, model, {}, shared_head=True).read({})
+        sequence = BenchmarkReader(benchmark, model, {}, shared_head=True).task_sequence()
         asked = [task for task in sequence.scored if task.head == SHARED_HEAD]
         answered = {task.name: found for task in asked if (found := self._outputs(model, task))}
         outputs = _labels_of(model)

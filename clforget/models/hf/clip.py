@@ -89,7 +89,7 @@ class DualEncoder(Pretrained):
             **{head: ids for _, prompts in inputs for head, ids in prompts.items()},
         }
 
-    def read(self, backbone: Any, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
+    def run_backbone(self, backbone: Any, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
         pixels, native = inputs["pixel_values"], self._config.vision_config.image_size
         seen = backbone.vision_model(pixels, interpolate_pos_encoding=pixels.shape[-2:] != (native, native))
         # The standard classifier reads the mean patch, where prompts are compared with the pooled image.

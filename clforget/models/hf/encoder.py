@@ -107,7 +107,7 @@ class AnyTextModel(TextModel):
     def use_family(self, family: ModelFamily) -> None:
         super().use_family(replace(family, packs=False))
 
-    def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
+    def run_backbone(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
         given = {"input_ids": inputs["input_ids"], "attention_mask": (inputs["segments"] > 0).long()}
         if "token_type_ids" in self.tokenizer.model_input_names:
             given["token_type_ids"] = inputs["token_type_ids"]

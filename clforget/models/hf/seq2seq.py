@@ -140,7 +140,7 @@ class Seq2SeqModel(GenerativeModel):
         sequence = TokenSequence(self.prompting.shifted(answer.tolist()), np.array([1, 3]), answer[1::2], source=source)
         inputs = self.collate([Encoded((sequence,))], pack=False, few_shapes=False)
         with suppress(RuntimeError, ValueError, TypeError, AttributeError, IndexError):
-            found = self._read(self.backbone, inputs, (), block_mask=False).logits[TOKEN_HEAD]
+            found = self._run_backbone(self.backbone, inputs, (), block_mask=False).logits[TOKEN_HEAD]
             expected = self.backbone(input_ids=inputs["source_ids"], decoder_input_ids=inputs["input_ids"]).logits
             expected = expected[0, 1::2]
             tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2

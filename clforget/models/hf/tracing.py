@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 
 from clforget.errors import UserError, first_line
 from clforget.models.hf.architectures import ImageHead, TextHead
 
 #: Those that a head may call as functions, so that no module shows them.
-ACTIVATIONS = (nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU)
+ACTIVATIONS = (nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, NewGELUActivation)
 #: For a model that states no size, and so takes any.
 ANY_SIDE = 64
 
@@ -35,7 +36,7 @@ def trace_text_head(hf_model: Any) -> TextHead:
         if (between := _activations_between(call.output, features)) is None or call.input.ndim != 2:
             break
         body, features = [call.path, *between, *body], call.input
-    if _ignores_padding(hf_model):
+    if _ignores_padding(hf_model, last.module):
         for reads_mean, pooled in enumerate(_first_and_mean(hf_model, inputs)):
             if _close(pooled, features):
                 return TextHead(tuple(body), last.path, reads_mean=bool(reads_mean))
@@ -71,13 +72,16 @@ def _some_texts() -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def _ignores_padding(hf_model: Any) -> bool:
+def _ignores_padding(hf_model: Any, output: nn.Module) -> bool:
     """On texts of an odd and an even length, since some models pool neighbouring tokens."""
     ids, lengths = torch.arange(5, 31).view(2, 13), (5, 8)
     mask = torch.arange(13) < torch.tensor(lengths)[:, None]
-    padded = hf_model(input_ids=ids.where(mask, hf_model.config.pad_token_id or 0), attention_mask=mask.long()).logits
-    alone = [hf_model(input_ids=row[None, :length]).logits for row, length in zip(ids, lengths, strict=True)]
-    return _close(padded, torch.cat(alone))
+    features: list[Tensor] = []  # a few logits of a random head may be near 0, where rounding would count
+    with output.register_forward_pre_hook(lambda _, arguments: features.append(arguments[0])):
+        hf_model(input_ids=ids.where(mask, hf_model.config.pad_token_id or 0), attention_mask=mask.long())
+        for row, length in zip(ids, lengths, strict=True):
+            hf_model(input_ids=row[None, :length])
+    return _close(features[0], torch.cat(features[1:]))
 
 
 @torch.no_grad()
@@ -123,7 +127,7 @@ def _activations_between(before: Any, after: Tensor) -> list[Any] | None:
 def _close(one: Any, other: Any) -> bool:
     if not (isinstance(one, Tensor) and isinstance(other, Tensor)) or one.shape != other.shape:
         return False
-    return bool((one - other).norm() <= (1e-5 if one.dtype == torch.float32 else 2e-2) * other.norm())
+    return bool((one - other).norm() <= (1e-4 if one.dtype == torch.float32 else 2e-2) * other.norm())
 
 
 def _refusal(hf_model: Any, modality: str, reason: str) -> UserError:

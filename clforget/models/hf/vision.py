@@ -53,7 +53,7 @@ class ImageModel(ClassifierModel):
     def collate(self, inputs: Sequence[Tensor], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
         return {"pixel_values": stacked(inputs)}
 
-    def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
+    def run_backbone(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
         with only_at_class_token(backbone, self.head_layout.blocks):
             outputs = backbone(**inputs, **dict(self.head_layout.arguments), return_dict=True)
         return BackboneOutput(self.head_layout.pool(outputs.last_hidden_state))
@@ -67,13 +67,13 @@ class AnyImageModel(ImageModel):
     def _without_head(self, hf_model: Any, missing: Sequence[str]) -> nn.Module:
         return self._with_idle_head(hf_model, missing)
 
-    def read(self, backbone: Any, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
+    def run_backbone(self, backbone: Any, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
         return BackboneOutput(backbone(**inputs, return_dict=True).logits)
 
     @torch.no_grad()
     def _check_fits(self, image: Tensor) -> None:
         try:
-            self.read(self.backbone, {"pixel_values": image[None].to(next(self.backbone.parameters()).dtype)})
+            self.run_backbone(self.backbone, {"pixel_values": image[None].to(next(self.backbone.parameters()).dtype)})
         except (ValueError, RuntimeError, AssertionError) as error:
             raise UserError(
                 f"{self.name} cannot read images of {list(image.shape)}: {first_line(error)} "

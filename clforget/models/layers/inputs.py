@@ -26,7 +26,9 @@ def received(
             for path in paths:
                 layer = network.backbone.get_submodule(path)
                 hooks.enter_context(layer.register_forward_pre_hook(lambda _, x, p=path: calls.append((p, x[0]))))
-            model.read(network.backbone, {k: v.to(network.device) for k, v in batch.items()}, [head] if head else [])
+            model.run_backbone(
+                network.backbone, {k: v.to(network.device) for k, v in batch.items()}, [head] if head else []
+            )
         readers = defaultdict(list)
         for path, x in calls:
             readers[x, _patch_shape(model.backbone.get_submodule(path))].append(path)

@@ -16,7 +16,7 @@ from clforget.errors import UserError, first_line
 from clforget.models.loading.peft_class import adapted_config
 from clforget.models.loading.saved_model import READER_FILES, Location, adapter_at, location_for
 from clforget.utils import hub
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 _trusted = ContextVar("trusted", default=False)
 _recorded: ContextVar[Mapping[str, Path]] = ContextVar("recorded", default=MappingProxyType({}))
@@ -110,7 +110,7 @@ def loading(model_id: str) -> Iterator[None]:
     """Around `from_pretrained`, to make a failure readable."""
     with nullcontext("") if Path(model_id).is_dir() else hub.reaching() as unreachable:
         try:
-            with silenced(), Stream("loading").active():  # weights that the checkpoint lacks are the same every time
+            with silenced(), RngStream("loading").active():  # weights that the checkpoint lacks are the same every time
                 yield
         except UserError:
             raise

@@ -79,6 +79,8 @@ def loading_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
     if config._attn_implementation != "eager":
         config._attn_implementation = None
     config._experts_implementation = None
+    if getattr(config, "attention_type", None) == "block_sparse":  # BigBird leaves it for good at its first short text
+        config.attention_type = "original_full"
     checked_by_us = {"output_loading_info": True, "ignore_mismatched_sizes": True}
     return {"config": config, "dtype": dtype, "use_kernels": False, **checked_by_us}
 

@@ -73,7 +73,7 @@ class TokenModel(Pretrained):
         """The tokens that the model then reads, and the positions at which it predicts one."""
         return ids, np.arange(0, len(ids), stride)
 
-    def was_cut(self, example: Example) -> bool:
+    def was_truncated(self, example: Example) -> bool:
         return example.input.lost_tokens
 
     def length(self, example: Example) -> int:
@@ -129,8 +129,8 @@ class TokenModel(Pretrained):
         tensors = {name: torch.from_numpy(array.astype(np.int64, copy=False)) for name, array in arrays.items()}
         return {**tensors, "offered": torch.from_numpy(offered)}
 
-    def read(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
-        return self._read(backbone, inputs, heads, block_mask=self.packs)
+    def run_backbone(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
+        return self._run_backbone(backbone, inputs, heads, block_mask=self.packs)
 
     def _lay_out(
         self, sequences: Sequence[TokenSequence], *, pack: bool, few_shapes: bool
@@ -138,7 +138,7 @@ class TokenModel(Pretrained):
         """Where each sequence goes, and any further arrays that the model needs."""
         return packing.lay_out([len(sequence.ids) for sequence in sequences], pack=pack, few_shapes=few_shapes), {}
 
-    def _read(
+    def _run_backbone(
         self, backbone: Any, inputs: dict[str, Tensor], heads: Sequence[str], *, block_mask: bool
     ) -> BackboneOutput:
         states = {}
@@ -187,10 +187,10 @@ class TokenModel(Pretrained):
         self.packs = True
         together = self.collate(inputs, pack=True, few_shapes=False)
         apart = self.collate(inputs, pack=False, few_shapes=False)
-        expected = self._read(self.backbone, apart, (), block_mask=False).representation
+        expected = self._run_backbone(self.backbone, apart, (), block_mask=False).representation
         tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2
         try:
-            found = self._read(self.backbone, together, (), block_mask=True).representation
+            found = self._run_backbone(self.backbone, together, (), block_mask=True).representation
             exact = bool((found - expected).norm() <= tolerance * expected.norm())
         except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):  # it takes no such mask or positions
             exact = False

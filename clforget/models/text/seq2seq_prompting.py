@@ -18,17 +18,24 @@ class Seq2SeqPrompting(Prompting):
         super().__init__(config, tokenizer, generation_config)
         starts = (getattr(source, "decoder_start_token_id", None) for source in (config, generation_config))
         self.start_id: int = next((token for token in starts if token is not None), tokenizer.bos_token_id)
-        whole, plain = tokenizer(text_target="a")["input_ids"], self._ids("a")
-        first = whole[: whole.index(plain[0])] if plain else []
-        if self.start_id is None or len(first) > 1 or not set(whole[len(first) + len(plain) :]) <= set(self.end_ids):
-            raise UserError(
-                f"a {config.model_type!r} model cannot run: its answers do not have the usual special tokens."
-            )
+        # T5 learns an answer without a first token, whatever its tokenizer adds, and stored runs rely on that.
+        first = [] if config.model_type in ("t5", "mt5") else self._first_ids(generation_config)
+        if self.start_id is None or first is None:
+            raise UserError(f"a {config.model_type!r} model cannot run: its answers lack the usual special tokens.")
         ends = tuple(self.end_ids)
         self.output_format = OutputFormat(ends, self.padding_id, stops=self.stop_strings, first_ids=tuple(first))
 
     def shifted(self, ids: Sequence[int]) -> np.ndarray:
         return tokens([self.start_id, *ids[:-1]])
+
+    def _first_ids(self, generation_config: Any) -> list[int] | None:
+        """None unless an answer is at most one special token, its text, and an end token."""
+        whole, plain = self.tokenizer(text_target="a")["input_ids"], self._ids("a")
+        first = whole[: whole.index(plain[0])] if plain else []
+        if len(first) > 1 or not set(whole[len(first) + len(plain) :]) <= set(self.end_ids):
+            return None
+        forced = getattr(generation_config, "forced_bos_token_id", None)  # a translation model's target language
+        return first if forced is None else [forced]
 
     def _ids(self, text: str, *, special: bool = False) -> list[int]:
         """Without `special` it is an answer, for which a translation model has another vocabulary."""

@@ -11,7 +11,7 @@ from PIL import Image
 from clforget.evaluation.scoring import Predictions
 from clforget.tasks.metrics import text_scores
 from clforget.tasks.task import Task
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 LONGEST_SHOWN = 400
 THUMBNAIL = (64, 64)
@@ -71,7 +71,7 @@ def _plain(value: Any) -> Any:
 
 
 def _shown_input(task: Task, row: int) -> dict[str, str]:
-    with Stream("reading").active():
+    with RngStream("reading").active():
         original = task.originals[row]
     if not isinstance(original, torch.Tensor | np.ndarray):
         return {"text": _as_text(original)}

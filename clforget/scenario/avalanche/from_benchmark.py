@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from clforget.tasks.config import TrainSettings
 from clforget.tasks.metrics.scores import METRICS
 from clforget.tasks.task import SHARED_HEAD, Task
 from clforget.utils.hashing import digest, digest_each
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class _Inputs(Sequence[Any]):
 
 
 def first_input(benchmark: Any) -> Any:
-    with Stream("reading").active():
+    with RngStream("reading").active():
         streams = sorted(benchmark.streams.items(), key=lambda stream: stream[0] != "train")
         return next(each.dataset for _, stream in streams for each in stream if len(each.dataset))[0][0]
 
@@ -108,7 +109,7 @@ class BenchmarkReader:
         self._shared_head = shared_head = shared_head or not self._has_task_ids
         self._heads = [SHARED_HEAD if shared_head else str(label) for label in labels]
 
-    def read(self, train: Mapping[str, Any]) -> TaskSequence:
+    def task_sequence(self, train: Mapping[str, Any] = MappingProxyType({})) -> TaskSequence:
         """`train` is a strategy's own `train(…)`, which overrides everything."""
         tasks = [
             self._task(splits, _describe(splits, number), head, train)
@@ -183,7 +184,7 @@ class BenchmarkReader:
             targets = list(about.targets)
         else:
             targets = [about.classes[int(y)] if about.classes else float(y) for y in targets_of(dataset)]
-        with Stream("reading").active():  # random augmentation must hash the same each time
+        with RngStream("reading").active():  # random augmentation must hash the same each time
             inputs = task.kind.encode(self._model, task, _Inputs(dataset), targets) if targets else []
             content = about.inputs_fingerprint or digest_each(map(_hashable, inputs))
         ids = about.ids or [f"{split}:{index}" for index in range(len(targets))]

@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 from clforget.errors import UserError
 from clforget.models.torch_module import Collator
 from clforget.utils.code_hashing import behaviour_of
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ def collator_of(benchmark: Any) -> Collator | None:
         return None
     if len(set(map(behaviour_of, functions))) > 1:
         raise UserError("the benchmark's data sets differ in their collate_fn, and a batch may mix them. Give all one.")
-    with Stream("reading").active():
+    with RngStream("reading").active():
         return Collator(functions[0], datasets[0][0])
 
 

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from clforget.utils import distributed
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 T = TypeVar("T")
 
 
-def own_chunks(items: Sequence[T], size: int, device: torch.device) -> Iterator[tuple[Sequence[T], Stream]]:
+def own_chunks(items: Sequence[T], size: int, device: torch.device) -> Iterator[tuple[Sequence[T], RngStream]]:
     """This process's chunks, each with a random stream that does not depend on how many processes there are."""
     seed = int(torch.randint(2**31, ()))
     for start in distributed.shard(range(0, len(items), size)):
-        yield items[start : start + size], Stream(seed, start, device=device)
+        yield items[start : start + size], RngStream(seed, start, device=device)
 
 
 def add_products(sums: dict[str, Tensor], vectors: Iterable[tuple[str, Tensor]]) -> None:

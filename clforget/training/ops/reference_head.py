@@ -9,7 +9,7 @@ from clforget.models.head import Head
 from clforget.models.network import Network
 from clforget.tasks.labels import match_outputs
 from clforget.tasks.task import SHARED_HEAD, Task
-from clforget.utils.rng import Stream
+from clforget.utils.rng import RngStream
 
 MOST_EXAMPLES = 2000
 UPDATES = 300
@@ -34,7 +34,7 @@ def on_shared_head(pretrained: Pretrained, reference: Task) -> Task | None:
 def fit_head(pretrained: Pretrained, reference: Task, device: torch.device) -> Head:
     """Trained on the features of the base model, the same for every seed and strategy."""
     network, size = Network(pretrained, device).eval(), reference.settings.batch_size
-    with Stream("reference", device=device).active():
+    with RngStream("reference", device=device).active():
         network.make_head(reference)
         examples = [reference.train[index] for index in torch.randperm(len(reference.train))[:MOST_EXAMPLES]]
     with torch.no_grad():

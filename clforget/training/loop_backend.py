@@ -1,4 +1,4 @@
-"""What strategies need of the training loop that hosts them."""
+"""What strategies need of the training loop that they run in."""
 
 from collections.abc import Collection
 
@@ -9,7 +9,7 @@ from clforget.models.network import Network
 from clforget.utils import distributed
 
 
-class Host:
+class LoopBackend:
     """clforget's own loop, on one process or under torchrun. Another loop overrides what it does differently."""
 
     name = "clforget's loop"
