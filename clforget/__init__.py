@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from clforget.api import benchmark, check, run, tune
+    from clforget.api import benchmark, run, tune
     from clforget.commands.audit.audit import audit
     from clforget.commands.catalog import catalog
+    from clforget.commands.check import check
+    from clforget.commands.clean import clean
     from clforget.commands.export.export import export
     from clforget.commands.scaffold import new_plugin, new_scenario
     from clforget.data.source import Source
@@ -38,9 +40,11 @@ if TYPE_CHECKING:
     from clforget.training.step import Step
 
 _HOMES = {
-    "api": ["benchmark", "check", "run", "tune"],
+    "api": ["benchmark", "run", "tune"],
+    "commands.check": ["check"],
     "commands.audit.audit": ["audit"],
     "commands.catalog": ["catalog"],
+    "commands.clean": ["clean"],
     "commands.export.export": ["export"],
     "commands.scaffold": ["new_plugin", "new_scenario"],
     "errors": ["RunsFailed", "UserError"],
@@ -93,6 +97,7 @@ __all__ = [
     "benchmark",
     "catalog",
     "check",
+    "clean",
     "compare",
     "export",
     "hookimpl",

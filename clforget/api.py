@@ -18,7 +18,7 @@ from clforget.errors import UserError, unknown, within
 from clforget.migrations import LATEST_DEFAULTS
 from clforget.plugin_system.registry import Plugin, Registry
 from clforget.runner.request import Request, distinct_seeds, distinct_texts, parse_specs, prepare_data
-from clforget.scenario.loader import load_scenario
+from clforget.scenario.loader import ScenarioSource, load_scenario
 from clforget.tracking.atomic_io import claimed, made
 from clforget.tracking.folder import INPUTS, begin, copy_over, defaults_of, training_inputs
 from clforget.tracking.ownership import check_ours
@@ -37,8 +37,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 CHECKPOINT_MINUTES = 5.0
-
-ScenarioSource = str | Path | Mapping[str, Any]
 
 
 def run(
@@ -253,24 +251,6 @@ def tune(
         from clforget.commands.tune.search import Search
 
         return Search(study, chosen_seeds, search or {}, probes=probes).tune(specs, trials)
-
-
-def check(
-    scenario: ScenarioSource,
-    *,
-    overrides: Mapping[str, Any] | None = None,
-    data_root: str | Path | None = None,
-    plugins: Iterable[Plugin] = (),
-) -> dict[str, Any]:
-    """Validate a scenario, read its data, and say what was read. No model is loaded."""
-    known = Registry(plugins)
-    config = load_scenario(scenario, overrides, known)
-    parse_specs(None, config, known)
-    prepared = prepare_data(config, data_root)
-
-    from clforget.scenario.check import describe
-
-    return describe(prepared)
 
 
 def benchmark(

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.filesize import decimal
 
 import clforget
 from clforget import __version__
@@ -65,7 +66,7 @@ def run(
     seeds: Annotated[str | None, typer.Option(help="Each strategy runs once with each, such as 0,1,2.")] = None,
     out: Out = None,
     tune: Annotated[int, typer.Option(metavar="TRIALS", help="First tune each strategy, on validation rows.")] = 0,
-    start: Annotated[Path | None, typer.Option("--from", help="Go on from an earlier --out, or a checkpoint.")] = None,
+    start: Annotated[Path | None, typer.Option("--from", help="Resume from an earlier --out, or a checkpoint.")] = None,
     after: After = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the runs that --out lists.")] = False,
     assignments: Assignments = None,
@@ -236,18 +237,37 @@ def audit(
 def check(
     scenario: Scenario,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+    estimate: Annotated[bool, typer.Option(help="Estimate each strategy's memory and disk.")] = True,
+    strategies: Strategies = None,
     assignments: Assignments = None,
     data_root: DataRoot = None,
     plugins: Plugins = None,
 ) -> None:
-    """Validate a scenario, and say what was read. Loads no model."""
-    found = clforget.check(scenario, overrides=_overrides(assignments), data_root=data_root, plugins=plugins or ())
+    """Validate a scenario, say what was read, and estimate memory and disk. Loads no weights."""
+    from clforget.commands.check import check_in_this_process
+
+    found = check_in_this_process(scenario, strategies, estimate, _overrides(assignments), data_root, plugins or ())
     if as_json:
         print(json.dumps(found, indent=1))
     else:
-        from clforget.reporting.terminal import check_table
+        from clforget.reporting.terminal import check_table, estimates_table
 
-        _show([check_table(found)])
+        _show([check_table(found), *([estimates_table(found)] if found["estimates"] else [])])
+
+
+@app.command()
+def clean(
+    folder: Folder,
+    keep: Annotated[list[str] | None, typer.Option(metavar="STRATEGY", help="Keep only its final weights.")] = None,
+    delete: Annotated[bool, typer.Option("--delete", help="Without this, nothing is deleted.")] = False,
+) -> None:
+    """Show which checkpoints a results folder can do without, and delete them if told to."""
+    savings = clforget.clean(folder, keep=keep or None, delete=delete)
+    for saving in savings:
+        _say(f"{decimal(saving.bytes):>10}  {saving.what}. Without them you cannot {saving.cost}.")
+    total = decimal(sum(saving.bytes for saving in savings))
+    outcome = f"Freed {total}." if delete else f"Nothing was deleted. To free {total}, add --delete."
+    _say(outcome if savings else "There is nothing to delete.")
 
 
 @app.command("list")

@@ -13,7 +13,7 @@ BUILT_IN_PACKAGE = "clforget_plugins."
 ADDED_OPTIONS: dict[str, dict[str, Any]] = {
     "coai": {"radius": None, "rise": 0.05},
     "lwf": {"ask_own_head": False},
-    "nullspace": {"shared_head": False},
+    "nullspace": {"shared_head": False, "statistics_rank": None},
 }
 FORMAT_1_OPTIONS: dict[str, dict[str, Any]] = {
     **ADDED_OPTIONS,
@@ -37,6 +37,8 @@ class Defaults:
     pretrained_head_apart: bool = False
     #: A plugin's strategy went by the bytes of its files, and not by their syntax tree.
     plugins_by_bytes: bool = False
+    #: A GPU without bf16 computed in fp32.
+    no_fp16: bool = False
 
 
 DEFAULTS = {
@@ -47,6 +49,7 @@ DEFAULTS = {
         plain_head_apart=True,
         pretrained_head_apart=True,
         plugins_by_bytes=True,
+        no_fp16=True,
     ),
     2: Defaults(),
 }

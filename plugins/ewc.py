@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from clforget import Example, Output, Run, Step, Strategy, Task, UserError, hookimpl, option
+from clforget import Example, Run, Step, Strategy, Task, UserError, hookimpl, option
 
 
 class EWC(Strategy):
@@ -53,30 +53,29 @@ class EWC(Strategy):
 
     @hookimpl
     def after_task(self, run: Run, task: Task) -> None:
-        anchor = {name: weight.detach().clone() for name, weight in run.trainable().items()}
-        if not anchor:
+        if not run.trainable():
             return
-        chosen = torch.randperm(len(task.train))[: self.samples].sort().values
-        fisher = self.fisher_information(run, task, [task.train[index] for index in chosen.tolist()])
         penalties = self.state.setdefault("penalties", [])
         for earlier in penalties:
             torch._foreach_mul_(list(earlier["fisher"].values()), self.decay)
-        if penalties and not self.separate:
-            for name, information in penalties.pop()["fisher"].items():
-                fisher[name] += information
+        carried = penalties.pop()["fisher"] if penalties and not self.separate else {}  # its anchor is freed now
+        chosen = torch.randperm(len(task.train))[: self.samples].sort().values
+        fisher = self.fisher_information(run, task, [task.train[index] for index in chosen.tolist()])
+        for name in list(carried):
+            fisher[name] += carried.pop(name)
+        anchor = {name: weight.detach().clone() for name, weight in run.trainable().items()}
         penalties.append({"anchor": anchor, "fisher": fisher})
 
     def fisher_information(self, run: Run, task: Task, examples: Sequence[Example]) -> dict[str, Tensor]:
         if self.fisher == "batched":
             return squared_batch_gradients(run, examples, task.settings.batch_size)
 
-        def log_likelihood(output: Output) -> Tensor:
+        def log_likelihood(logits: Tensor, targets: Tensor) -> Tensor:
             if self.fisher == "exact":
-                return task.kind.fisher_terms(output.logits)
-            targets = task.kind.sample(output.logits) if self.fisher == "sampled" else output.targets
-            return task.kind.log_likelihood(output.logits, targets)
+                return task.kind.fisher_terms(logits)
+            return task.kind.log_likelihood(logits, task.kind.sample(logits) if self.fisher == "sampled" else targets)
 
-        return run.mean_gradient_power(examples, log_likelihood, power=2)
+        return run.mean_gradient_power(examples, lambda output: output.map_logits(log_likelihood), power=2)
 
 
 def squared_batch_gradients(run: Run, examples: Sequence[Example], batch_size: int) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from clforget import Output, Run, Step, Strategy, Task, hookimpl, option
+from clforget import Run, Step, Strategy, Task, hookimpl, option
 
 
 class MAS(Strategy):
@@ -31,16 +31,16 @@ class MAS(Strategy):
 
     @hookimpl
     def after_task(self, run: Run, task: Task) -> None:
+        self.state.pop("anchor", None)  # to free its memory
         examples = [task.train[index] for index in torch.randperm(len(task.train))[: self.samples].tolist()]
-        importance = run.mean_gradient_power(examples, squared_norm, power=1)
+        importance = run.mean_gradient_power(examples, lambda output: output.map_logits(squared_norm), power=1)
         for name, earlier in self.state.get("importance", {}).items():
             importance[name] += earlier
         self.state["importance"] = importance
         self.state["anchor"] = {name: weight.detach().clone() for name, weight in run.trainable().items()}
 
 
-def squared_norm(output: Output) -> Tensor:
-    logits = output.logits
+def squared_norm(logits: Tensor, targets: Tensor) -> Tensor:
     offered = logits > torch.finfo(logits.dtype).min  # an example may have fewer choices than its neighbour
     return logits.where(offered, 0).square().sum(-1)
 

@@ -2,7 +2,7 @@
 
 An update Δ changes a task's answers by about Tr(Δ C Δᵀ G), with C = E[xxᵀ] over the layer's inputs and G = E[ggᵀ] over
 the gradients at its outputs. So each layer trains Δ = Q B A P, where P ∝ (I + damp · C)⁻¹, Q is the same of G, and both
-sum the earlier tasks. After a task, Δ is merged. A shared head rehearses on representations drawn for them.
+sum the earlier tasks. After a task, Δ is frozen. A shared head rehearses on representations drawn for them.
 It is kin to OWM (Zeng et al., 2019), Adam-NSCL (Wang et al., 2021) and InfLoRA (Liang and Li, 2024).
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from clforget import Classification, Example, Regression, Run, Step, Strategy, Task, UserError, hookimpl, option
 
-from ._moments import add_moments, damper
+from ._moments import add_moments, damper, moments
 from ._projected import Projected
 from ._rehearsal import gaussians, rehearsal_loss, shares_a_head, summarised
 
@@ -38,6 +38,7 @@ class Nullspace(Strategy):
     output_damp: float = option(10.0, "the same for earlier outputs, as a multiple of damp", at_least=0)
     lr: float = option(2e-3, "learning rate of A and B", at_least=0, search=(2e-4, 1e-2))
     samples: int = option(512, "examples that a task's C and G are computed from", at_least=1)
+    statistics_rank: int | None = option(256, "directions kept of a wider layer's C and G; None is all", at_least=1)
     refit: int = option(100, "further updates of the head alone, after each task", at_least=0)
     targets: list[str] | str | None = option("all", 'layer names, or "all"; None is query and value')
     protect: str | None = option(None, "a reference set, treated as a task that came first")
@@ -90,10 +91,8 @@ class Nullspace(Strategy):
 
     @hookimpl
     def after_task(self, run: Run, task: Task) -> None:
-        with torch.no_grad():
-            for layer in self.layers.values():
-                layer.weight.add_(layer.as_weight(layer.delta()))
-                layer.start_afresh()
+        for layer in self.layers.values():
+            layer.keep_update()
         if self.shared_head and shares_a_head(run, task):
             self.state["head"] = summarised(self.state.get("head", {}), run, task)
             if self.earlier:  # training weighed all earlier labels together like the few new ones
@@ -124,11 +123,16 @@ class Nullspace(Strategy):
             optimizer.zero_grad()
 
     def add_inputs(self, run: Run, task: Task) -> None:
-        add_moments(self.state.setdefault("C", {}), run.input_moments(self.layers, self.sample(task)))
+        add_moments(self.state.setdefault("C", {}), run.input_moments(self.layers, self.sample(task), self.moments))
 
     def add_gradients(self, run: Run, task: Task) -> None:
         if self.output_damp:
-            add_moments(self.state.setdefault("G", {}), run.gradient_moments(self.layers, self.sample(task)))
+            add_moments(
+                self.state.setdefault("G", {}), run.gradient_moments(self.layers, self.sample(task), self.moments)
+            )
+
+    def moments(self, vectors: Tensor) -> Tensor:
+        return moments(vectors, self.statistics_rank)
 
     def sample(self, task: Task) -> list[Example]:
         return [task.train[index] for index in torch.randperm(len(task.train))[: self.samples].tolist()]

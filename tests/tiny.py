@@ -4,11 +4,13 @@ import csv
 import random
 from functools import cache
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from torch import nn
 
+from clforget import Strategy, hookimpl
 from clforget.kinds import KINDS
 from clforget.models.hf.architectures import DUAL_FAMILIES
 from clforget.models.hf.causal_lm import CausalModel
@@ -250,3 +252,34 @@ def mlp(outputs=6):
 
 def reload(model, folder):
     return (load_encoder if model.kind == "text-encoder" else type(model).load)(folder)
+
+
+DEVICES = [
+    "cpu",
+    pytest.param(
+        "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+    ),
+]
+
+
+def first_gradients(model, task, text="naive", *, device="cpu", tasks_before=()):
+    """The loss terms and the gradients of a task's first update."""
+    learner = learner_for(model, text, watcher := _FirstGradients(), device=torch.device(device))
+    for earlier in tasks_before:
+        learner.learn(earlier)
+    watcher.found = None
+    return learner.learn(task).losses[0], watcher.found
+
+
+class _FirstGradients(Strategy):
+    name, found = "first_gradients", None
+
+    @hookimpl(trylast=True)
+    def before_update(self, step):
+        if self.found is None:
+            self.found = joined({name: w.grad for name, w in step.run.trainable().items() if w.grad is not None}).cpu()
+
+
+def assert_near(found, expected, share):
+    assert expected.norm() > 0
+    assert (found - expected).norm() <= share * expected.norm()

@@ -9,6 +9,7 @@ from torch import nn
 from clforget.errors import UserError, within
 from clforget.migrations import LATEST_DEFAULTS
 from clforget.models.external import ExternalModel, kind_of
+from clforget.models.fast.bitsandbytes_import import import_bitsandbytes
 from clforget.models.hf.clip import DualEncoder
 from clforget.models.layers.merge_adapters import adapted, merged_weight
 from clforget.models.network import Network
@@ -61,6 +62,7 @@ def adapt(
         trained = {weight: weight.requires_grad for weight in model.parameters()}
         came_with = {*model.parameters(), *model.buffers()}
         hooks = Hooks(strategies)
+        import_bitsandbytes()  # before PEFT does
         seed = int(torch.randint(2**31, ())) if seed is None else seed
         hooks.reseed(seed, device=device)
         try:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from clforget.errors import UserError
+from clforget.models.chunked_logits import Logits
 from clforget.models.head import Head
 from clforget.tasks.task import Example, Task
 
@@ -20,7 +21,7 @@ class BackboneOutput(NamedTuple):
     #: What a head reads, [examples, representation_size].
     representation: Tensor
     #: The answers of the model's pre-trained head, by the names that the kinds give it.
-    logits: Mapping[str, Tensor] = MappingProxyType({})
+    logits: Mapping[str, Logits] = MappingProxyType({})
 
 
 class ModelInput(NamedTuple):
@@ -54,6 +55,10 @@ class Pretrained(ABC):
     towers: tuple[str, ...] = ()
     #: Its forward pass is known to keep nothing in Python from one call to the next, and to copy nothing from there.
     replayable = True
+    #: As `model.precision`, and what "auto" means on a GPU without bf16.
+    precision, precision_without_bf16 = "auto", "fp16"
+    #: As `model.quantize`.
+    quantization: str | None = None
 
     def trained_further(self, backbone: nn.Module, head: Head | None, fingerprint: str) -> "Pretrained":
         """The same model, as if it had come with other weights."""

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from clforget.errors import UserError
 from clforget.models.text.packing import with_bucketed_targets
-from clforget.tasks.task import CHOICE_HEAD, Batch, Example, Task, is_pretrained_head
+from clforget.tasks.task import CHOICE_HEAD, LENGTHS, Batch, Example, Task, is_pretrained_head
 from clforget.utils import distributed
 
 if TYPE_CHECKING:
@@ -71,13 +71,17 @@ def collate(
         _examples=tuple(examples),
     )
     if network.device.type != "cuda":
-        return batch
+        return batch if network.device.type == "cpu" else batch.mapped(lambda tensor: tensor.to(network.device))
     return batch.mapped(lambda tensor: tensor.pin_memory().to(network.device, non_blocking=True))
 
 
 def _inputs(network: Network, examples: Sequence[Example], *, pack: bool, bucketed: bool) -> dict[str, Tensor]:
-    inputs = network.pretrained.collate([e.input for e in examples], pack=pack, few_shapes=network.few_shapes)
-    return with_bucketed_targets(inputs, len(examples)) if bucketed and "reads" in inputs else inputs
+    graphs = all(example.task.settings.cuda_graphs for example in examples)
+    inputs = network.pretrained.collate(
+        [e.input for e in examples], pack=pack, few_shapes=network.few_shapes and graphs
+    )
+    fills_up = bucketed and graphs and "reads" in inputs and LENGTHS not in inputs
+    return with_bucketed_targets(inputs, len(examples)) if fills_up else inputs
 
 
 def _local_shard(network: Network, examples: Sequence[Example]) -> list[int]:

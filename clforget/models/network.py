@@ -15,12 +15,18 @@ from torch.nn.utils.stateless import _reparametrize_module
 
 from clforget.errors import UserError
 from clforget.models.base import Pretrained
+from clforget.models.chunked_logits import Logits, whole
 from clforget.models.collate import collate
 from clforget.models.fast import cpu_dropout, last_block, sdpa_backend
 from clforget.models.head import Head
 from clforget.models.output import HeadOutput, Output
+from clforget.models.quantized import QuantizedWeight
+from clforget.models.shared_weights import copy_on_write, is_shared, same_values
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task, is_pretrained_head
+from clforget.utils.device import autocast_type
 from clforget.utils.rng import RngStream
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Network(nn.Module):
@@ -30,7 +36,7 @@ class Network(nn.Module):
         super().__init__()
         self.pretrained = pretrained
         self.device = device
-        self.backbone = pretrained.backbone if in_place else copy.deepcopy(pretrained.backbone).to(device)
+        self.backbone = pretrained.backbone if in_place else copy_on_write(pretrained.backbone, device)
         self.heads = nn.ModuleDict()
         #: Modules that a strategy trains for its own use.
         self.auxiliary = nn.ModuleDict()
@@ -42,9 +48,14 @@ class Network(nn.Module):
         self.fixed_heads: dict[str, Head] = {}
         #: A strategy's body for all heads, and its width.
         self._head_body: tuple[nn.Module, int] | None = None
-        self.mixed_precision = precision(pretrained, device) == "bf16"
+        #: That of the backbone's arithmetic.
+        self.dtype = DTYPES[precision(pretrained, device)]
+        self.mixed_precision = self.dtype != torch.float32
+        for weight in self.backbone.parameters() if not in_place else ():
+            if weight.dtype == torch.bfloat16 != self.dtype:
+                weight.data = weight.data.to(self.dtype)
         #: A GPU gains most from batches whose shapes recur.
-        self.few_shapes = device.type == "cuda"
+        self.few_shapes = device.type != "cpu"
         #: Whether the model and all of its strategies can be replayed from a CUDA graph.
         self.replayable = False
         #: Where several processes train, the dropout on this one's share draws from this.
@@ -110,7 +121,7 @@ class Network(nn.Module):
 
     def _forward(self, batch: Batch) -> Output:
         pretrained_heads = [name for name, _ in batch.heads if is_pretrained_head(name)]
-        logits: Mapping[str, Tensor] = {}
+        logits: Mapping[str, Logits] = {}
         if (representation := batch.features) is None:
             stream = None if batch.shard_indices is None else self.rank_rng
             with self.autocast(), self._dropout(), stream.active() if stream else nullcontext():
@@ -122,7 +133,7 @@ class Network(nn.Module):
         for position, (name, kind) in enumerate(batch.heads):
             rows = kind.logit_examples(batch)
             if name in pretrained_heads:
-                found = batch.all_gather(logits[name]) if rows is None else logits[name]
+                found = batch.all_gather(whole(logits[name])) if rows is None else logits[name]
             else:
                 found = heads[name](representation)
             answers.append(HeadOutput(kind, found, position, rows))
@@ -134,7 +145,8 @@ class Network(nn.Module):
     @contextmanager
     def autocast(self) -> Iterator[None]:
         """The backbone's precision, and its kernels for attention."""
-        casting = torch.autocast(self.device.type, torch.bfloat16, self.mixed_precision, cache_enabled=False)
+        dtype = self.dtype if self.mixed_precision else None
+        casting = torch.autocast(autocast_type(self.device), dtype, self.mixed_precision, cache_enabled=False)
         with casting, sdpa_backend.without_cudnn():
             yield
 
@@ -159,8 +171,18 @@ class Network(nn.Module):
         state = self.state_dict(keep_vars=True)
         return {name: state[name] for name, first in self._first_names().items() if name == first}
 
+    @torch.no_grad()
     def load_distinct_state(self, state: Mapping[str, Tensor]) -> None:
-        self.load_state_dict({name: state[first] for name, first in self._first_names().items()})
+        for name, own in self.distinct_state().items():
+            value, is_weight = state[name], isinstance(own, nn.Parameter)
+            if is_shared(own) and same_values(own, value):  # writing to it would copy it
+                continue
+            if is_weight and own.shape != value.shape:
+                raise RuntimeError(f"{name} has the shape {list(own.shape)}, and its value {list(value.shape)}")
+            if own.shape == value.shape and own.element_size() >= value.element_size():
+                own.copy_(value)
+            else:  # a buffer that has grown, or a frozen weight into which an update was merged
+                own.data = value.to(own.device, copy=True)
 
     def extra_pass(self, batch: Batch, weights: Mapping[str, Tensor] | None = None) -> Output:
         """A forward pass with `weights` in place of the network's own, which leaves BatchNorm's statistics."""
@@ -192,10 +214,13 @@ class Network(nn.Module):
         return self
 
     def keep_fp32_where_it_trains(self) -> None:
-        """In bf16, small updates would round to nothing. Norms take inputs of either type only if wholly in fp32."""
+        """In 16 bits, small updates would round to nothing."""
         for weight in self.parameters():
-            if weight.requires_grad:
+            if weight.requires_grad and not isinstance(weight, QuantizedWeight):
                 weight.data = weight.data.float()
+
+    def keep_norms_in_fp32(self) -> None:
+        """They take inputs of either type only if wholly in fp32."""
         for layer in self.modules():
             if isinstance(layer, _BatchNorm | nn.LayerNorm | nn.GroupNorm):
                 layer.float()
@@ -215,6 +240,26 @@ class Network(nn.Module):
         else:
             getattr(backbone, f"{feature}_checkpointing_disable")()
         self.recomputes = wanted
+
+    @contextmanager
+    def recomputing(self, wanted: bool) -> Iterator[None]:
+        """Gradient checkpointing without dropout, for a pass outside training. transformers has it only in training."""
+        before, blocks = self.recomputes, []
+        if wanted:
+            from transformers.modeling_layers import GradientCheckpointingLayer
+
+            self.set_gradient_checkpointing(True)
+            blocks = [layer for layer in self.backbone.modules() if isinstance(layer, GradientCheckpointingLayer)]
+            # A block that keeps a dropout rate, as BART's does, would apply it.
+            blocks = [b for b in blocks if not any("drop" in key and value for key, value in vars(b).items())]
+        for block in blocks:
+            block.training = True
+        try:
+            yield
+        finally:
+            for block in blocks:
+                block.training = False
+            self.set_gradient_checkpointing(before)
 
     def _recomputation(self) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
         """A layer is recomputed after `functional_call` has returned, and must see the same weights again."""
@@ -243,7 +288,9 @@ class _Recomputation(AbstractContextManager[None]):
 
 
 def precision(pretrained: Pretrained, device: torch.device) -> str:
-    """The precision of the backbone's arithmetic. Weights that train are kept in fp32 in either case."""
-    stored_in_bf16 = any(weight.dtype == torch.bfloat16 for weight in pretrained.backbone.parameters())
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bf16" if stored_in_bf16 or native else "fp32"
+    """The precision of the backbone's arithmetic. Weights that train are kept in fp32 in any case."""
+    if pretrained.precision != "auto":
+        return pretrained.precision
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else pretrained.precision_without_bf16
+    return "bf16" if any(weight.dtype == torch.bfloat16 for weight in pretrained.backbone.parameters()) else "fp32"

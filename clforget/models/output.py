@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
+from clforget.models.chunked_logits import Logits, map_rows, whole
 from clforget.tasks.task import ABSENT, Batch, is_pretrained_head
 
 if TYPE_CHECKING:
@@ -23,7 +26,7 @@ class HeadOutput(NamedTuple):
     """One head's logits for a whole batch."""
 
     kind: TaskKind
-    logits: Tensor
+    logits: Logits
     #: Among the batch's heads.
     position: int
     #: Each row's example, unless a row is an example.
@@ -49,13 +52,13 @@ class Output:
     def logits(self) -> Tensor:
         """Each example's logits from its own head. Narrower heads are filled up with the lowest float."""
         if len(self._answers) == 1:
-            return self._answers[0].logits
+            return whole(self._answers[0].logits)
         if any(answer.logit_examples is not None for answer in self._answers):
             raise RuntimeError("this batch mixes tokens with labels, so use its losses or divergence_from")
-        width = max(answer.logits.shape[1] for answer in self._answers)
+        width = max(whole(answer.logits).shape[1] for answer in self._answers)
         logits = self.representation.new_full((len(self.batch), width), ABSENT)
         for answer in self._answers:
-            own, owns = answer.logits, self.batch.head_index == answer.position
+            own, owns = whole(answer.logits), self.batch.head_index == answer.position
             logits[:, : own.shape[1]] = own.where(owns[:, None], logits[:, : own.shape[1]])
         return logits
 
@@ -74,11 +77,7 @@ class Output:
     @property
     def example_index(self) -> Tensor:
         """For each row of `logits`, the position of its example in the batch."""
-        batch = self.batch
-        if (owners := self._answers[0].logit_examples) is None:
-            return torch.arange(len(batch), device=batch.targets.device)
-        owners = owners.clamp_max(batch.local_examples - 1)  # a row that does not count may be any's
-        return owners if batch.shard_indices is None else batch.shard_indices[owners].clamp_max(len(batch) - 1)
+        return self._examples_of(self._answers[0])
 
     @property
     def losses(self) -> Tensor:
@@ -98,17 +97,20 @@ class Output:
     def log_likelihoods(self) -> Tensor:
         """log p(target | input) of each example, summed over its target tokens, without label smoothing."""
         return self._pick(
-            [self._sums(a, a.kind.log_likelihood(a.logits, self._targets(a))) for a in self._answers],
+            [self._sums(a, map_rows(a.kind.log_likelihood, a.logits, self._targets(a))) for a in self._answers],
         )
+
+    def map_logits(self, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """`function(logits, targets)`, which gives one value a row. A large vocabulary's logits are made in chunks."""
+        return map_rows(function, self._answers[0].logits if len(self._answers) == 1 else self.logits, self.targets)
 
     def divergence_from(self, reference: Output, *, temperature: float = 1.0, detach: bool = True) -> Tensor:
         """Each example's KL(reference ‖ this). With `detach`, no gradient passes through the reference."""
         by_head = []
         for answer, other in zip(self._answers, reference._answers, strict=True):
-            logits = [answer.logits, other.logits.detach() if detach else other.logits]
-            if temperature != 1:  # the logit of an absent choice must not overflow
-                logits = [(part / temperature).clamp_min(ABSENT) for part in logits]
-            by_head.append(self._means(answer, answer.kind.divergence(*logits)))
+            divergence = partial(_divergence, answer.kind, temperature)
+            rows = map_rows(divergence, answer.logits, other.logits.detach() if detach else other.logits)
+            by_head.append(self._means(answer, rows))
         return self._pick(by_head)
 
     @property
@@ -119,24 +121,33 @@ class Output:
 
     def _with_logits(self, logits: Tensor) -> Output:
         logits = logits.clamp_min(ABSENT)  # −inf would make a divergence NaN
-        answers = [own._replace(logits=logits[:, : own.logits.shape[1]]) for own in self._answers]
+        answers = [own._replace(logits=logits[:, : whole(own.logits).shape[1]]) for own in self._answers]
         return replace(self, _answers=answers)
 
     def _weighted(self, weights: Tensor) -> Output:
         return replace(self, _row_weights=weights if self._row_weights is None else self._row_weights * weights)
 
+    def _examples_of(self, answer: HeadOutput) -> Tensor:
+        batch = self.batch
+        if (owners := answer.logit_examples) is None:
+            return torch.arange(len(batch), device=batch.targets.device)
+        owners = owners.clamp_max(batch.local_examples - 1)  # a row that does not count may be any's
+        return owners if batch.shard_indices is None else batch.shard_indices[owners].clamp_max(len(batch) - 1)
+
     def _targets(self, answer: HeadOutput) -> Tensor:
         return answer.kind.logit_targets(self.batch, self.batch.targets_for(answer.position))
 
     def _losses(self, answer: HeadOutput) -> Tensor:
-        def means(rows: Tensor) -> Tensor:
-            return self._means(answer, rows if self._row_weights is None else rows * self._row_weights)
+        kind, smoothing = answer.kind, self.batch.smoothing
+        if smoothing is None:
+            rows = map_rows(kind.losses, answer.logits, self._targets(answer))
+        else:
 
-        targets = self._targets(answer)
-        losses = means(answer.kind.losses(answer.logits, targets))
-        if self.batch.smoothing is None:
-            return losses
-        return losses.lerp(means(answer.kind.uniform_losses(answer.logits, targets)), self.batch.smoothing)
+            def smoothed(logits: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+                return kind.losses(logits, targets).lerp(kind.uniform_losses(logits, targets), shares)
+
+            rows = map_rows(smoothed, answer.logits, self._targets(answer), smoothing[self._examples_of(answer)])
+        return self._means(answer, rows if self._row_weights is None else rows * self._row_weights)
 
     def _sums(self, answer: HeadOutput, rows: Tensor) -> Tensor:
         if answer.logit_examples is None:
@@ -150,3 +161,9 @@ class Output:
 
     def _pick(self, by_head: list[Tensor]) -> Tensor:
         return torch.stack(by_head).gather(0, self.batch.head_index[None])[0]
+
+
+def _divergence(kind: TaskKind, temperature: float, *logits: Tensor) -> Tensor:
+    if temperature != 1:  # the logit of an absent choice must not overflow
+        logits = tuple((part / temperature).clamp_min(ABSENT) for part in logits)
+    return kind.divergence(*logits)

@@ -45,6 +45,8 @@ def _obstacle(results: Results, standing: Standing) -> str | None:
         return run.export_obstacle or "it trained an nn.Module, and only a transformers model can be exported"
     if not all(Checkpoint(results.folder, key).exists() for key in run.checkpoints):
         return run.export_obstacle or "its checkpoints are gone. The same run command trains them again"
+    if Checkpoint(results.folder, run.checkpoints[-1]).is_cleaned:
+        return run.export_obstacle or "clforget clean has deleted its weights"
     return run.export_obstacle
 
 

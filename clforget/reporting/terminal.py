@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from rich import box
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
@@ -134,6 +135,19 @@ def check_table(report: Mapping[str, Any]) -> Table:
             owners[", ".join(["the base model"] * entry["base"] + entry["tasks"])].append(entry["label"])
         lines = [f"  in {names}: {', '.join(labels)}" for names, labels in owners.items()]
         table.caption = _text("\n".join([f"The shared head has {len(classes)} classes:", *lines]))
+    return table
+
+
+def estimates_table(report: Mapping[str, Any]) -> Table:
+    table = _table("Estimates", "strategy")
+    table.add_column("memory while training", justify="right")
+    table.add_column("disk for each seed and order", justify="right")
+    for strategy, own in report["estimates"].items():
+        table.add_row(
+            _text(strategy), *(MISSING if own[key] is None else decimal(own[key]) for key in ("memory", "disk"))
+        )
+    causes = [f"{strategy}: {own['cause']}" for strategy, own in report["estimates"].items() if own["cause"]]
+    table.caption = _text("\n".join(["Python and the libraries take about 1 GB more.", *causes]))
     return table
 
 

@@ -193,11 +193,11 @@ class History:
 def _listings(out: Path) -> list[Results]:
     """The latest first."""
     superseded = sorted((file.name for file in out.glob("results-*.json")), key=lambda n: (len(n), n), reverse=True)
-    listings = []
+    found = []
     for name in [FILE, *superseded, ONLY_FAILED]:
         with suppress(Damaged):
-            listings += [replace(Results.load(out / name), folder=out, file=name)] if is_ours(out, name) else []
-    return listings
+            found += [replace(Results.load(out / name), folder=out, file=name)] if is_ours(out, name) else []
+    return found
 
 
 def _rows_learnt(results: Results) -> list[str]:

@@ -1,6 +1,5 @@
 """A trained backbone in the layers that it came with: adapters are folded in, and the outputs are checked."""
 
-import copy
 from typing import Any
 
 import torch
@@ -11,18 +10,19 @@ from clforget.models.base import Pretrained
 from clforget.models.hf.tracing import image_shape
 from clforget.models.layers.merge_adapters import adapted, merged_weight
 from clforget.models.network import Network, precision
+from clforget.models.shared_weights import fp32_copy
 from clforget.models.text.base import TokenModel
 from clforget.tasks.task import Task
 from clforget.training.learner import Learner
 from clforget.utils.rng import RngStream
 
 #: Of the outputs' norm.
-TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
+TOLERANCE = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.1}
 
 
 def folded_backbone(learner: Learner, task: Task) -> nn.Module:
     """In fp32, with the weights that `task` is scored with."""
-    plain, layers = copy.deepcopy(learner.network.pretrained.backbone).float(), learner.run._layers
+    plain, layers = fp32_copy(learner.network.pretrained.backbone), learner.run._layers
     with learner.scoring(task) as network:
         state = network.backbone.state_dict()
         for path, layer in layers.items():

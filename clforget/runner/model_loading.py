@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
@@ -14,18 +15,21 @@ from clforget.models.hf.clip import DualEncoder
 from clforget.models.hf.encoder import load_encoder
 from clforget.models.hf.seq2seq import Seq2SeqModel
 from clforget.models.hf.vision import ImageModel
+from clforget.models.layers.target_modules import adaptable, is_linear
 from clforget.models.loading.hub_files import from_pretrained, loading
 from clforget.models.loading.trial_pass import mark_bypassed
+from clforget.models.quantized import quantize
 from clforget.models.torch_module import PlainModel
 from clforget.scenario.avalanche.from_benchmark import first_input
 from clforget.scenario.avalanche.streams import collator_of
 from clforget.tasks.prompt import Prompt
 from clforget.tracking.atomic_io import absolute_if_folder
-from clforget.utils.rng import RngStream
+from clforget.utils.hashing import digest
+from clforget.utils.rng import CPU, RngStream
 
 
 def load_model(
-    benchmark: Any, model: str | Path | nn.Module | None, head: str | None
+    benchmark: Any, model: str | Path | nn.Module | None, head: str | None, device: torch.device = CPU
 ) -> tuple[Pretrained, dict[str, Any] | None]:
     """`model`, or else the one that the benchmark's scenario names. Unless it is a module, how to load it again."""
     sample = first_input(benchmark)
@@ -54,11 +58,23 @@ def load_model(
         "modality": "text" if reads_text else "image",
         "image_size": scenario.model.image_size if scenario else None,
     }
-    return load_source(source | {"id": name}), source
+    if scenario and model is None:
+        source |= scenario.model.model_dump(include={"quantize", "precision"}, exclude_defaults=True)
+    return load_source(source | {"id": name}, device=device), source
 
 
-def load_source(source: dict[str, Any], tokenizer: Any = None) -> Pretrained:
-    """`tokenizer` stands in for the model's own."""
+def load_source(source: dict[str, Any], tokenizer: Any = None, device: torch.device = CPU) -> Pretrained:
+    """`tokenizer` stands in for the model's own. The model stays on the CPU, and `device` only quantizes it faster."""
+    model = _load(source, tokenizer)
+    model.precision = source.get("precision", "auto")
+    if bits := source.get("quantize"):
+        quantize(filter(is_linear, adaptable(model.backbone, model.head_paths).values()), bits, device)
+        weights, _, settings = model.fingerprint.partition("-")
+        model.quantization, model.fingerprint, model.replayable = bits, f"{digest(weights, bits)}-{settings}", False
+    return model
+
+
+def _load(source: dict[str, Any], tokenizer: Any) -> Pretrained:
     place = source["id"], source["revision"], source["dtype"]
     with loading(source["id"]):
         config = from_pretrained(transformers.AutoConfig, source["id"], source["revision"])

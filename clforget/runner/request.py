@@ -161,7 +161,7 @@ class Request:
             as_recorded(self.folder, {"base_files": self.base_files} if place else {}, place),
         ):
             benchmarks = build_benchmarks(prepared) if prepared else {DEFAULT_ORDER: self.scenario}
-            load = partial(load_model, next(iter(benchmarks.values())), head=self.head)
+            load = partial(load_model, next(iter(benchmarks.values())), head=self.head, device=self.torch_device)
             model, source = load(made_under(0, make) if make else cast(Any, self.model))
         if isinstance(model, TokenModel) and self.registry.models.get(model.family.name, model.family) != model.family:
             model.use_family(self.registry.models[model.family.name])

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from clforget.errors import UserError
 from clforget.migrations import BUILT_IN, DEFAULTS
 from clforget.models.base import Pretrained
@@ -44,7 +46,7 @@ def check_same_model(model: Pretrained, about: Mapping[str, Any]) -> None:
     if model.fingerprint.partition("-")[0] != about["model_fingerprint"].partition("-")[0]:
         raise UserError(
             f"the checkpoint holds changes to {about['model']}, and {model.name} has other weights. "
-            "Name the same model, in the same revision and dtype."
+            "Name the same model, in the same revision, dtype and quantization."
         )
     if model.fingerprint.removesuffix(NEW_HEAD) != about["model_fingerprint"].removesuffix(NEW_HEAD):
         log.warning("%s has the same weights as then, but its config.json or transformers has changed", model.name)
@@ -69,6 +71,9 @@ def _whose(origin: str) -> str:
 
 
 def under_defaults(model: Pretrained, version: int) -> Pretrained:
+    if DEFAULTS[version].no_fp16:
+        stored_in_bf16 = any(weight.dtype == torch.bfloat16 for weight in model.backbone.parameters())
+        model.precision_without_bf16 = "bf16" if stored_in_bf16 else "fp32"
     if model.pretrained_head:
         model.pretrained_head.as_in_format_1 = DEFAULTS[version].pretrained_head_apart
     return model

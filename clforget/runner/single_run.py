@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -15,6 +16,7 @@ from clforget import __version__
 from clforget.errors import UserError, within
 from clforget.evaluation.scoring import Predictions, predict, score, validation_score
 from clforget.models.network import precision
+from clforget.models.shared_weights import bytes_of
 from clforget.plugin_system.strategy_spec import StrategySpec
 from clforget.reporting.stats.summaries import summarise_run
 from clforget.runner.artifacts import asking_of, has_texts, keep_records
@@ -23,7 +25,7 @@ from clforget.runner.check_strategy import protected
 from clforget.runner.diagnostics import Diagnosis
 from clforget.runner.exportable import export_obstacle, plugin_outputs
 from clforget.scenario.avalanche.from_benchmark import TaskSequence
-from clforget.tasks.task import Task
+from clforget.tasks.task import SHARED_HEAD, Task
 from clforget.tracking.checkpoints.keys import (
     SCORING,
     boundary_keys,
@@ -48,6 +50,8 @@ if TYPE_CHECKING:
     from clforget.runner.study import Study
 
 LIBRARIES = ("torch", "transformers", "peft", "avalanche-lib", "datasets", "mlflow")
+#: In bytes.
+LARGE_MODEL = 2**27
 COSTS = ("trainable_parameters", "state_bytes", "peak_bytes", "examples_seen", "train_seconds", "eval_seconds")
 
 
@@ -219,6 +223,9 @@ class SequenceRun:
             self.result.diagnostics.setdefault(name, [None] * len(self._keys))[position] = value
 
     def _predict(self, position: int, task: Task, split: str) -> Predictions | None:
+        heads = {learnt.head for learnt in self._tasks[:position]} | {None, SHARED_HEAD}
+        if task in self._tasks and task.has_task_id and not task.uses_pretrained_head and task.head not in heads:
+            return None  # its head is yet to be made
         decoded_by = [self._study.base_files] * ("text" in task.forms)  # they say where a reply ends
         checkpoint, key = self.checkpoint(position), digest(SCORING, scoring_key(task, split), *decoded_by)
         with checkpoint.locked():
@@ -247,6 +254,8 @@ class SequenceRun:
 
     def _learner_after(self, position: int, *, with_strategies: bool = True) -> Learner:
         if self._learner is None:
+            if bytes_of(self._study.model.backbone.parameters()) > LARGE_MODEL:
+                gc.collect()  # reference cycles may still hold the last run's weights
             # The base model's scores serve every strategy, so no strategy has a hand in them.
             strategies = self._spec.instantiate() if with_strategies else []
             self._learner = Learner(

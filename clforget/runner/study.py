@@ -14,6 +14,7 @@ from clforget.evaluation.diagnostics.layer_inspector import LayerInspector
 from clforget.migrations import BUILT_IN, DEFAULTS
 from clforget.models.base import Pretrained
 from clforget.models.network import precision
+from clforget.models.quantized import CANNOT_TRAIN
 from clforget.plugin_system.registry import Registry
 from clforget.plugin_system.strategy_spec import StrategySpec
 from clforget.reporting.progress import Reporter
@@ -227,6 +228,8 @@ class Study:
             with within(f"strategy {text!r}"):
                 if self.examples == "none" and any(strategy.keeps_examples for strategy in strategies):
                     raise UserError(KEEPS_EXAMPLES)
+                if self.model.quantization and not any(strategy.selects_weights for strategy in strategies):
+                    raise UserError(CANNOT_TRAIN)
                 if is_new:
                     check_own_settings(spec, tasks)
             if not any(strategy.selects_weights or hasattr(strategy, "check_task") for strategy in strategies):

@@ -18,6 +18,8 @@ from clforget.scenario.schema import Scenario
 from clforget.scenario.task_schema import TaskConfig, from_torchmetrics, kinds_with_key
 
 MOST_PROBLEMS_SHOWN = 5
+ScenarioSource = str | Path | Mapping[str, Any]
+
 LARGEST_FILE = 2**20
 MOST_VALUES, DEEPEST = 100_000, 20
 MOST_ENTRIES = 2000

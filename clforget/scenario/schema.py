@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, PrivateAttr, model_val
 from clforget.errors import UserError
 from clforget.scenario.task_schema import AuditedConfig, ProbeConfig, ReferenceConfig, TaskConfig
 from clforget.scenario.validators import Name, Names, Section, Train, one_of
+from clforget.utils.extras import require
 
 DIAGNOSTICS = ("layers", "agreement", "geometry", "tsne")
 Diagnostic = Annotated[str, one_of("diagnostic", *DIAGNOSTICS)]
@@ -18,13 +19,26 @@ def _all_or_some(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else switch.get(str(value).lower(), [value])
 
 
+def _with_bit(value: Any) -> Any:
+    return f"{value}bit" if str(value).isdecimal() else value
+
+
 class ModelConfig(Section):
     id: Name
     revision: str | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
+    quantize: Annotated[str, one_of("quantization", "4bit", "8bit"), BeforeValidator(_with_bit)] | None = None
+    precision: Annotated[str, one_of("precision", "auto", "fp32", "bf16", "fp16")] = "auto"
     image_size: PositiveInt | None = None
     #: Whether a shared head starts from the classifier that the model came with.
     head: Annotated[str, one_of("head", "keep", "new")] = "keep"
+
+    @model_validator(mode="after")
+    def _quantized_in_bf16(self) -> Self:
+        if self.quantize:
+            require("quantize")
+            self.dtype = self.dtype if "dtype" in self.model_fields_set else "bfloat16"
+        return self
 
 
 class Scenario(Section):
@@ -90,6 +104,8 @@ class Scenario(Section):
             raise UserError(f"{' and '.join(sorted(sharing))} cannot share a head. Use heads: per-task.")
         if not self.independent and any(task.options for task in self.tasks):
             raise UserError("a strategy keeps its options through a sequence, so a task's need independent: true.")
+        if self.model.quantize and self.pretraining:
+            raise UserError("pretraining changes all weights, and quantized ones cannot train. Remove one of the two.")
         if self.independent and self.orders:
             raise UserError("independent makes each task an order of its own. Remove it, or remove orders.")
         return self

@@ -1,13 +1,16 @@
 """Cutting one data set into several tasks."""
 
 import random
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from clforget.data.cells import commonest_spellings, natural_order
 from clforget.data.labels import all_labels, declared
-from clforget.data.rows import Splits
+from clforget.data.rows import Rows, Splits
 from clforget.errors import UserError, unknown
+from clforget.scenario.loader import MOST_ENTRIES
 from clforget.scenario.task_schema import Cut, TaskConfig
 from clforget.tasks.labels import label_key, match_labels
 
@@ -20,18 +23,32 @@ class TaskSplit(NamedTuple):
 
 def select(splits: Splits, column: str, values: Sequence[str]) -> Splits:
     """The rows whose `column` holds one of `values`."""
-    names = {split: rows.names(column) for split, rows in splits.items()}
-    present = natural_order(name for cells in names.values() for name in cells if name is not None)
-    rows = next(iter(splits.values()))
-    for value in values:
-        if not match_labels([value], present):
+    return _selections(splits, column, [values])[0]
+
+
+def _selections(splits: Splits, column: str, groups: Sequence[Sequence[str]]) -> list[Splits]:
+    """`select` for each group of values, from one reading of the rows."""
+    positions: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for split, rows in splits.items():
+        for position, name in enumerate(rows.names(column)):
+            if name is not None:
+                positions[name][split].append(position)
+    present, spellings = natural_order(positions), defaultdict(list)
+    for name in present:
+        spellings[label_key(name)].append(name)
+    exact = declared(next(iter(splits.values())), column)  # two declared names may differ in case alone
+
+    def names_of(value: str) -> list[str]:
+        if not (alike := spellings.get(label_key(value))):
             raise unknown(f"value of {column}", value, present)
-    if declared(rows, column):  # declared names are exact: two of them may differ in case alone
-        wanted = {present[match_labels([value], present)[value]] for value in values}
-    else:
-        keys = set(map(label_key, values))
-        wanted = {name for name in present if label_key(name) in keys}
-    return {split: rows.keep(name in wanted for name in names[split]) for split, rows in splits.items()}
+        return [alike[match_labels([value], alike)[value]]] if exact else alike
+
+    def rows_of(split: str, names: set[str]) -> Rows:
+        chosen = sorted(position for name in names for position in positions[name][split])
+        return replace(splits[split], rows=[splits[split].rows[position] for position in chosen])
+
+    wanted = [{name for value in values for name in names_of(value)} for values in groups]
+    return [{split: rows_of(split, names) for split in splits} for names in wanted]
 
 
 def cut(config: TaskConfig, splits: Splits) -> list[TaskSplit]:
@@ -50,11 +67,14 @@ def cut(config: TaskConfig, splits: Splits) -> list[TaskSplit]:
         if None in cells and not how.values:
             raise UserError(f"{rows.place(cells.index(None))} has no {how.column}. Fill it in, or list the values.")
         values = how.values or natural_order(commonest_spellings(cells).values(), declared(rows, how.column))
-        return [TaskSplit(f"{name}-{value}", select(splits, how.column, [value]), config.transform) for value in values]
-    return [
-        TaskSplit(f"{name}-{number}", select(splits, config.target, labels), config.transform)
-        for number, labels in enumerate(_class_groups(how, all_labels({"": rows})), 1)
-    ]
+        column, groups = how.column, [[value] for value in values]
+    else:
+        column, groups = config.target, _class_groups(how, all_labels({"": rows}))
+        values = [str(number) for number in range(1, len(groups) + 1)]
+    if len(groups) > MOST_ENTRIES:
+        raise UserError(f"cut would make {len(groups):,} tasks, and a scenario can have {MOST_ENTRIES:,}.")
+    pieces = zip(values, _selections(splits, column, groups), strict=True)
+    return [TaskSplit(f"{name}-{value}", piece, config.transform) for value, piece in pieces]
 
 
 def _class_groups(how: Cut, labels: list[str]) -> list[list[str]]:

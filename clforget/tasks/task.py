@@ -24,6 +24,8 @@ SHARED_HEAD = "shared"
 TOKEN_HEAD, CHOICE_HEAD, LOGITS_HEAD, CLASS_PROMPTS_HEAD = "tokens", "choices", "logits", "prompts of "
 #: The name of the only output of a head for a task without labels.
 VALUE = "value"
+#: The input that holds the lengths of a batch's texts, if they are long. It stays on the CPU.
+LENGTHS = "lengths"
 #: The logit of an answer that an example lacks.
 ABSENT = torch.finfo(torch.float32).min
 
@@ -178,6 +180,10 @@ class Batch:
         return [*self.inputs.values(), *own, *(tensor for batch in self.brought.values() for tensor in batch.tensors)]
 
     @property
+    def has_long_texts(self) -> bool:
+        return LENGTHS in self.inputs or any(batch.has_long_texts for batch in self.brought.values())
+
+    @property
     def shape(self) -> Hashable:
         """Equal for batches that take the same operations."""
         named = [*self.inputs.items(), *vars(self).items()]
@@ -186,7 +192,7 @@ class Batch:
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> Batch:
         own: dict[str, Any] = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        inputs = {name: change(tensor) for name, tensor in self.inputs.items()}
+        inputs = {name: tensor if name == LENGTHS else change(tensor) for name, tensor in self.inputs.items()}
         return replace(
             self, inputs=inputs, brought={n: batch.mapped(change) for n, batch in self.brought.items()}, **own
         )

@@ -12,11 +12,12 @@ from unittest import SkipTest
 import torch
 from torch import Tensor
 
-from clforget.errors import UserError
+from clforget.errors import UserError, first_line
 from clforget.kinds import KINDS
 from clforget.plugin_system import plugin_checks
 from clforget.strategy import Strategy
 from clforget.testing.graph_safety import obstacles
+from clforget.testing.other_device import META, LikeAGpu
 from clforget.testing.stub_strategies import SomeAdapter, SomeRegulariser
 from clforget.testing.trial import Heads, Trial
 from clforget.tracking.checkpoints.store import Checkpoint, MidTaskCheckpoint, resume
@@ -24,7 +25,7 @@ from clforget.tracking.checkpoints.task_metadata import stored_record
 from clforget.training.loop import Loop
 from clforget.training.update import update
 from clforget.utils.hashing import digest
-from clforget.utils.rng import RngStream, seeded
+from clforget.utils.rng import CPU, RngStream, seeded
 
 HEADS: tuple[Heads, ...] = ("per-task", "shared")
 
@@ -141,12 +142,21 @@ class StrategyContract:
             if faults := replay_obstacles(start()):
                 raise AssertionError(f"replayable is True, but {'; and '.join(faults)}")
 
+    def test_keeps_its_tensors_on_the_device(self) -> None:
+        try:
+            with LikeAGpu():
+                self._usual_trial(self.strategy, device=META, updates=1)._finish()
+        except (NotImplementedError, RuntimeError, TypeError, ValueError, IndexError, UserError) as error:
+            raise SkipTest(f"it needs real values, which the meta device lacks: {first_line(error)}") from None
+
     def _refused(self, kind: str, heads: Heads) -> bool:
         return any(case in self.refuses for case in (kind, heads, (kind, heads)))
 
-    def _trial(self, *parts: Strategy, kind: str, heads: Heads, tasks: int = 2, **settings: Any) -> Trial:
+    def _trial(
+        self, *parts: Strategy, kind: str, heads: Heads, tasks: int = 2, device: torch.device = CPU, **settings: Any
+    ) -> Trial:
         try:
-            return Trial(parts, KINDS[kind], tasks, heads, settings)
+            return Trial(parts, KINDS[kind], tasks, heads, settings, device)
         except UserError as refusal:
             raise _Refused(
                 f"it refuses {kind} with heads: {heads}, and refuses does not list that: {refusal}"

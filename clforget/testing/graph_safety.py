@@ -48,6 +48,8 @@ class _Methods(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(function, "__name__", "")) in READING_METHODS:
             self._faults.append(f"it reads a value back from the device ({name})")
+        if name in ("tensor", "as_tensor") and (kwargs or {}).get("device") and not isinstance(args[0], Tensor):
+            self._faults.append("it makes a tensor from data on the host")
         return function(*args, **kwargs or {})
 
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import torch
+
 from clforget.errors import unknown
 from clforget.evaluation.scoring import predict
 from clforget.kinds import KINDS
@@ -25,7 +27,13 @@ class Trial:
     """What `train` returns."""
 
     def __init__(
-        self, strategies: Sequence[Strategy], kind: TaskKind, tasks: int, heads: Heads, settings: dict[str, Any]
+        self,
+        strategies: Sequence[Strategy],
+        kind: TaskKind,
+        tasks: int,
+        heads: Heads,
+        settings: dict[str, Any],
+        device: torch.device = CPU,
     ) -> None:
         #: The copies that run, in the order given.
         self.strategies: list[Any] = [replace(strategy) for strategy in strategies]  # type: ignore[type-var]
@@ -36,7 +44,7 @@ class Trial:
         references = [task_for(kind, tasks, "per-task", settings) for s in strategies for _ in s.references]
         for reference, name in zip(references, (name for s in strategies for name in s.references), strict=True):
             reference.name = name
-        self._learner = Learner(model_for(kind), self.strategies, 0, CPU, references)
+        self._learner = Learner(model_for(kind), self.strategies, 0, device, references)
         for task in self._tasks:
             self._learner.check_task(task)
         check_can_act(self._learner, self._tasks)

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -18,6 +18,7 @@ from clforget.errors import first_line
 from clforget.models.layers.target_modules import is_linear
 from clforget.models.network import Network
 from clforget.tasks.task import Batch
+from clforget.training.graph_check import Outputs, checked_replay
 from clforget.utils.hashing import digest
 from clforget.utils.rng import RngStream
 
@@ -26,7 +27,6 @@ log = logging.getLogger(__name__)
 MOST_GRAPHS = 48
 READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__format__", "__repr__"}
 
-Outputs = dict[str, Tensor]
 Work = Callable[[Sequence[Batch]], Outputs]
 
 
@@ -67,6 +67,8 @@ class CudaGraphs:
                 finally:
                     graph.capture_end()
             except RuntimeError:
+                with suppress(RuntimeError):  # older releases leave the allocator capturing (pytorch#180395)
+                    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
                 _renew_generators(streams)
                 raise
         return graph.replay, outputs
@@ -79,7 +81,7 @@ class _Graph(NamedTuple):
 
 
 class Replayer:
-    """Does `work` on batches: eagerly the first time that their shapes come, and from a graph after that.
+    """Does `work` on batches: eagerly when their shapes first come, and from graphs once the first has been checked.
 
     `streams` are those that the work switches to. `tidy` undoes what Python did in a capture that failed.
     """
@@ -96,23 +98,46 @@ class Replayer:
         self._rules = _CaptureRules(network)
         self._seen: set[Any] = set()
         self._graphs: dict[Any, _Graph] = {}
-        self._failed = False
+        self._device = network.device
+        self._failed = self._checked = False
+        #: The calls that could have been replayed, and those that were.
+        self.calls = self.replays = 0
 
     def __call__(self, batches: Sequence[Batch]) -> Outputs:
+        eager = partial(self._recorder.eagerly, partial(self._work, batches))
+        if self._failed or any(batch.has_long_texts for batch in batches):
+            return eager()
+        self.calls += 1
         total = sum(batch.total_weight for batch in batches)
         shapes = tuple((batch.shape, batch.total_weight / total) for batch in batches)
+        if shapes in self._graphs and not self._checked:  # on a later batch than it was captured with
+            replay = partial(self._replay, self._graphs[shapes], batches)
+            outputs, self._checked = checked_replay(eager, replay, self._streams, self._device)
+            if not self._checked:
+                self._give_up("a CUDA graph does not do what the eager step does, so this runs eagerly")
+            return outputs
         if shapes in self._seen and shapes not in self._graphs and len(self._graphs) < MOST_GRAPHS:
             self._capture(shapes, batches)
         self._seen.add(shapes)
-        if (graph := self._graphs.get(shapes)) is None:
-            return self._recorder.eagerly(partial(self._work, batches))
+        return self._replay(self._graphs[shapes], batches) if shapes in self._graphs and self._checked else eager()
+
+    @property
+    def rarely_replays(self) -> bool:
+        return self.calls >= 4 * MOST_GRAPHS > 0 and self.replays < self.calls / 2
+
+    def _replay(self, graph: _Graph, batches: Sequence[Batch]) -> Outputs:
         torch._foreach_copy_(graph.inputs, [tensor for batch in batches for tensor in batch.tensors])
         graph.replay()
+        self.replays += 1
         return {name: output.clone() for name, output in graph.outputs.items()}
 
+    def _give_up(self, warning: str) -> None:
+        log.warning("%s", warning)
+        self._failed = True
+        self._graphs.clear()
+        self._tidy()
+
     def _capture(self, shapes: Any, batches: Sequence[Batch]) -> None:
-        if self._failed:
-            return
         fixed = [batch.mapped(torch.clone) for batch in batches]
         before = self._host_randomness()
         try:
@@ -121,10 +146,7 @@ class Replayer:
             if self._host_randomness() != before:
                 raise RuntimeError("it draws random numbers on the host, which every replay would repeat")
         except RuntimeError as error:
-            log.warning("a CUDA graph could not be captured, so this runs eagerly: %s", first_line(error))
-            self._failed = True
-            self._graphs.clear()
-            self._tidy()
+            self._give_up(f"a CUDA graph could not be captured, so this runs eagerly: {first_line(error)}")
         else:
             self._graphs[shapes] = _Graph(replay, [tensor for batch in fixed for tensor in batch.tensors], outputs)
 
@@ -134,19 +156,21 @@ class Replayer:
 
 
 class _CaptureRules(TorchFunctionMode):
-    """A read fails here, in Python, before it can spoil the capture. And matrix products get bf16 copies of the
+    """A read fails here, in Python, before it can spoil the capture. And matrix products get 16-bit copies of the
     frozen weights, which autocast would make anew at each replay."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self._device_type = network.device.type
+        self._device_type, self._dtype = network.device.type, network.dtype
         layers = [layer for layer in network.backbone.modules() if is_linear(layer) and network.mixed_precision]
         self._frozen = {w: w._version for layer in layers for w in layer.parameters(False) if not w.requires_grad}
         self._copies: dict[int, Tensor] = {}
 
     def in_force(self) -> "_CaptureRules":
         """A weight that the eager step has changed is not frozen after all."""
-        self._copies |= {id(w): w.detach().bfloat16() for w, version in self._frozen.items() if w._version == version}
+        self._copies |= {
+            id(w): w.detach().to(self._dtype) for w, version in self._frozen.items() if w._version == version
+        }
         self._frozen = {}
         return self
 

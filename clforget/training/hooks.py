@@ -85,7 +85,7 @@ class Hooks:
 
 def _checked(hook: str, result: Any, step: Any) -> Any:
     if hook in ("adjust_logits", "loss_weights"):
-        shape = step.logits.shape if hook == "adjust_logits" else step.logits.shape[:1]
+        shape = step.logits.shape if hook == "adjust_logits" else step.output.is_answer.shape
         if not isinstance(result, torch.Tensor) or result.shape != shape:
             raise UserError(f"{hook} must return a tensor of the shape {list(shape)}, or None.")
     if hook in ("extra_loss", "eval_weights") and not isinstance(result, Mapping):

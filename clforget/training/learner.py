@@ -2,11 +2,12 @@
 
 import math
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch import Tensor
 from clforget.errors import UserError
 from clforget.models.base import Pretrained
 from clforget.models.network import Network
+from clforget.models.shared_weights import bytes_of, is_shared
 from clforget.strategy import Strategy
 from clforget.tasks.metrics.scales import Scale, one_scale, scale_free
 from clforget.tasks.task import Example, Task
@@ -76,27 +78,18 @@ class Learner(Session):
         ]
         trainable += self.network.auxiliary.parameters()
         stopping = self._early_stopping(task, examples, validate) if validate else None
-        loop = Loop(self, examples, stopping)
-        saver = MidTaskSaver(self, loop, checkpoint_store, started) if checkpoint_store and loop.planned else None
-        if saver:
-            saver.resume()
-        self._mid_task = True
-        for _ in loop:
-            progress(loop.done, loop.planned, loop.losses[-1].get("task") if loop.losses else None)
-            if saver:
-                saver.save_if_due()
-        self._mid_task = False
+        losses, examples_seen, started = self._train(examples, progress, stopping, checkpoint_store, started)
         self.end_task()
         if run.device.type == "cuda":
             torch.cuda.synchronize(run.device)
         return TaskRecord(
-            losses=loop.losses,
-            examples_seen=loop.examples_seen,
-            seconds=time.perf_counter() - (saver.started if saver else started),
+            losses=losses,
+            examples_seen=examples_seen,
+            seconds=time.perf_counter() - started,
             trainable_parameters=sum(weight.numel() for weight in trainable),
             state_bytes=_bytes(self.state_dict()) + self._reread_bytes(),
             reshaped=self.reshaped,
-            learning_rates=self.learning_rates(task) if loop.planned else {},
+            learning_rates=self.learning_rates(task) if losses else {},
             validation=stopping.scores if stopping else [],
         )
 
@@ -124,17 +117,20 @@ class Learner(Session):
         return any(part.rereads_tasks or stored_examples.has_examples(part.state) for part in self.strategies)
 
     def held_bytes(self) -> int:
-        """The weights, and the strategies' state."""
-        return _bytes(self.network.distinct_state()) + _bytes([strategy.state for strategy in self.strategies])
+        """On the device: the base model, the weights that are this run's own, and the strategies' state."""
+        if self.run.device.type == "cuda":
+            return torch.cuda.memory_allocated(self.run.device)
+        own = [weight for weight in self.network.distinct_state().values() if not is_shared(weight)]
+        weights = bytes_of([*self.network.pretrained.backbone.parameters(), *own]) + self.run._initial.copied_bytes
+        return weights + _bytes([strategy.state for strategy in self.strategies])
 
     def changed_weights(self) -> dict[str, Tensor]:
         """The heads, and whatever else differs from its initial value."""
-        initial = self.run.initial_weights()
-        weights = {name: weight.detach().cpu() for name, weight in self.network.distinct_state().items()}
+        self.run._initial.add_new()
         return {
-            name: weight
-            for name, weight in weights.items()
-            if name.startswith("heads.") or name not in initial or not torch.equal(weight, initial[name])
+            name: weight.detach().cpu()
+            for name, weight in self.network.distinct_state().items()
+            if name.startswith("heads.") or self.run._initial.differs(name, weight)
         }
 
     def restore(self, changed_weights: Mapping[str, Tensor], states: Mapping[str, Any]) -> None:
@@ -147,7 +143,28 @@ class Learner(Session):
                 f"the checkpoint has a weight {min(strange)}, and the model has none. "
                 "A strategy that is to resume adds its weights in adapt_model or before_task."
             )
-        self.network.load_distinct_state({**self.run.initial_weights(), **changed_weights})
+        self.network.load_distinct_state(ChainMap(dict(changed_weights), cast(Any, self.run.initial_weights())))
+
+    def _train(
+        self,
+        examples: Sequence[Example],
+        progress: Progress,
+        stopping: EarlyStopping | None,
+        checkpoint_store: CheckpointStore | None,
+        started: float,
+    ) -> tuple[list[dict[str, float]], int, float]:
+        """The optimiser's state goes when this returns, which leaves its memory to the strategies' `after_task`."""
+        loop = Loop(self, examples, stopping)
+        saver = MidTaskSaver(self, loop, checkpoint_store, started) if checkpoint_store and loop.planned else None
+        if saver:
+            saver.resume()
+        self._mid_task = True
+        for _ in loop:
+            progress(loop.done, loop.planned, loop.losses[-1].get("task") if loop.losses else None)
+            if saver:
+                saver.save_if_due()
+        self._mid_task = False
+        return loop.losses, loop.examples_seen, saver.started if saver else started
 
     def _reread_bytes(self) -> int:
         """The training rows that must be kept for a strategy that goes back to them, as a buffer would hold them."""

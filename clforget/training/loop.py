@@ -17,6 +17,7 @@ from clforget.tasks.task import Batch, Example
 from clforget.training import cuda_graphs
 from clforget.training.early_stopping import EarlyStopping
 from clforget.training.hooks import STEP_HOOKS
+from clforget.training.loss_scaling import LossScaler
 from clforget.training.no_grad_passes import FeatureCache
 from clforget.training.optimizer import Optimizer
 from clforget.training.session import Session
@@ -49,6 +50,7 @@ class Loop:
         self._features: FeatureCache | None = None
         #: Each update's loss terms, by name.
         self.losses: list[dict[str, float]] = []
+        self._scaler = session.backend.scaler = LossScaler() if network.dtype == torch.float16 else None
         self.done = self.planned = self.examples_seen = 0
         if examples and any(weight.requires_grad for weight in network.parameters()):
             self._updates_per_epoch = math.ceil(len(examples) / (settings.batch_size * settings.accumulate))
@@ -72,6 +74,12 @@ class Loop:
             if stopping and validates and stopping.should_stop():
                 break
             yield
+        if isinstance(update_fn, cuda_graphs.Replayer) and update_fn.rarely_replays:
+            log.warning(
+                "only %d of %d steps ran from CUDA graphs: their shapes or heads vary too much",
+                update_fn.replays,
+                update_fn.calls,
+            )
         if stopping:
             stopping.return_to_best()
         network.eval().set_gradient_checkpointing(False)
@@ -106,6 +114,7 @@ class Loop:
             "optimizer": self.optimizer.state_dict(),
             "streams": [stream.position() for stream in self._streams()],
             "stopping": self._stopping and self._stopping.saved(),
+            "loss_scale": self._scaler and [self._scaler.scale, self._scaler.good_passes],
             "training": [weight.requires_grad for weight in self._network.parameters()],
         }
 
@@ -114,6 +123,8 @@ class Loop:
         self.optimizer.load_state_dict(saved["optimizer"])
         for stream, position in zip(self._streams(), saved["streams"], strict=True):
             stream.seek(position)
+        if self._scaler:
+            self._scaler.scale, self._scaler.good_passes = saved["loss_scale"]
         if self._stopping:
             self._stopping.restore(saved["stopping"])
         for weight, trains in zip(self._network.parameters(), saved["training"], strict=True):
@@ -141,6 +152,7 @@ class Loop:
         if self._settings.accumulate > 1 and self._run.tasks[-1].predicts_tokens:
             obstacles.append("each accumulated micro-batch has its own weight")
         obstacles += ["gradient_checkpointing is on"] * self._settings.gradient_checkpointing
+        obstacles += ["fp16 checks every gradient for overflow"] * bool(self._scaler)
         obstacles += ["several processes share them"] * (distributed.world_size() > 1)
         if obstacles:
             if len(self._run.tasks) == 1 and distributed.is_main_process():

@@ -13,6 +13,7 @@ from clforget.models.fast.cpu_matmul import fast_matmul
 from clforget.models.fast.last_block import is_watched
 from clforget.models.network import Network
 from clforget.models.output import Output
+from clforget.models.quantized import QuantizedWeight
 from clforget.tasks.task import Batch, Example, Task
 from clforget.training import cuda_graphs
 from clforget.utils import distributed
@@ -47,7 +48,7 @@ def in_batches(
             batches.append([])
         batches[-1].append(index)
     answers: dict[int, Any] = {}
-    for indices in distributed.shard(batches):
+    for indices in distributed.shard(batches[::-1]):  # the longest first, so that the rest fit in its memory
         with fast_matmul(network.device):
             answers.update(zip(indices, work([examples[index] for index in indices]), strict=True))
     answers = distributed.all_gather_dict(answers)
@@ -122,5 +123,12 @@ class FeatureCache:
 def _signature(tensors: Iterable[Tensor]) -> list[int]:
     """The sum of each tensor's bits, which any update changes, and which needs no copy from a GPU as a hash would."""
     integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    bits = [tensor.view(integers[tensor.element_size()]) for tensor in tensors]
-    return torch.stack([part.sum(dtype=torch.int64) for part in bits]).tolist() if bits else []
+    bits = [
+        tensor.view(integers[tensor.element_size()]) for tensor in tensors if not isinstance(tensor, QuantizedWeight)
+    ]
+    return torch.stack([_sum(part) for part in bits]).tolist() if bits else []
+
+
+def _sum(integers: Tensor) -> Tensor:
+    """In pieces, since torch would first copy them all to 64 bits."""
+    return torch.stack([piece.sum(dtype=torch.int64) for piece in integers.flatten().split(2**22)]).sum()

@@ -37,14 +37,15 @@ class Optimizer:
             for (lr, decay), weights in by_rate.items()
         ]
         self._optimizer: torch.optim.Optimizer
+        fused = network.device.type != "meta"
         if settings.optimizer == "sgd":
-            self._optimizer = torch.optim.SGD(groups, momentum=settings.momentum, fused=True)
+            self._optimizer = torch.optim.SGD(groups, momentum=settings.momentum, fused=fused)
             # The fused kernel fails when some weights have a momentum buffer and others, unused heads, have none.
             for weight in self.weights if settings.momentum else ():
                 self._optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         else:
             adam = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
-            self._optimizer = adam(groups, fused=True, capturable=network.device.type == "cuda")
+            self._optimizer = adam(groups, fused=fused, capturable=network.device.type == "cuda")
 
     def set_lr(self, update: int) -> None:
         factor = rate_factor(update, self._updates, self._settings)
@@ -53,7 +54,7 @@ class Optimizer:
 
     def step(self) -> None:
         if self._settings.clip and (gradients := [w.grad for w in self.weights if w.grad is not None]):
-            nn.utils.clip_grads_with_norm_(self.weights, self._settings.clip, total_norm(gradients), foreach=True)
+            nn.utils.clip_grads_with_norm_(self.weights, self._settings.clip, total_norm(gradients))
         self._optimizer.step()
 
     def zero_grad(self) -> None:

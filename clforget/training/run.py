@@ -17,7 +17,8 @@ from clforget.models.layers.target_modules import CONVOLUTIONS, adaptable, find_
 from clforget.models.network import Network
 from clforget.models.output import Output
 from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
-from clforget.training.ops.covariance import add_products, of_all_processes, own_chunks
+from clforget.training.initial_weights import InitialWeights
+from clforget.training.ops.covariance import Statistic, add_products, of_all_processes, own_chunks
 from clforget.training.ops.per_sample_gradients import mean_gradient_power
 from clforget.training.ops.reference_head import fit_head, on_shared_head
 from clforget.training.optimizer import Rate
@@ -31,11 +32,9 @@ class Run:
         self._network = network
         self._references = {reference.name: reference for reference in references}
         self._sharing = {r.name: shared for r in references if (shared := on_shared_head(network.pretrained, r))}
-        self._initial: dict[str, Tensor] = {}
+        self._initial = InitialWeights(network)
         self._rates: dict[nn.Parameter, Rate] = {}
         self._came_with = set(network.parameters())
-        copies = zip(network.backbone.parameters(), network.pretrained.backbone.parameters(), strict=True)
-        self._originals: dict[Tensor, Tensor] = {own: original for own, original in copies if own is not original}
         self._layers = adaptable(network.backbone, network.pretrained.head_paths)
         self._brought: dict[str, Sequence[Example]] = {}
         #: The tasks begun so far, the current one last. Later ones are hidden, so nothing can depend on them.
@@ -71,7 +70,7 @@ class Run:
 
     def initial_weights(self) -> Mapping[str, Tensor]:
         """Every weight as it was before it first trained, on the CPU. Read them; never change them."""
-        self._remember_new_weights()
+        self._initial.add_new()
         return self._initial
 
     def snapshot(self) -> dict[str, Tensor]:
@@ -95,11 +94,11 @@ class Run:
             name: weight.detach()
             for name, weight in state.items()
             if weight in self._came_with or name.startswith("backbone.")
-            if not torch.equal(weight.detach().cpu(), initial[name])
+            if self._initial.differs(name, weight)
         }
         for _, layer, wrapper in adapted(self.backbone, self._layers):
             merged[names[layer.weight]] = merged_weight(layer, wrapper)
-            own = [names[weight] for weight in wrapper.parameters() if weight not in self._came_with]
+            own = [names[part] for part in wrapper.state_dict(keep_vars=True).values() if part not in self._came_with]
             merged |= {name: initial[name].to(self.device) for name in own}
         return merged
 
@@ -203,20 +202,26 @@ class Run:
                 outputs = gradient.movedim(1, -1) if isinstance(self._layers[path], CONVOLUTIONS) else gradient
                 yield path, outputs.reshape(-1, outputs.shape[-1]).float()
 
-    def input_moments(self, paths: Collection[str], examples: Sequence[Example]) -> dict[str, Tensor]:
-        """Σ xxᵀ over `layer_inputs`, by the paths that read them, with spaces between. Processes share the work."""
+    def input_moments(
+        self, paths: Collection[str], examples: Sequence[Example], statistic: Statistic | None = None
+    ) -> dict[str, Tensor]:
+        """Σ xxᵀ over `layer_inputs`, by the paths that read them, with spaces between. Processes share the work.
+
+        With `statistic`, the sum of what that makes of each batch's vectors.
+        """
         sums: dict[str, Tensor] = {}
-        add_products(
-            sums, ((" ".join(readers), x) for readers, x in self.layer_inputs(paths, distributed.shard(examples)))
-        )
+        inputs = self.layer_inputs(paths, distributed.shard(examples))
+        add_products(sums, ((" ".join(readers), x) for readers, x in inputs), statistic)
         return of_all_processes(sums, self.device)
 
-    def gradient_moments(self, paths: Collection[str], examples: Sequence[Example]) -> dict[str, Tensor]:
-        """Σ ggᵀ over `layer_gradients`, by path. Processes share the work."""
+    def gradient_moments(
+        self, paths: Collection[str], examples: Sequence[Example], statistic: Statistic | None = None
+    ) -> dict[str, Tensor]:
+        """Σ ggᵀ over `layer_gradients`, by path, or the sum of `statistic`. Processes share the work."""
         sums: dict[str, Tensor] = {}
         for chunk, stream in own_chunks(examples, examples[0].task.settings.batch_size, self.device):
             with stream.active():
-                add_products(sums, self.layer_gradients(paths, chunk))
+                add_products(sums, self.layer_gradients(paths, chunk), statistic)
         return of_all_processes(sums, self.device)
 
     def mean_gradient_power(
@@ -228,13 +233,3 @@ class Run:
         several, [rows, terms], their powers are summed.
         """
         return mean_gradient_power(self._network, self.trainable(), examples, objective, power)
-
-    def _remember_new_weights(self) -> None:
-        """A weight that still equals the pre-trained model's shares its memory."""
-        for name, weight in self._network.distinct_state().items():
-            if name not in self._initial:
-                value, original = weight.detach().cpu(), self._originals.get(weight)
-                if original is not None and original.dtype == value.dtype and torch.equal(original, value):
-                    self._initial[name] = original.detach()
-                else:
-                    self._initial[name] = value.clone()

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from clforget.errors import UserError
 from clforget.hookspecs import STRATEGY_HOOKS
+from clforget.models.fast.bitsandbytes_import import import_bitsandbytes
 from clforget.models.network import Network
 from clforget.models.output import Output
+from clforget.models.quantized import CANNOT_TRAIN, QuantizedWeight
 from clforget.strategy import Strategy
 from clforget.tasks.task import Example, Task
 from clforget.training import stored_examples
@@ -45,6 +47,8 @@ class Session:
         self.run = Run(network, references, mergeable=all(strategy.mergeable for strategy in strategies))
         self.hooks = Hooks(strategies)
         self.hooks.reseed(seed, "adapt", device=network.device)
+        if self.hooks.implemented("adapt_model"):
+            import_bitsandbytes()  # before PEFT does
         self.hooks.call("adapt_model", run=self.run)
         self._register_new_weights()
 
@@ -56,11 +60,16 @@ class Session:
         """Refuse an order in which one of the strategies could never act."""
         self.hooks.call("check_tasks", run=self.run, tasks=tasks)
 
+    def check_can_train(self) -> None:
+        if any(isinstance(weight, QuantizedWeight) and weight.requires_grad for weight in self.network.parameters()):
+            raise UserError(CANNOT_TRAIN)
+
     def begin_task(self, task: Task) -> Sequence[Example]:
         """Returns the examples to train on. Build the optimiser afterwards, since weights may have been added."""
         self.check_task(task)
         self.add_task(task)
         self.before_task()
+        self.check_can_train()
         return self.hooks.chained("task_examples", task.train, run=self.run, task=task)
 
     def add_task(self, task: Task) -> None:
@@ -150,9 +159,11 @@ class Session:
         return next((task for task in self.run.tasks if task.name == name), None) or self.run.reference(name)
 
     def _register_new_weights(self) -> None:
-        self.network.keep_fp32_where_it_trains()
+        if self.run.tasks:  # a model that is only scored keeps the base model's memory
+            self.network.keep_fp32_where_it_trains()
+        self.network.keep_norms_in_fp32()
         self.network.to(self.run.device).eval()
-        self.run._remember_new_weights()
+        self.run._initial.add_new()
 
 
 def _check_supported(strategies: Sequence[Strategy], backend: str, supported: Collection[str]) -> None:

@@ -1,6 +1,7 @@
 """What a strategy can see of, and add to, one step of training."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -25,14 +26,18 @@ class Step:
     def __init__(self, run: Run, backend: LoopBackend, output: Output, share: float, terms: dict[str, Tensor]) -> None:
         self.run = run
         self.output = output
-        #: The task's own loss, from its kind's `losses`.
-        self.loss = output.loss
         self._backend = backend
         self._extra_losses: list[Tensor] = []
         self._share = share
         self._terms = terms
         self._gradient: dict[str, Tensor] | None = None
         self._gradient_is_reduced, self._forwarded_a_shard = distributed.world_size() == 1, False
+
+    @cached_property
+    def loss(self) -> Tensor:
+        """The task's own loss, from its kind's `losses`."""
+        with torch.enable_grad():  # the first to ask may be a hook that has it off
+            return self.output.loss
 
     @property
     def task(self) -> Task:
@@ -128,14 +133,15 @@ class Step:
         self._terms[name] = self._terms.get(name, 0.0) + value.detach() * self._share
 
     def _replace_output(self, output: Output) -> None:
-        self.output, self.loss = output, output.loss
+        self.output = output
+        vars(self).pop("loss", None)
 
     def _backward_in_two_parts(self, trainable: Mapping[str, torch.nn.Parameter]) -> None:
         """The task's loss goes first and alone, so that its part is kept as `gradient`."""
         weights = [weight for weight in self.run._network.parameters() if weight.requires_grad]
         extras, task_gradient = [term for term in self._extra_losses if term.requires_grad], {}
         if self.loss.requires_grad:
-            found = torch.autograd.grad(self.loss, weights, retain_graph=bool(extras), allow_unused=True)
+            found = self._backend.gradients(self.loss, weights, retain_graph=bool(extras))
             task_gradient = {weight: part for weight, part in zip(weights, found, strict=True) if part is not None}
         for weight, part in task_gradient.items():
             if weight.grad is None:

@@ -133,7 +133,8 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
 
 
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() or id(tensor)
+    """Not its address: asking for that would copy a weight that is shared with the base model."""
+    return tensor.untyped_storage()._cdata
 
 
 def _filled(found: Any, saved: Tensor) -> Tensor:

@@ -14,8 +14,10 @@ def update(session: Session, optimizer: Optimizer, batches: Sequence[Batch]) -> 
     terms: dict[str, Tensor] = {}
     total = sum(batch.total_weight for batch in batches)
     for batch in batches:
+        step = None  # so that the last micro-batch's activations are gone before the next are made
         step = session.make_step(session.network(batch), batch.total_weight / total, terms)
         session.backward(step)
+    assert step is not None
     session.before_update(step)
     optimizer.step()
     session.after_update(step)

@@ -9,6 +9,7 @@ EXTRAS = {
     "excel": ("reading a workbook", "python_calamine", "python-calamine"),
     "meteor": ("the metric meteor", "nltk", "nltk"),
     "parallel": ("running on workers or a cluster", "distributed", "distributed"),
+    "quantize": ("model.quantize", "bitsandbytes", "bitsandbytes"),
     "timm": ("a timm model", "timm", "timm"),
     "tune": ("tuning", "optuna", "optuna"),
 }

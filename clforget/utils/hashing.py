@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from clforget.utils.dry_run import is_dry_run
+
 
 def digest(*parts: Any) -> str:
     return digest_each(parts)
@@ -18,6 +20,7 @@ def digest_each(parts: Iterable[Any]) -> str:
     for part in parts:
         if isinstance(part, torch.Tensor):
             hasher.update(f"{part.dtype}{tuple(part.shape)}".encode())
+            part = part.new_empty(0) if is_dry_run() else part  # it has no values to read
             content = part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
         elif isinstance(part, bytes):
             content = memoryview(part)

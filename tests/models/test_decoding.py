@@ -201,7 +201,7 @@ def test_long_texts_are_scored_in_batches_no_larger_than_trainings(tmp_path):
     no_grad_passes.outputs(
         network, examples, lambda out: sizes.append(len(out.representation)) or out.representation, heads=False
     )
-    assert sizes == [8, 2, 2, 2]
+    assert sizes == [2, 2, 2, 8]
 
 
 def test_a_model_that_ignores_the_attention_mask_generates_as_it_does_alone(tmp_path):

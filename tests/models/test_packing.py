@@ -17,7 +17,7 @@ def test_every_text_lies_whole_in_one_row_and_overlaps_none(lengths, few_shapes)
     assert len({place for span in spans for place in span}) == sum(lengths)
     assert all(span[0] // layout.width == span[-1] // layout.width < layout.rows for span in spans)
     if few_shapes:
-        assert (layout.width % WIDTH_BUCKET, layout.rows % 2) == (0, 0)
+        assert (layout.width % WIDTH_BUCKET, layout.rows % 2) == (0, len(lengths) == 1)
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "camembert", "distilbert"])

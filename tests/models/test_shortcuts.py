@@ -118,13 +118,13 @@ def test_a_recomputed_layer_gets_the_same_quick_masks(bert, monkeypatch):
 
 @pytest.fixture
 def rows_read(monkeypatch):
-    counts, read = [], TokenModel.read
+    counts, read = [], TokenModel.run_backbone
 
     def counted(model, backbone, inputs, heads=()):
         counts.append(len(inputs["summaries"]))
         return read(model, backbone, inputs, heads)
 
-    monkeypatch.setattr(TokenModel, "read", counted)
+    monkeypatch.setattr(TokenModel, "run_backbone", counted)
     return counts
 
 

@@ -10,6 +10,7 @@ from sklearn.linear_model import Ridge
 
 from clforget import Classification, Strategy, UserError, hookimpl
 from clforget.evaluation import inference
+from clforget_plugins import _moments
 
 
 def random_features(learner, task):
@@ -88,6 +89,7 @@ class LastStep(Strategy):
     def after_update(self, step):
         layer = step.run.backbone.get_submodule(self.path)
         self.A, self.B, self.W = (weight.detach().double() for weight in (layer.A, layer.B, layer.weight))
+        self.W = self.W + layer.as_weight(layer.U @ layer.V).detach()
         self.batch, self.features = step.batch, step.forward(dropout=False).representation.detach()
 
 
@@ -111,12 +113,29 @@ def test_nullspace_merges_an_update_that_is_projected_by_all_earlier_tasks(tmp_p
             torch.linalg.inv(torch.eye(n).double() + M) for n, M in ((last.A.shape[1], 3 * C), (len(last.B), 6 * G))
         )
         update = Q @ last.B @ last.A @ P / math.prod(torch.linalg.svdvals(M).square().mean().sqrt() for M in (P, Q))
-        change = learner.run.backbone.get_submodule(path).weight.double() - last.W
+        layer = learner.run.backbone.get_submodule(path)
+        change = layer.weight.double() + layer.as_weight(layer.delta()) - last.W
         torch.testing.assert_close(change.T if family == "gpt2" else change.flatten(1), update, atol=1e-6, rtol=1e-3)
         torch.testing.assert_close(learner.network(last.batch).representation, last.features, atol=1e-4, rtol=1e-4)
         assert update.abs().max() > 1e-4
         inputs, gradients = moments(learner, task, path)
         C, G = C + inputs, G + gradients
+
+
+@pytest.mark.parametrize(("directions", "most_error"), [(5, 1e-2), (60, 0.2)])
+def test_a_sketch_damps_as_the_whole_moments_do(directions, most_error):
+    """Exactly, where the vectors span fewer directions than it keeps."""
+    generator = torch.Generator().manual_seed(0)
+    axes = torch.randn(directions, 60, generator=generator) * 0.7 ** torch.arange(directions)[:, None]
+    sketched, whole = {}, {}
+    for _ in range(2):
+        batches = [torch.randn(40, directions, generator=generator) @ axes for _ in range(3)]
+        _moments.add_moments(sketched, {"C": sum(_moments.moments(batch, 16) for batch in batches)})
+        _moments.add_moments(whole, {"C": sum(_moments.moments(batch, None) for batch in batches)})
+    assert sketched["C"].shape == (60, 17)
+    expected = torch.linalg.inv(torch.eye(60) + 30 * whole["C"])
+    expected /= torch.linalg.svdvals(expected).square().mean().sqrt()
+    assert (_moments.damper(sketched["C"], 30)(torch.eye(60)) - expected).norm() < most_error * expected.norm()
 
 
 def test_nullspace_keeps_one_matrix_for_each_distinct_input_one_for_each_output_and_no_example(bert):

@@ -36,12 +36,26 @@ def count_updates(self, step):
     return {"mine": self.count * step.loss}
 
 
+def pull_towards_the_cpu(self, step):
+    step.add_penalty("mine", 1, {name: step.run.initial_weights()[name] for name in step.run.trainable()})
+
+
 def refuse(self):
     raise UserError("no")
 
 
 REPLAY = "test_is_replayable_if_it_says_so"
 BREACHES = {
+    "an anchor on the CPU": (
+        "test_keeps_its_tensors_on_the_device",
+        "on the CPU",
+        {"before_update": pull_towards_the_cpu},
+    ),
+    "a number sent to the device": (
+        REPLAY,
+        "data on the host",
+        {"extra_loss": term(lambda _, s: torch.tensor(0.5, device=s.run.device) * s.loss)},
+    ),
     "python's generator": (
         "test_is_repeatable",
         "one seed",

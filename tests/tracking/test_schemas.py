@@ -73,7 +73,7 @@ def test_a_checkpoint_of_any_release_is_read_with_exactly_todays_keys(study, ber
         shutil.copytree(STORED / study / "out", "out")
     for key in Results.load("out").runs[-1].checkpoints:
         about = Checkpoint(Path("out"), key).about()
-        assert about.keys() - {"state", "checksums"} == set(keys_of(CheckpointInfo))
+        assert about.keys() - {"state", "checksums", "places", "repeats"} == set(keys_of(CheckpointInfo))
         assert (about["task"].keys(), about["record"].keys()) == (set(keys_of(TaskInfo)), set(keys_of(TrainingInfo)))
 
 

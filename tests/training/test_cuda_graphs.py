@@ -10,15 +10,15 @@ from clforget.evaluation import inference
 from clforget.plugin_system.registry import BUILT_IN, Registry
 from clforget.training import cuda_graphs
 
-ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
-pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_A_GPU)])
+pytestmark = pytest.mark.parametrize("device", tiny.DEVICES)
 STRATEGIES = [name for name, origin in Registry().strategies.origins.items() if origin == BUILT_IN]
 assert STRATEGIES, "install clforget first"
+DIFFERS = "does not do what the eager step does"
 OPTIONS = {"ranpac": "(features=32)", "ewc": "(samples=4)", "mas": "(samples=4)", "vera": "(rank=4)"}
 
 
 @pytest.fixture
-def captures(device, monkeypatch):
+def captures(device, monkeypatch, caplog):
     """Grows by one with each graph that is captured."""
     recorder, made = Tapes if device == "cpu" else cuda_graphs.CudaGraphs, []
     capture = recorder.capture
@@ -32,7 +32,8 @@ def captures(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(cuda_graphs, "recorder_for", lambda _: Tapes())
         monkeypatch.setattr("clforget.models.text.packing.WIDTH_BUCKET", 64)
-    return made
+    yield made
+    assert not [record for record in caplog.get_records("call") if DIFFERS in record.message]
 
 
 def learner_on(device, model, text, *extra):
@@ -46,7 +47,7 @@ def assert_the_same_replayed(device, monkeypatch, model, text, *extra, **setting
     for most in (cuda_graphs.MOST_GRAPHS, 0):
         monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", most)
         learner = learner_on(device, model, text, *extra)
-        tasks = [tiny.task_for(model, name, count=13, seed=seed, **settings) for seed, name in enumerate("ab")]
+        tasks = [tiny.task_for(model, name, count=21, seed=seed, **settings) for seed, name in enumerate("ab")]
         ends.append(([learner.learn(task).losses for task in tasks], tiny.weights_of(learner)))
     # A GPU adds in no fixed order.
     torch.testing.assert_close(*ends, atol=0 if device == "cpu" else 2e-3, rtol=0 if device == "cpu" else 2e-2)
@@ -113,6 +114,36 @@ def test_a_plugin_that_reads_its_loss_is_still_right(device, captures, monkeypat
 
     assert_the_same_replayed(device, monkeypatch, bert, "naive", Curious(), optimizer="sgd")
     assert (captures, message in caplog.text) == ([], True)
+
+
+def test_a_graph_that_differs_from_the_eager_step_is_dropped_and_leaves_no_trace(
+    device, captures, monkeypatch, bert, caplog
+):
+    class Scheduled(Strategy):
+        name, replayable = "scheduled", True
+
+        @hookimpl
+        def before_task(self):
+            self.seen = 0
+
+        @hookimpl
+        def batch_examples(self, examples):
+            self.seen += 1
+            return examples
+
+        @hookimpl
+        def extra_loss(self, step):
+            return {"scheduled": step.loss * self.seen}  # a graph keeps the number that it was captured with
+
+    assert_the_same_replayed(device, monkeypatch, bert, "naive", Scheduled(), optimizer="sgd")
+    assert (bool(captures), DIFFERS in caplog.text) == (True, True)
+    caplog.get_records("call").clear()  # which the fixture would take for a fault
+
+
+def test_steps_that_rarely_come_from_a_graph_are_reported(device, captures, monkeypatch, bert, caplog):
+    monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 1)
+    learner_on(device, bert, "naive").learn(tiny.task_for(bert, count=5, epochs=3))
+    assert (len(captures), "only 1 of 6 steps ran from CUDA graphs" in caplog.text) == (1, True)
 
 
 @pytest.mark.parametrize(("family", "kind"), [("bert", None), ("masked bert", "language-modeling")])

@@ -13,6 +13,7 @@ from clforget.commands.export.save import Scored, save_model
 from clforget.commands.export.select_run import finding_base, load_learner, select_run, shared_source
 from clforget.commands.export.verify import check_export
 from clforget.errors import UserError, within
+from clforget.models.fast.bitsandbytes_import import import_bitsandbytes
 from clforget.models.hf.vision import load_processor
 from clforget.models.loading.hub_files import loading, silenced, trusting
 from clforget.models.loading.saved_model import adapter_at
@@ -109,6 +110,7 @@ def export(
             return folder, about | details
 
         stack.enter_context(silenced())
+        import_bitsandbytes()  # before PEFT does
         folder, about = staged(adapter=adapter)
         if register:
             packed = stack.enter_context(destination.staging())

@@ -1,7 +1,7 @@
 """The files of an export, and what its card must know to use them."""
 
-import copy
 import json
+import re
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from clforget.models.head import Head
 from clforget.models.hf.causal_lm import CausalModel
 from clforget.models.hf.generation import GenerativeModel
 from clforget.models.hf.vision import shapes_made
+from clforget.models.quantized import QuantizedWeight
+from clforget.models.shared_weights import fp32_copy
 from clforget.models.text.base import TokenModel
 from clforget.runner.merged_backbone import folded_backbone
 from clforget.tasks.labels import number_of
@@ -47,14 +49,15 @@ def save_model(
     """Returns the content of `clforget.json`, and the further details that go into the card's code."""
     task, pretrained, processor = scored.task, scored.learner.network.pretrained, scored.processor
     tokenizer, padding_id = tokenizer_for(pretrained, task) if pretrained.tokenizer is not None else (None, None)
-    backbone = folded_backbone(scored.learner, task)
+    backbone, rounded = folded_backbone(scored.learner, task), None
     with scored.learner.scoring(task) as network:
         head = network.head(task.head)
         labels = _labels(scored, head)
         tuned = assemble(pretrained, backbone, task.kind, head, labels, padding_id)
         if adapter:
-            base = assemble(pretrained, copy.deepcopy(pretrained.backbone).float(), task.kind, head, labels, padding_id)
+            base = assemble(pretrained, fp32_copy(pretrained.backbone), task.kind, head, labels, padding_id)
             base.model.config.to_json_file(folder / BASE_CONFIG)
+            rounded = _quantized_layers(pretrained.backbone, base.model)
             save_adapter(base, tuned, network.backbone, folder, origin["base"])
     generation = None
     if isinstance(pretrained, GenerativeModel) and head is None:
@@ -87,6 +90,7 @@ def save_model(
         "answer_code": task.kind.answer_code(),
         "served_code": task.kind.served_code(),
         "asking": asking,
+        "quantized_layers": rounded,
         "remote_code": trusted and any("auto_map" in file.read_text("utf-8") for file in folder.glob("*config.json")),
         # timm's is part of the model's config.json, which an adapter does not have.
         "base_processor": adapter and type(processor).__name__ == "TimmWrapperImageProcessor",
@@ -99,6 +103,20 @@ def save_model(
         ids = (pretrained.tokenizer.bos_token_id, *pretrained.prompting.end_ids)
         details["begins"] = [token for token in ids if token is not None][:1]
     return about, details
+
+
+def _quantized_layers(backbone: Any, base: Any) -> str:
+    """A pattern for their paths in `base`, which may be of another class."""
+
+    def within_base_model(model: Any) -> dict[str, tuple[str, Any]]:
+        return {path.removeprefix(f"{model.base_model_prefix}."): (path, own) for path, own in model.named_modules()}
+
+    layers = within_base_model(backbone)
+    quantized = {name for name, (_, own) in layers.items() if isinstance(getattr(own, "weight", None), QuantizedWeight)}
+    paths = [path for name, (path, _) in within_base_model(base).items() if name in quantized]
+    patterns = dict.fromkeys(re.sub(r"\b\d+\b", r"\\d+", re.escape(path)) for path in paths)
+    matched = [path for path, _ in base.named_modules() if any(re.fullmatch(own, path) for own in patterns)]
+    return "|".join(patterns if matched == paths else map(re.escape, paths))
 
 
 def _labels(scored: Scored, head: Head | None) -> list[str]:

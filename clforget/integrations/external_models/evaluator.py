@@ -38,6 +38,7 @@ UNUSED: dict[str, Any] = {
     "references": [],
     "heads": "per-task",
     "model.head": "keep",
+    "model.quantize": None,
 }
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from clforget.models.fast.segment_attention import SegmentMask
 from clforget.models.fast.switch import patches_enabled
 
 #: A rate is rounded to a multiple of one over this.
@@ -59,11 +60,20 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """With dropout, torch's own has no fused form on a CPU either."""
-    if not dropout_p or is_causal or enable_gqa or (attn_mask is not None and attn_mask.dtype != torch.float32):
+    if not dropout_p or enable_gqa or (attn_mask is not None and attn_mask.dtype != torch.float32):
         return None
+    if isinstance(attn_mask, SegmentMask):
+        return attn_mask.attend(_any_attention, query, key, value, dropout_p=dropout_p, scale=scale)
+    if is_causal:
+        attn_mask = query.new_full((query.shape[-2], key.shape[-2]), -torch.inf).triu(1)
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
     weights = _dropout((scores if attn_mask is None else scores.add_(attn_mask)).softmax(-1), dropout_p)
     return None if weights is None else weights @ value
+
+
+def _any_attention(*tensors: Tensor, **options: Any) -> Tensor:
+    found = _attention(*tensors, **options)  # type: ignore[arg-type]
+    return functional.scaled_dot_product_attention(*tensors, **options) if found is None else found  # type: ignore[arg-type]
 
 
 _QUICK: dict[Any, Any] = {functional.dropout: _dropout, functional.scaled_dot_product_attention: _attention}

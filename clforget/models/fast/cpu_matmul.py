@@ -93,4 +93,14 @@ def _gains(left: Tensor, right: Tensor) -> bool:
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(left.contiguous(), right.T, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(left.contiguous(), _readable(right).T, bias, "none", [], "")
+
+
+def _readable(matrix: Tensor) -> Tensor:
+    """oneDNN asks for memory that it may write to, so torch would copy a weight that is shared with the base model."""
+    if not torch._C._is_cow_tensor(matrix):  # type: ignore[attr-defined]
+        return matrix
+    if not hasattr(matrix, "const_data_ptr"):  # before torch had it, the copy at least does not last
+        return matrix.clone()
+    memory = torch._C._construct_storage_from_data_pointer(matrix.const_data_ptr(), matrix.device, matrix.nbytes)
+    return matrix.new_empty(0).set_(memory, 0, matrix.shape, matrix.stride())

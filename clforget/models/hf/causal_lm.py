@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+import torch
 import transformers
 from torch import Tensor, nn
 
@@ -12,19 +13,20 @@ from clforget.models.hf.classifier import fresh_linear, head_of, in_vocabulary, 
 from clforget.models.hf.family import family_of
 from clforget.models.hf.generation import GenerativeModel
 from clforget.models.loading.hub_files import from_pretrained, loading
-from clforget.models.loading.trial_pass import mark_uncalled
-from clforget.models.text import packing
-from clforget.models.text.base import compute_dtype, load_tokenizer
+from clforget.models.loading.trial_pass import ignores_later_tokens, mark_uncalled
+from clforget.models.text.base import load_tokenizer
 from clforget.models.text.causal_prompting import CausalPrompting
 from clforget.models.text.tokenized import Encoded, TokenSequence, tokens
 from clforget.tasks.prompt import Prompt
-from clforget.tasks.task import Task
+from clforget.tasks.task import LENGTHS, Task
 
 
 class CausalModel(GenerativeModel):
     kind = "causal"
     _padding_side = "left"
     prompting: CausalPrompting
+    #: No token sees a later one.
+    _is_causal = False
 
     def __init__(self, hf_model: Any, tokenizer: Any, missing: Sequence[str], classifier: Any = None) -> None:
         config = hf_model.config
@@ -39,6 +41,8 @@ class CausalModel(GenerativeModel):
         if classifier is not None:
             self.pretrained_head = head_of(classifier.config, nn.Identity(), classifier.score.float())
         self.use_family(family_of(config.model_type))
+        self._is_causal = self.packs or ignores_later_tokens(hf_model)
+        self._find_linear_head()
 
     @classmethod
     def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
@@ -81,10 +85,11 @@ class CausalModel(GenerativeModel):
         return TokenSequence(tokens(whole[:-1] or whole), np.arange(len(whole) - 1), tokens(whole[1:]))
 
     def _run(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Any:
-        arguments = {"attention_mask": (inputs["segments"] > 0).long()}
-        if block_mask:
-            mask = packing.block_mask(inputs["segments"], compute_dtype(backbone), causal=True)
+        arguments: dict[str, Any] = {"attention_mask": (inputs["segments"] > 0).long()}
+        if block_mask and (mask := self._mask(backbone, inputs, causal=True)) is not None:
             arguments = {"attention_mask": mask, "position_ids": inputs["position_ids"]}
+        elif LENGTHS in inputs and self._is_causal:  # transformers would make a dense mask of any padding
+            arguments["attention_mask"] = torch.ones_like(inputs["segments"])
         return backbone(input_ids=inputs["input_ids"], **arguments, use_cache=False, return_dict=True)
 
     def _trunk(self, backbone: Any) -> nn.Module:

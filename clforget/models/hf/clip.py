@@ -16,6 +16,7 @@ from clforget.models.hf.vision import check_fits, stacked
 from clforget.models.loading.hub_files import from_pretrained, loading
 from clforget.models.text.base import load_tokenizer
 from clforget.tasks.task import Task
+from clforget.utils.device import autocast_type
 
 
 class Prompted(NamedTuple):
@@ -100,7 +101,9 @@ class DualEncoder(Pretrained):
         for head in heads:
             # No mask: SigLIP was trained without one, and CLIP reads a token that precedes the padding.
             labels = backbone.get_text_features(input_ids=inputs[head], return_dict=True).pooler_output
-            with torch.autocast(pixels.device.type, enabled=False):  # the scale, about 100, magnifies rounding
+            with torch.autocast(
+                autocast_type(pixels.device), enabled=False
+            ):  # the scale, about 100, magnifies rounding
                 cosines = normalize(images.float()) @ normalize(labels.float()).T
                 logits[head] = backbone.logit_scale.float().exp() * cosines
         return BackboneOutput(representation, logits)

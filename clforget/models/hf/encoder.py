@@ -16,8 +16,7 @@ from clforget.models.hf.classifier import ClassifierModel, check_has_classifier,
 from clforget.models.hf.family import ModelFamily, family_of
 from clforget.models.hf.tracing import trace_text_head
 from clforget.models.loading.hub_files import from_pretrained, loading
-from clforget.models.text import packing
-from clforget.models.text.base import TokenModel, compute_dtype, load_tokenizer, outside_base_model
+from clforget.models.text.base import TokenModel, load_tokenizer, outside_base_model
 from clforget.models.text.max_length import positions
 from clforget.models.text.tokenized import Encoded, TokenSequence, tokens
 from clforget.tasks.task import Task
@@ -47,6 +46,8 @@ class TextModel(ClassifierModel, TokenModel):
         # DeBERTa makes the bounds of its position buckets on the host.
         self.replayable = config.model_type in TEXT_HEADS and getattr(config, "position_buckets", 0) <= 0
         self.use_family(family_of(config.model_type))
+        if masked is not None:
+            self._find_linear_head()
 
     def encode(self, task: Task, inputs: Sequence[Any]) -> list[Encoded]:
         return self._encoded(task, inputs, masked=False)
@@ -84,12 +85,12 @@ class TextModel(ClassifierModel, TokenModel):
         return sequence._replace(ids=ids, reads=reads, targets=sequence.ids[reads])
 
     def _run(self, backbone: Any, inputs: dict[str, Tensor], *, block_mask: bool) -> Any:
-        arguments = {"input_ids": inputs["input_ids"]}
+        arguments: dict[str, Any] = {"input_ids": inputs["input_ids"]}
         if self._has_token_types:
             arguments["token_type_ids"] = inputs["token_type_ids"]
         if block_mask:
             arguments["position_ids"] = inputs["position_ids"]
-            arguments["attention_mask"] = packing.block_mask(inputs["segments"], compute_dtype(backbone))
+            arguments["attention_mask"] = self._mask(backbone, inputs, causal=False)
         else:
             arguments["attention_mask"] = (inputs["segments"] > 0).long()
         return backbone(**arguments, return_dict=True)

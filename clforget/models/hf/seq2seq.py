@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from clforget.errors import UserError
 from clforget.models.base import ModelInput
+from clforget.models.chunked_logits import whole
 from clforget.models.head import Head
 from clforget.models.hf.classifier import fresh_linear, head_of, load_hf_model
 from clforget.models.hf.family import FAMILIES, family_of
@@ -29,7 +30,9 @@ DECODER_BUCKET = 32
 
 class Seq2SeqModel(GenerativeModel):
     kind = "encoder-decoder"
+    precision_without_bf16 = "fp32"  # T5's activations overflow in fp16
     _padding_side = "right"
+    _attends_by_text = False
     prompting: Seq2SeqPrompting
 
     def __init__(self, hf_model: Any, tokenizer: Any) -> None:
@@ -42,6 +45,7 @@ class Seq2SeqModel(GenerativeModel):
         self.use_family(family_of(self._config.model_type))
         if not self.replayable:
             self._check_same_logits()
+        self._find_linear_head()
 
     @classmethod
     def load(cls, model_id: str, revision: str | None = None, dtype: str = "float32", tokenizer: Any = None) -> Self:
@@ -140,7 +144,7 @@ class Seq2SeqModel(GenerativeModel):
         sequence = TokenSequence(self.prompting.shifted(answer.tolist()), np.array([1, 3]), answer[1::2], source=source)
         inputs = self.collate([Encoded((sequence,))], pack=False, few_shapes=False)
         with suppress(RuntimeError, ValueError, TypeError, AttributeError, IndexError):
-            found = self._run_backbone(self.backbone, inputs, (), block_mask=False).logits[TOKEN_HEAD]
+            found = whole(self._run_backbone(self.backbone, inputs, (), block_mask=False).logits[TOKEN_HEAD])
             expected = self.backbone(input_ids=inputs["source_ids"], decoder_input_ids=inputs["input_ids"]).logits
             expected = expected[0, 1::2]
             tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2

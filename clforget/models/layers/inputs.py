@@ -10,9 +10,9 @@ from torch import Tensor
 
 from clforget.models.layers.target_modules import CONVOLUTIONS
 from clforget.models.network import Network
-from clforget.tasks.task import Example
+from clforget.tasks.task import LENGTHS, Example
 
-SEQUENCES_AT_ONCE = 16
+SEQUENCES_AT_ONCE, TOKENS_AT_ONCE = 16, 2048
 
 
 def received(
@@ -27,7 +27,9 @@ def received(
                 layer = network.backbone.get_submodule(path)
                 hooks.enter_context(layer.register_forward_pre_hook(lambda _, x, p=path: calls.append((p, x[0]))))
             model.run_backbone(
-                network.backbone, {k: v.to(network.device) for k, v in batch.items()}, [head] if head else []
+                network.backbone,
+                {k: v if k == LENGTHS else v.to(network.device) for k, v in batch.items()},
+                [head] if head else [],
             )
         readers = defaultdict(list)
         for path, x in calls:
@@ -59,6 +61,6 @@ def _unpadded_batches(network: Network, examples: Sequence[Example]) -> Iterator
         for sequence in network.pretrained.sequences(example.input):
             key = (head, network.pretrained.shape(sequence))
             alike[key].append(sequence)
-            if len(alike[key]) == SEQUENCES_AT_ONCE:
+            if len(alike[key]) == SEQUENCES_AT_ONCE or len(alike[key]) * sum(key[1]) >= TOKENS_AT_ONCE:
                 yield head, alike.pop(key)
     yield from ((head, sequences) for (head, _), sequences in alike.items())

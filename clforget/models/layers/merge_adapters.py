@@ -3,7 +3,6 @@
 PEFT's layers and a `LayerWrapper` say what they add. For any other wrapper, that is measured.
 """
 
-import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -16,6 +15,8 @@ from clforget.errors import UserError
 from clforget.models.fast.last_block import is_watched
 from clforget.models.layers.target_modules import CONVOLUTIONS, is_transposed
 from clforget.models.layers.wrapper import LayerWrapper
+from clforget.models.shared_weights import fp32_copy
+from clforget.utils.device import autocast_type
 
 ROWS_AT_ONCE = 256
 
@@ -33,7 +34,7 @@ def merged_weight(layer: Any, wrapper: Any) -> Tensor:
     """The fp32 weight with which `layer` alone computes what `wrapper` does."""
     with full_precision(layer.weight.device):
         if _is_from_peft(wrapper) and wrapper.base_layer is layer and getattr(layer, "groups", 1) == 1:
-            merged = copy.deepcopy(wrapper).float()
+            merged = fp32_copy(wrapper)
             merged.merge()
             return merged.base_layer.weight.detach()
         if isinstance(wrapper, LayerWrapper) and wrapper.layer is layer and (delta := wrapper.delta()) is not None:
@@ -111,7 +112,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
     before = cudnn.enabled, matmul.fp32_precision
     cudnn.enabled, matmul.fp32_precision = False, "ieee"
     try:
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(autocast_type(device), enabled=False):
             yield
     finally:
         cudnn.enabled, matmul.fp32_precision = before

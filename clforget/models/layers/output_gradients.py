@@ -28,8 +28,8 @@ def output_gradients(network: Network, paths: Iterable[str], batch: Batch, kind:
     with ExitStack() as hooks, torch.enable_grad(), network.without_dropout():
         for path in paths:
             hooks.enter_context(network.backbone.get_submodule(path).register_forward_hook(partial(keep, path)))
-        logits = network.extra_pass(batch, None).logits
-        total = kind.log_likelihood(logits, kind.sample(logits)).sum()
+        output = network.extra_pass(batch, None)
+        total = output.map_logits(lambda logits, _: kind.log_likelihood(logits, kind.sample(logits))).sum()
     if not calls or not total.requires_grad:
         return []
     gradients = torch.autograd.grad(total, [y for _, y in calls], allow_unused=True)

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from clforget.models.layers.target_modules import is_transposed
+from clforget.models.quantized import QuantizedWeight
 
 
 class LayerWrapper(nn.Module):
@@ -27,9 +28,14 @@ class LayerWrapper(nn.Module):
         return self.layer.bias
 
     @property
+    def is_quantized(self) -> bool:
+        """If so, the weight can be read as usual, and cannot be changed."""
+        return isinstance(self.weight, QuantizedWeight)
+
+    @property
     def matrix(self) -> Tensor:
         """The layer's weight as [outputs, inputs]. A convolution's inputs are its patches."""
-        return self.weight.T if is_transposed(self.layer) else self.weight.flatten(1)
+        return self.weight.t() if is_transposed(self.layer) else self.weight.flatten(1)
 
     def as_weight(self, matrix: Tensor) -> Tensor:
         """The reverse of `matrix`."""

@@ -76,6 +76,13 @@ def from_weights(auto_class: Any, weights: Mapping[str, torch.Tensor], config: A
         return type(empty).from_pretrained(None, config=empty.config, state_dict=weights, **options)
 
 
+def without_weights(auto_class: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """As `from_pretrained` would give it, but from the configuration alone."""
+    with without_hub_kernels():
+        model = auto_class.from_config(options["config"], dtype=options["dtype"], trust_remote_code=_trusted.get())
+    return model.eval(), {"missing_keys": [], "unexpected_keys": [], "mismatched_keys": []}
+
+
 @contextmanager
 def without_hub_kernels() -> Iterator[None]:
     """Some constructors, such as RWKV's on a GPU, fetch a kernel whatever `use_kernels` says, or else do without."""

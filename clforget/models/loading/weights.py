@@ -8,11 +8,13 @@ import torch
 import transformers
 from torch import Tensor
 
-from clforget.models.loading.hub_files import from_pretrained, from_weights, generation_config
+from clforget.models.fast.bitsandbytes_import import import_bitsandbytes
+from clforget.models.loading.hub_files import from_pretrained, from_weights, generation_config, without_weights
 from clforget.models.loading.peft_class import trained_class
 from clforget.models.loading.peft_merge import merge_adapter
 from clforget.models.loading.saved_model import Adapter, Location, adapter_at
 from clforget.models.loading.weight_check import account_for, check_head
+from clforget.utils.dry_run import is_dry_run
 
 #: What torch.compile, DistributedDataParallel, FSDP and PEFT put into the names of a model's weights.
 WRAPPERS = re.compile(
@@ -32,7 +34,9 @@ SAVED_SETTINGS = "_clforget_saved_settings"
 
 def load_weights(auto_class: Any, location: Location, config: Any, dtype: torch.dtype) -> tuple[Any, list[str]]:
     """The model, and the weights of its head that were missing."""
-    if adapter := adapter_at(*location):
+    if is_dry_run():
+        hf_model, report = without_weights(auto_class, loading_options(config, dtype))
+    elif adapter := adapter_at(*location):
         merged, weights = _merged(adapter, config)
         hf_model, report = from_weights(auto_class, weights, **loading_options(merged.config, dtype))
         config = merged.config
@@ -50,6 +54,7 @@ def load_weights(auto_class: Any, location: Location, config: Any, dtype: torch.
 
 def _merged(adapter: Adapter, config: Any) -> tuple[Any, dict[str, Tensor]]:
     """The model with the adapter in it, and those of its weights that either of the two had."""
+    import_bitsandbytes()  # before PEFT does
     auto_class, base = trained_class(adapter, config), adapter.base
     if base == adapter.location:  # from which transformers would load the adapter too
         model, report = from_weights(auto_class, base.weights(), **loading_options(config, torch.float32))

@@ -4,6 +4,7 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,15 +14,21 @@ import transformers
 from torch import Tensor, nn
 
 from clforget.errors import UserError
+from clforget.models import chunked_logits
 from clforget.models.base import BackboneOutput, ModelInput, Pretrained
+from clforget.models.chunked_logits import ChunkedLogits, Logits, map_rows
 from clforget.models.fast import last_block
+from clforget.models.fast.segment_attention import SegmentMask
+from clforget.models.fast.switch import patches_enabled
 from clforget.models.hf.family import ModelFamily
 from clforget.models.loading.hub_files import from_pretrained
+from clforget.models.loading.trial_pass import linear_head_of
 from clforget.models.output import sums_by
 from clforget.models.text import packing
 from clforget.models.text.max_length import limit_for, tokenized
 from clforget.models.text.tokenized import Encoded, TokenSequence, restored, stored, tokens
-from clforget.tasks.task import ABSENT, CHOICE_HEAD, TOKEN_HEAD, Example, Task
+from clforget.tasks.task import ABSENT, CHOICE_HEAD, LENGTHS, TOKEN_HEAD, Example, Task
+from clforget.utils.device import autocast_type
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +48,11 @@ class TokenModel(Pretrained):
     _summary_position = 0
     #: It reads the mean of all tokens instead.
     _reads_mean = False
+    #: Its attention can go text by text, with no mask over the pairs of tokens.
+    _attends_by_text = True
+    #: The path of its head for tokens, if the logits are that layer's output, or else that under `_softcap`.
+    _linear_head: str | None = None
+    _softcap: float | None = None
     _first_position = 0
     _padding_id = 0
     _most_tokens: int
@@ -100,8 +112,12 @@ class TokenModel(Pretrained):
 
     def collate(self, inputs: Sequence[Encoded], *, pack: bool, few_shapes: bool) -> dict[str, Tensor]:
         sequences = [sequence for encoded in inputs for sequence in encoded.sequences]
-        layout, others = self._lay_out(sequences, pack=pack and self.packs, few_shapes=few_shapes)
-        lengths = [len(sequence.ids) for sequence in sequences]
+        lengths, pack = [len(sequence.ids) for sequence in sequences], pack and self.packs
+        others: dict[str, np.ndarray]
+        if self._attends_by_text and max(lengths) > packing.LONG_TEXT and patches_enabled():
+            layout, others = (packing.end_to_end if pack else packing.padded)(lengths), {LENGTHS: np.array(lengths)}
+        else:
+            layout, others = self._lay_out(sequences, pack=pack, few_shapes=few_shapes)
         owners = np.repeat(np.arange(len(inputs)), [len(encoded.sequences) for encoded in inputs])
         summaries = np.add(layout.starts, np.mod(self._summary_position, lengths))
         counts = [len(sequence.targets) for sequence in sequences]
@@ -124,7 +140,7 @@ class TokenModel(Pretrained):
             "choices": choices,
             **others,
         }
-        if pack and self.packs:
+        if pack:
             arrays["slots"] = last_block.slots(np.r_[arrays["summaries"], arrays["reads"]], layout.rows * layout.width)
         tensors = {name: torch.from_numpy(array.astype(np.int64, copy=False)) for name, array in arrays.items()}
         return {**tensors, "offered": torch.from_numpy(offered)}
@@ -158,6 +174,7 @@ class TokenModel(Pretrained):
         with (
             last_block.only_where_read(trunk, self.family.last_block, inputs),
             trunk.register_forward_hook(keep_what_is_read),
+            self._chunking(backbone, len(inputs["reads"])) as chunked,
         ):
             output = self._run(backbone, inputs, block_mask=block_mask)
         if not len(inputs["reads"]):
@@ -165,10 +182,45 @@ class TokenModel(Pretrained):
         owners, summaries = inputs["owners"], states["summaries"].float()
         totals = sums_by(owners, states["reads"].float(), len(summaries))
         counts = sums_by(owners, summaries.new_ones(len(owners), 1), len(summaries))
-        logits = {TOKEN_HEAD: output.logits[0].float()}
+        logits: dict[str, Logits] = {TOKEN_HEAD: chunked[0] if chunked else output.logits[0].float()}
         if CHOICE_HEAD in heads:
             logits[CHOICE_HEAD] = _choice_logits(logits[TOKEN_HEAD], inputs)
         return BackboneOutput(torch.where(counts > 0, totals / counts.clamp_min(1), summaries), logits)
+
+    @contextmanager
+    def _chunking(self, backbone: nn.Module, targets: int) -> Iterator[list[ChunkedLogits]]:
+        """If the pass would make too many logits, its head gets no token, and the list gets what makes them later."""
+        held: list[ChunkedLogits] = []
+
+        def hold(head: Any, arguments: tuple[Tensor]) -> Tensor:
+            held.append(ChunkedLogits(arguments[0][0], head.weight, head.bias, self._softcap, compute_dtype(backbone)))
+            return arguments[0][:, :0]
+
+        head = backbone.get_submodule(self._linear_head) if self._linear_head and patches_enabled() else None
+        chunks = type(head) is nn.Linear and targets * head.out_features > chunked_logits.CHUNK
+        with (
+            head.register_forward_pre_hook(hold)
+            if head and chunks and not last_block.is_watched(head)
+            else nullcontext()
+        ):
+            yield held
+
+    def _find_linear_head(self) -> None:
+        backbone: Any = self.backbone
+        self._softcap = getattr(backbone.config.get_text_config(), "final_logit_softcapping", None)
+        self._linear_head = linear_head_of(backbone, self._softcap)
+
+    def _mask(self, backbone: Any, inputs: dict[str, Tensor], *, causal: bool) -> Tensor | None:
+        """For a model that packs."""
+        segments, dtype = inputs["segments"], compute_dtype(backbone)
+        if LENGTHS not in inputs:
+            return packing.block_mask(segments, dtype, causal=causal)
+        lengths = inputs[LENGTHS].tolist()
+        if len(lengths) > len(segments):
+            return SegmentMask.of(segments, lengths, dtype, causal=causal)
+        if causal or min(lengths) == max(lengths):  # padding comes last, where no earlier token sees it
+            return None
+        return packing.block_mask(torch.ones_like(segments[:, :1]), dtype, keys=segments.sign())
 
     def _tokenized(self, texts: Sequence[Any], task: Task, **options: Any) -> Iterator[dict[str, Any]]:
         """`texts` are single ones, or pairs."""
@@ -212,12 +264,12 @@ def outside_base_model(model: Any) -> tuple[str, ...]:
 
 
 def compute_dtype(backbone: Any) -> torch.dtype:
-    device_type = backbone.device.type
+    device_type = autocast_type(backbone.device)
     return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else backbone.dtype
 
 
-def _choice_logits(token_logits: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+def _choice_logits(token_logits: Logits, inputs: dict[str, Tensor]) -> Tensor:
     offered = inputs["offered"]
-    likelihoods = -nn.functional.cross_entropy(token_logits, inputs["target_ids"], reduction="none")
+    likelihoods = -map_rows(partial(nn.functional.cross_entropy, reduction="none"), token_logits, inputs["target_ids"])
     places = inputs["owners"] * offered.shape[1] + inputs["choices"]
     return sums_by(places, likelihoods, offered.numel()).view_as(offered).masked_fill(~offered, ABSENT)

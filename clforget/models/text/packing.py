@@ -1,6 +1,7 @@
 """Laying texts out in the rows of a batch."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-#: With few shapes wanted, widths are multiples of this, and rows are even in number.
+#: A batch with a longer text than this is bound by arithmetic. It takes neither a dense mask nor a CUDA graph.
+LONG_TEXT = 256
+#: With few shapes wanted, widths are multiples of this, and several rows are even in number.
 WIDTH_BUCKET = 128
 #: The same for rows of one text.
 PADDED_BUCKET = 16
@@ -29,6 +32,11 @@ def lay_out(lengths: Sequence[int], *, pack: bool, few_shapes: bool) -> Layout:
     return packed(lengths, few_shapes=few_shapes) if pack else padded(lengths, PADDED_BUCKET if few_shapes else 1)
 
 
+def end_to_end(lengths: Sequence[int]) -> Layout:
+    """One row without padding, unless the texts fill a row each."""
+    return padded(lengths) if min(lengths) == max(lengths) else Layout(1, sum(lengths), [0, *accumulate(lengths[:-1])])
+
+
 def padded(lengths: Sequence[int], bucket: int = 1) -> Layout:
     width = -(-max(lengths) // bucket) * bucket
     return Layout(len(lengths), width, [row * width for row in range(len(lengths))])
@@ -39,7 +47,7 @@ def packed(lengths: Sequence[int], *, few_shapes: bool) -> Layout:
     longest = max(lengths)
     if few_shapes:
         layout = _first_fit(lengths, -(-longest // WIDTH_BUCKET) * WIDTH_BUCKET)
-        return layout._replace(rows=layout.rows + layout.rows % 2)
+        return layout._replace(rows=layout.rows + layout.rows % 2 * (len(lengths) > 1))
     widths = range(longest, 2 * longest + 1, max(1, longest // 8))
     layouts = (_first_fit(lengths, width) for width in widths)
     return min(layouts, key=lambda layout: layout.rows * layout.width * (ATTENTION_PARITY + layout.width))

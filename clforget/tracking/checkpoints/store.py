@@ -1,29 +1,37 @@
 """Checkpoints at the end of a task and inside one. `keys` says what they are called."""
 
+import filecmp
 import logging
+import os
 import shutil
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import torch
 
-from clforget.errors import unknown
+from clforget.errors import UserError, unknown
 from clforget.migrations import migrated_checkpoint
 from clforget.tasks.task import Task
-from clforget.tracking.atomic_io import locked, read_if_whole, replacing, write_checked
+from clforget.tracking.atomic_io import UNFINISHED, locked, read_if_whole, replacing, write_checked
 from clforget.tracking.checkpoints.schema import CheckpointInfo
-from clforget.tracking.checkpoints.serialization import FORMAT, MANIFEST, Bundle
+from clforget.tracking.checkpoints.serialization import ADOPTED, FORMAT, MANIFEST, STATE, WEIGHTS, Bundle
 from clforget.tracking.checkpoints.task_metadata import restored_record
 from clforget.training.learner import Learner, TaskRecord
 from clforget.utils import distributed
+from clforget.utils.hashing import digest
 
 log = logging.getLogger(__name__)
 
 INSIDE = "inside-"
+#: An empty file, which says that the checkpoint's tensors were deleted on purpose.
+CLEANED = "cleaned"
+#: Says which checkpoint has a file of some content.
+TWINS = "ledger/twins"
 
 
 class Checkpoint(Bundle):
@@ -40,11 +48,34 @@ class Checkpoint(Bundle):
         """Runs that go side by side may share it. One does the work, and the other then finds it done."""
         return locked(self.folder)
 
+    @property
+    def is_cleaned(self) -> bool:
+        return (self.folder / CLEANED).exists() and self.exists()
+
+    def tensor_files(self) -> list[Path]:
+        return [file for name in (WEIGHTS, STATE, ADOPTED) if (file := self.folder / name).exists()]
+
+    def clean(self) -> None:
+        """Its description and its predictions stay."""
+        (self.folder / CLEANED).touch()
+        _remove(self.tensor_files())
+
+    def remove(self) -> None:
+        _remove([self.folder])
+
+    def load(self, device: torch.device) -> tuple[dict[str, torch.Tensor], Any]:
+        if self.is_cleaned:
+            raise UserError(
+                f"this needs the weights from the end of {self.about()['task']['name']}, which clforget clean deleted. "
+                "To train them again, run the scenario with another --out."
+            )
+        return super().load(device)
+
     def is_usable(self) -> bool:
         """A damaged one is cleared away, with all that was computed from it."""
 
         def look() -> bool:
-            if self.is_whole():
+            if self.is_cleaned or self.is_whole():
                 _remove(self.folder.glob(f"{INSIDE}*"))
                 return True
             if self.exists():
@@ -73,8 +104,10 @@ class Checkpoint(Bundle):
 
     def copied_to(self, out: Path) -> "Checkpoint":
         copy = Checkpoint(out, self.key)
-        if not copy.is_whole():
-            self.verify()
+        if copy.folder.resolve() != self.folder.resolve() and not copy.is_whole():
+            if not self.is_cleaned:
+                self.verify()
+                (copy.folder / CLEANED).unlink(missing_ok=True)
             files = [file for file in self.folder.glob("[!.]*") if file.is_file()]
             for file in sorted(files, key=lambda file: file.name == MANIFEST):
                 with replacing(copy.folder / file.name, durable=True) as temporary:
@@ -85,7 +118,9 @@ class Checkpoint(Bundle):
         def write() -> None:
             # A short task does not wait for the disk. If power fails, checksums show it, and the task is redone.
             inside = list(self.folder.glob(f"{INSIDE}*"))
-            self.write(weights, states, about, durable=bool(inside))
+            previous = Checkpoint(self.out, about["previous"]) if about["position"] > 1 else None
+            self.write(weights, states, about, durable=bool(inside), previous=previous)
+            self._share_with_twin(durable=bool(inside))
             _remove(inside)
 
         distributed.run_on_main(write)
@@ -104,6 +139,19 @@ class Checkpoint(Bundle):
 
     def save_features(self, key: str, features: torch.Tensor) -> None:
         self._features(key).write({}, features, {})
+
+    def _share_with_twin(self, *, durable: bool) -> None:
+        """Strategies often learn the first task alike. A hard link keeps those weights once, and either may go."""
+        own, link = self.folder / WEIGHTS, self.folder / f"{UNFINISHED}link"
+        note = self.out / TWINS / f"{digest(self.manifest()['checksums'][WEIGHTS], own.stat().st_size)}.json"
+        if not durable and (twin := read_if_whole(note, 1)):
+            with suppress(OSError):  # the twin is gone, or the file system has no hard links
+                if filecmp.cmp(other := Checkpoint(self.out, twin["key"]).folder / WEIGHTS, own, shallow=False):
+                    os.link(other, link)
+                    link.replace(own)
+                    link.unlink(missing_ok=True)  # renaming a file to its own other name leaves both
+                    return
+        write_checked(note, 1, {"key": self.key})
 
     def _features(self, key: str) -> Bundle:
         return Bundle(self.folder / f"features-{key}")
@@ -152,6 +200,12 @@ def resume(learner: Learner, tasks: Sequence[Task], checkpoints: Sequence[Checkp
             with distributed.single_process():  # the main process may get here before the others need to
                 learner.before_task()
     learner.restore(*checkpoints[-1].load(learner.run.device))
+
+
+def needed_to_resume(end: Checkpoint) -> list[Checkpoint]:
+    """Those whose tensors `resume` reads."""
+    chain = end.chain()
+    return [*(link for link, following in pairwise(chain) if following.record().reshaped), end]
 
 
 def _remove(paths: Iterable[Path]) -> None:

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 from mlflow import MlflowClient
@@ -24,6 +25,8 @@ from clforget.utils.hashing import digest
 
 LINK_FORMAT = 1
 DEFAULT_URI = "sqlite:///mlflow.db"
+#: The files cover all runs, so a copy in each would grow with the square of their number. The others get a tag.
+RUNS_WITH_FILES, FILES_TAG = 10, "clforget.artifacts_in"
 IDENTITY_TAG, CAUSE_TAG, SCENARIO_TAG = "clforget.run", "clforget.cause", "clforget.scenario"
 LONGEST_CAUSE, LONGEST_EXPERIMENT = 5000, 240
 #: Any account may ask for an experiment that does not exist. Databricks takes only paths as names.
@@ -117,9 +120,11 @@ class MlflowStore:
         paths = [path for file in files if (path := (self._out / file).resolve()).is_relative_to(self._out)]
         with tempfile.TemporaryDirectory() as folder:
             sent = [path if examples else redacted_file(path, Path(folder)) for path in paths if path.exists()]
-            for run_id in self._recipients(experiment, keys, Path(files[0]).stem):
-                for path in filter(None, sent):
-                    self.client.log_artifact(run_id, str(path))
+            run_ids = self._recipients(experiment, keys, Path(files[0]).stem)
+            for run_id, path in product(run_ids[:RUNS_WITH_FILES], filter(None, sent)):
+                self.client.log_artifact(run_id, str(path))
+            for run_id in run_ids[RUNS_WITH_FILES:]:
+                self.client.set_tag(run_id, FILES_TAG, run_ids[0])
 
     def register(self, experiment: str, key: str, model: Path, name: str) -> str:
         """Log the folder of an MLflow model to the run, and return its new version in the registry."""

@@ -1,6 +1,6 @@
 """Second moments of what a backbone's layers receive, and of the gradients at their outputs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -10,6 +10,8 @@ from clforget.utils import distributed
 from clforget.utils.rng import RngStream
 
 T = TypeVar("T")
+#: From vectors, as rows, to a new tensor that adds up over them.
+Statistic = Callable[[Tensor], Tensor]
 
 
 def own_chunks(items: Sequence[T], size: int, device: torch.device) -> Iterator[tuple[Sequence[T], RngStream]]:
@@ -19,16 +21,15 @@ def own_chunks(items: Sequence[T], size: int, device: torch.device) -> Iterator[
         yield items[start : start + size], RngStream(seed, start, device=device)
 
 
-def add_products(sums: dict[str, Tensor], vectors: Iterable[tuple[str, Tensor]]) -> None:
+def add_products(sums: dict[str, Tensor], vectors: Iterable[tuple[str, Tensor]], statistic: Statistic | None) -> None:
     for name, v in vectors:
-        if name not in sums:
-            sums[name] = v.new_zeros(v.shape[1], v.shape[1])
-        sums[name].addmm_(v.T, v)
+        found = statistic(v) if statistic else v.T @ v
+        sums[name] = found.add_(sums[name]) if name in sums else found
 
 
 def of_all_processes(sums: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
     """A process may have had no example that passes a layer."""
-    sizes = distributed.all_gather_dict({name: len(total) for name, total in sums.items()})
-    totals = {name: sums[name] if name in sums else torch.zeros(n, n, device=device) for name, n in sizes.items()}
+    shapes = distributed.all_gather_dict({name: tuple(total.shape) for name, total in sums.items()})
+    totals = {name: sums[name] if name in sums else torch.zeros(shape, device=device) for name, shape in shapes.items()}
     distributed.all_reduce_sum(list(totals.values()))
     return totals

@@ -17,7 +17,7 @@ _rows_that_matter = WeakIdKeyDictionary()
 @torch.no_grad()
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:
     if not tensors[0].is_cpu:
-        return torch.nn.utils.get_total_norm(tensors, foreach=True)
+        return torch.nn.utils.get_total_norm(tensors)
     return torch.stack([flat @ flat for flat in map(torch.flatten, tensors)]).sum().sqrt()  # a norm uses one core
 
 

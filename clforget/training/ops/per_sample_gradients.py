@@ -7,6 +7,7 @@ its layer, or where the first dimension is not the examples, so it is tried agai
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -44,26 +45,26 @@ def mean_gradient_power(
     objective: Objective,
     power: float,
 ) -> dict[str, Tensor]:
-    totals: Totals = {weight: torch.zeros_like(weight) for weight in weights.values()}
-    if not totals or not examples:
-        return dict(zip(weights, totals.values(), strict=True))
-    training = network.training
+    if not weights or not examples:
+        return {name: torch.zeros_like(weight) for name, weight in weights.items()}
+    training, settings = network.training, examples[0].task.settings
     network.eval()
-    settings, replayed = (
-        examples[0].task.settings,
-        network.replayable and not network.recomputes and distributed.world_size() == 1,
-    )
-    with torch.enable_grad(), fast_matmul(network.device):
-        if replayed and settings.cuda_graphs and (recorder := cuda_graphs.recorder_for(network)):
+    recomputes = network.recomputes or settings.gradient_checkpointing
+    replayed = settings.cuda_graphs and network.replayable and not recomputes and distributed.world_size() == 1
+    recorder = cuda_graphs.recorder_for(network) if replayed else None
+    with torch.enable_grad(), fast_matmul(network.device), network.recomputing(recomputes):
+        # Before the totals exist, since the trial takes two sets of its own.
+        batched = not (recorder or recomputes) and batching_is_exact(network, list(weights.values()), examples[:2])
+        totals: Totals = {weight: torch.zeros_like(weight) for weight in weights.values()}
+        if recorder:
             add_one = cuda_graphs.Replayer(partial(_add_one, network, totals, objective, power), network, recorder)
             for example in examples:
                 add_one([network.collate([example], bucketed=True)])
         else:
             by_length = sorted(examples, key=network.pretrained.length)
-            add = _add_batched if batching_is_exact(network, list(totals), examples[:2]) else _add_singly
             for chunk, stream in own_chunks(by_length, min(EXAMPLES_AT_ONCE, settings.batch_size), network.device):
                 with stream.active():
-                    add(network, totals, chunk, objective, power)
+                    (_add_batched if batched else _add_singly)(network, totals, chunk, objective, power)
             distributed.all_reduce_sum(list(totals.values()))
     network.train(training)
     return {name: totals[weight].div_(len(examples)) for name, weight in weights.items()}
@@ -74,7 +75,7 @@ def batching_is_exact(network: Network, weights: Sequence[nn.Parameter], example
     found: Totals = {weight: torch.zeros_like(weight) for weight in weights}
 
     def objective(output: Output) -> Tensor:
-        return output.logits[:, 0]
+        return output.map_logits(lambda logits, _: logits[:, 0])
 
     if len(examples) < 2 or examples[0].task.head == CHOICE_HEAD:  # its rows depend on the choices in a batch
         return False
@@ -108,14 +109,15 @@ def _add_one(
     network: Network, totals: Totals, objective: Objective, power: float, batches: Sequence[Batch]
 ) -> cuda_graphs.Outputs:
     """On a GPU, replaying this for each example beats launching a whole batch's kernels from Python."""
-    for term in _terms(network, batches[0], objective):
-        found = torch.autograd.grad(term, list(totals), retain_graph=True, allow_unused=True)
+    for term in (terms := _terms(network, batches[0], objective)):
+        found = torch.autograd.grad(term, list(totals), retain_graph=term is not terms[-1], allow_unused=True)
         if used := [(total, part) for total, part in zip(totals.values(), found, strict=True) if part is not None]:
             sums, gradients = map(list, zip(*used, strict=True))
             if power == 2:
                 torch._foreach_addcmul_(sums, gradients, gradients)
             else:
-                torch._foreach_add_(sums, torch._foreach_pow(torch._foreach_abs(gradients), power))
+                for total, gradient in zip(sums, gradients, strict=True):
+                    total += gradient.abs().pow_(power)
     return {}
 
 
@@ -180,7 +182,7 @@ def _add_linear(totals: Totals, call: _LayerCall, output_gradient: Tensor, power
 
 def _add_products(total: Tensor, lefts: Tensor, rights: Tensor, power: float) -> None:
     """Add the powers of `left.T @ right` for each example."""
-    size = NUMBERS_AT_ONCE[total.device.type] // total.numel()
+    size = NUMBERS_AT_ONCE["cpu" if total.is_cpu else "cuda"] // total.numel()
     if size > 1:
         for left, right in zip(lefts.split(size), rights.split(size), strict=True):
             _add_powers(total, left.mT @ right, power)
@@ -221,7 +223,10 @@ def _embedding_gradients(layer: nn.Embedding, ids: Tensor, output_gradient: Tens
 def _any_gradients(totals: Totals, call: _LayerCall, output_gradient: Tensor) -> Iterator[tuple[Any, Tensor]]:
     """Run the one layer again, mapped over the examples."""
     own = {name: weight for name, weight in call.layer.named_parameters(recurse=False) if weight in totals}
-    autocast = torch.autocast(output_gradient.device.type, torch.bfloat16, _ran_in_bf16(call))
+    half = next(
+        (own for own in (call.args[0].dtype, call.output.dtype) if own in (torch.bfloat16, torch.float16)), None
+    )
+    autocast = torch.autocast(output_gradient.device.type, half) if half else nullcontext()
 
     def contribution(weights: dict[str, Tensor], x: Tensor, gradient: Tensor) -> Tensor:
         with autocast:
@@ -231,7 +236,3 @@ def _any_gradients(totals: Totals, call: _LayerCall, output_gradient: Tensor) ->
         values = {name: weight.detach() for name, weight in own.items()}
         gradients = vmap(grad(contribution), in_dims=(None, 0, 0))(values, call.args[0], output_gradient)
     return ((weight, gradients[name]) for name, weight in own.items())
-
-
-def _ran_in_bf16(call: _LayerCall) -> bool:
-    return torch.bfloat16 in (call.args[0].dtype, call.output.dtype)
