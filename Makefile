@@ -33,3 +33,5 @@ gpu: install
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA device'"
 	$(BIN)/pytest -m gpu
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/large.py speed --job 2048 --job 8192
+	$(BIN)/python benchmarks/large.py memory

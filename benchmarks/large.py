@@ -6,9 +6,12 @@ Each figure comes from a process of its own. The chat rows are Dolly's, from $CL
 import json
 import multiprocessing
 import os
+import random
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +21,25 @@ import transformers
 import typer
 
 app = typer.Typer(help=__doc__)
+WORDS = [
+    "the",
+    "model",
+    "that",
+    "we",
+    "tuned",
+    "last",
+    "month",
+    "has",
+    "learnt",
+    "a",
+    "new",
+    "task",
+    "and",
+    "forgotten",
+    "an",
+    "old",
+    "one",
+]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_1B: dict[str, Any] = {
     **{"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
@@ -35,7 +57,9 @@ Models = Annotated[list[str], typer.Option("--model", help="smol or 1b.")]
 
 
 def alone(job: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["large_jobs"])  # which imports the libraries
+    with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(job, *arguments).result()
 
 
@@ -64,13 +88,21 @@ def task(folder: str, name: str, rows: list[dict[str, str]]) -> dict[str, Any]:
 
 
 def dolly() -> list[dict[str, str]]:
+    if "CLFORGET_DATA_ROOT" not in os.environ:
+        raise SystemExit("Set CLFORGET_DATA_ROOT to the folder that has files/dolly/train.json.")
     return json.loads(Path(os.environ["CLFORGET_DATA_ROOT"], "files/dolly/train.json").read_bytes())
 
 
+def made_up_texts(count: int, words: int) -> list[dict[str, str]]:
+    """Where only their length matters. Each is cut at `max_length`."""
+    generator = random.Random(0)
+    return [{"text": " ".join(generator.choices(WORDS, k=words))} for _ in range(count)]
+
+
 @app.command()
-def memory(models: Models = ["smol", "1b"], tokens: int = 48) -> None:  # noqa: B006
+def memory(models: Models = ["smol", "1b"], tokens: int = 24) -> None:  # noqa: B006
     """Whole commands of two tasks, by default on so few tokens that the activations do not count."""
-    rows = sorted(dolly()[:400], key=lambda row: -len(row["output"]))
+    rows = made_up_texts(10, tokens)
     print("| Model | Strategy | MB | Model sizes | `peak_bytes` | Estimate | With libraries | Disk | Estimate |")
     for name in models:
         for dtype, bits, strategy in MEMORY_CASES[name]:
@@ -81,7 +113,9 @@ def memory(models: Models = ["smol", "1b"], tokens: int = 48) -> None:  # noqa: 
                     "tasks": [task(folder, f"task-{n}", rows[5 * n :][:5]) for n in range(2)],
                     "strategies": [strategy],
                 }
-                found = alone(large_jobs.whole_command, scenario, folder)
+                found = alone(large_jobs.estimated, scenario, folder) | alone(
+                    large_jobs.whole_command, scenario, folder
+                )
             megabytes = {key: f"{value / 1e6:,.0f}" for key, value in found.items()}
             cells = [
                 f"{name}, {bits or dtype}",
@@ -97,43 +131,30 @@ def memory(models: Models = ["smol", "1b"], tokens: int = 48) -> None:  # noqa: 
 def speed(
     models: Models = ["smol", "1b"],  # noqa: B006
     jobs: Annotated[list[str], typer.Option("--job", help="A number of tokens, or chat.")] = ["2048", "8192", "chat"],  # noqa: B006
+    contenders: Annotated[list[str], typer.Option("--contender")] = [*large_jobs.TRL_SETTINGS, "clforget"],  # noqa: B006
+    profile: Annotated[bool, typer.Option(help="Show where the time goes.")] = False,
 ) -> None:
     """LoRA in bf16, beside TRL's SFTTrainer on the same tokens."""
-    print("| Model | Job | Contender | Seconds | Speed | Peak MB | Loss |")
-    for name in models:
-        for job in jobs:
-            with tempfile.TemporaryDirectory() as folder:
-                scenario, first = speed_scenario(name, job, folder), None
-                for contender in [
-                    "TRL's defaults",
-                    "TRL without checkpointing",
-                    "TRL packed",
-                    "TRL grouped",
-                    "clforget",
-                ]:
-                    if large_jobs.applies(contender, scenario):
-                        seconds, peak, loss = alone(large_jobs.timed, contender, scenario, folder)
-                        first = first or seconds
-                        cells = [
-                            name,
-                            job,
-                            contender,
-                            f"{seconds:.1f}",
-                            f"{first / seconds:.2f}×",
-                            f"{peak / 1e6:,.0f}",
-                        ]
-                        print("|", " | ".join(cells), f"| {loss:.3f} |", flush=True)
+    print("| Model | Job | Contender | Seconds | Peak MB | Loss |")
+    for name, job in product(models, jobs):
+        with tempfile.TemporaryDirectory() as folder:
+            scenario = speed_scenario(name, job, folder)
+            for contender in (own for own in contenders if large_jobs.applies(own, scenario)):
+                try:
+                    seconds, peak, loss = alone(large_jobs.timed, contender, scenario, folder, profile)
+                    figures = f"{seconds:.1f} | {peak / 1e6:,.0f} | {loss:.3f}"
+                except (BrokenProcessPool, torch.OutOfMemoryError):
+                    figures = "out of memory | |"
+                print(f"| {name} | {job} | {contender} | {figures} |", flush=True)
 
 
 def speed_scenario(name: str, job: str, folder: str) -> dict[str, Any]:
-    rows, small = dolly(), name == "smol"
+    small = name == "smol"
     if job == "chat":
-        rows, train = rows[: 1 + (64 if small else 24)], {"batch_size": 8, "max_length": 1024}
+        rows, train = dolly()[: 1 + (32 if small else 16)], {"batch_size": 8, "max_length": 1024}
     else:
-        count = 1 if int(job) > 4096 else 3 if small else 2
-        rows = [
-            {"text": " ".join(row["output"] for row in rows[n :: count + 1])[: 8 * int(job)]} for n in range(count + 1)
-        ]
+        count = 1 if int(job) > 4096 else 2 if small else 1
+        rows = made_up_texts(count + 1, int(job))
         # Without it, 8,192 tokens of the 1B shape take over 12 GB.
         train = {"batch_size": 1, "max_length": int(job), "gradient_checkpointing": int(job) > 4096 and not small}
     model = {"id": model_id(name), "dtype": "bfloat16"}

@@ -5,19 +5,29 @@ import os
 import resource
 import threading
 import time
+import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+import datasets
+import mlflow
 import psutil
 import torch
 import transformers
+from peft import LoraConfig
+from trl import SFTConfig, SFTTrainer
 
 import clforget
+import clforget.runner.run_all
+from clforget.commands.check import check_in_this_process
 from clforget.models.fast.bitsandbytes_import import import_bitsandbytes
 from clforget.models.shared_weights import bytes_of
+from clforget.plugin_system.registry import Registry
+from clforget.plugin_system.strategy_spec import StrategySpec
 from clforget.runner.model_loading import load_model
 from clforget.scenario.avalanche.from_benchmark import BenchmarkReader
 from clforget.tasks.task import Task
@@ -32,6 +42,8 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "TRL grouped": {"gradient_checkpointing": False, "train_sampling_strategy": "group_by_length"},
 }
 RANK, LR = 8, 1e-4
+
+import_bitsandbytes()
 
 
 def peak_of(work: Callable[[], Any]) -> tuple[Any, int]:
@@ -59,16 +71,19 @@ def start(folder: str) -> None:
     os.chdir(folder)
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
-    import_bitsandbytes()
+    warnings.simplefilter("ignore")
+
+
+def estimated(scenario: dict[str, Any], folder: str) -> dict[str, int]:
+    start(folder)
+    (estimate,) = check_in_this_process(scenario, None, True, None, None, ())["estimates"].values()
+    assert not estimate["cause"], estimate["cause"]
+    return {f"estimated {key}": estimate[key] for key in ("memory", "disk")}
 
 
 def whole_command(scenario: dict[str, Any], folder: str) -> dict[str, int]:
     start(folder)
-    (estimate,) = clforget.check(scenario, estimate=True)["estimates"].values()
-    assert not estimate["cause"], estimate["cause"]
-    for module in ("clforget.runner.run_all", "clforget.tracking.mlflow.uploader"):  # libraries are not counted
-        import_module(module)
-    import_module("mlflow").MlflowClient().search_experiments()
+    mlflow.MlflowClient().search_experiments()  # what the libraries take is not counted
     results, memory = peak_of(lambda: clforget.run(scenario, out="out", quiet=True))
     process = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
@@ -77,7 +92,6 @@ def whole_command(scenario: dict[str, Any], folder: str) -> dict[str, int]:
         "peak_bytes": results.runs[0].peak_bytes,
         "disk": sum(file.stat().st_size for file in Path("out").rglob("*.safetensors")),
         "model": bytes_of(load_model(clforget.benchmark(scenario), None, None)[0].backbone.parameters()),
-        **{f"estimated {key}": estimate[key] for key in ("memory", "disk")},
     }
 
 
@@ -87,24 +101,29 @@ def applies(contender: str, scenario: dict[str, Any]) -> bool:
     return contender != "TRL without checkpointing" or not scenario["train"].get("gradient_checkpointing")
 
 
-def timed(contender: str, scenario: dict[str, Any], folder: str) -> tuple[float, int, float]:
-    """The seconds of one epoch after a short warm-up, its memory beyond the weights, and its first loss."""
+def timed(contender: str, scenario: dict[str, Any], folder: str, profile: bool) -> tuple[float, int, float]:
+    """The seconds of one epoch after a short warm-up, its memory beyond the weights, and its mean loss."""
     start(folder)
     benchmark = clforget.benchmark(scenario)
     model, _ = load_model(benchmark, None, None)
     (task,) = BenchmarkReader(benchmark, model, {}, shared_head=False).task_sequence().tasks
     if contender == "clforget":
-        strategy = import_module("clforget_plugins.lora").LoRA(rank=RANK, targets="all-linear", lr=LR)
-        learner = Learner(model, [strategy], 0, pick_device("auto"))
+        spec = StrategySpec.parse(f"lora(rank={RANK}, targets='all-linear', lr={LR})", Registry().strategies)
+        learner = Learner(model, spec.instantiate(), 0, pick_device("auto"))
         learner.learn(replace(task, name="warm-up", train=_short(task)))
 
         def epoch() -> float:
-            return learner.learn(task, _lap).losses[0]["task"]
+            return fmean(terms["task"] for terms in learner.learn(task, _lap).losses)
     else:
         del model
         epoch = _trl(scenario["model"]["id"], task, TRL_SETTINGS[contender])
     started = time.perf_counter()
-    loss, peak = peak_of(epoch)
+    with torch.profiler.profile() if profile else nullcontext() as profiler:
+        loss, peak = peak_of(epoch)
+    if profiler:
+        operations = sorted(profiler.key_averages(), key=lambda own: -own.self_cpu_time_total)
+        total = sum(own.self_cpu_time_total for own in operations)
+        print(*(f"{own.key} {own.self_cpu_time_total / total:.0%}" for own in operations[:12]), sep=", ")
     return _laps[-1] - started, peak, loss
 
 
@@ -126,10 +145,6 @@ def _short(task: Task) -> list[Any]:
 
 
 def _trl(model_id: str, task: Task, settings: dict[str, Any]) -> Callable[[], float]:
-    import datasets
-    from peft import LoraConfig
-    from trl import SFTConfig, SFTTrainer
-
     datasets.disable_progress_bars()
     rows = []
     for (sequence,) in (example.input.sequences for example in task.train):
@@ -147,7 +162,6 @@ def _trl(model_id: str, task: Task, settings: dict[str, Any]) -> Callable[[], fl
         use_cpu=not torch.cuda.is_available(),
         save_strategy="no",
         report_to=[],
-        logging_steps=1,
         disable_tqdm=True,
         **common | settings,
     )
@@ -165,7 +179,6 @@ def _trl(model_id: str, task: Task, settings: dict[str, Any]) -> Callable[[], fl
     model.zero_grad()
 
     def epoch() -> float:
-        trainer.train()
-        return trainer.state.log_history[0]["loss"]
+        return trainer.train().training_loss
 
     return epoch

@@ -18,6 +18,7 @@ METEOR = {"tasks.0.kind": "text-generation", "tasks.0.metrics": ["meteor"]}
         ("tune", "tune", {}),
         ("tune", "run", {"tune": 2}),
         ("parallel", "run", {"workers": 2}),
+        ("quantize", "check", {"overrides": {"model.quantize": "4bit"}}),
         ("excel", "check", {"overrides": WORKBOOK}),
         ("meteor", "check", {"overrides": METEOR}),
     ],

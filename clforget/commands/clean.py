@@ -34,11 +34,14 @@ def clean(folder: str | Path, *, keep: str | Sequence[str] | None = None, delete
     with claimed(out):
         # A list that cannot be read stops the command, since its runs would pass for abandoned ones.
         files = [file for file in [out / FILE, *out.glob("results-*.json")] if file.exists()]
-        starts = [Start.at_end_of(run, out) for file in files for run in Results.load(file).runs]
+        listings = list(map(Results.load, files))
+        starts = [Start.at_end_of(run, out) for listing in listings for run in listing.runs]
         wanted = _wanted(starts, [keep] if isinstance(keep, str) else keep)
         ends = [start.checkpoint for start in starts if start.checkpoint.exists()]
         bases = [Checkpoint(out, key) for key in {end.about()["pretraining"] for end in ends} - {None} if key]
         kept = {link.key: link for end in [*wanted, *bases] if end.exists() for link in needed_to_resume(end)}
+        if any(listing.examples == "none" and listing.asking for listing in listings):  # each command generates anew
+            kept |= {link.key: link for end in wanted if end.exists() for link in end.chain()}
         listed = {link.key: link for end in [*ends, *bases] for link in end.chain()}
         emptied = [link for key, link in listed.items() if key not in kept and link.tensor_files()]
         finals = [link for link in emptied if link.key in {end.key for end in ends}]
@@ -56,7 +59,7 @@ def clean(folder: str | Path, *, keep: str | Sequence[str] | None = None, delete
         sizes[0 if earlier else 1] -= sum(_to_adopt(link, leaving) for link in staying)
         dropped = dict.fromkeys(start.strategy for start in starts if start.checkpoint.key in {f.key for f in finals})
         described = [
-            ("the weights after earlier tasks", "use --after, or score those weights on a new probe or new rows"),
+            ("the weights after earlier tasks", "use --after, or change the tasks that are there"),
             (f"the final weights of {', '.join(dropped)}", "export them, resume them, or score them anew"),
             ("runs that were interrupted or replaced", "resume them. They would start again"),
         ]

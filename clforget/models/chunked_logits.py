@@ -27,7 +27,8 @@ class ChunkedLogits:
 
     @cached_property
     def whole(self) -> Tensor:
-        return self.of(self.hidden)
+        with torch.enable_grad():  # the first to ask may be a hook that has it off
+            return self.of(self.hidden)
 
     @property
     def head_trains(self) -> bool:

@@ -219,6 +219,12 @@ class Network(nn.Module):
             if weight.requires_grad and not isinstance(weight, QuantizedWeight):
                 weight.data = weight.data.float()
 
+    def leave_casts_to_autocast(self) -> None:
+        """PEFT copies each adapter's input to fp32, and autocast then copies it back, for the backward pass to keep."""
+        for layer in self.modules() if self.mixed_precision else ():
+            if getattr(layer, "cast_input_dtype_enabled", False):
+                vars(layer)["cast_input_dtype_enabled"] = False
+
     def keep_norms_in_fp32(self) -> None:
         """They take inputs of either type only if wholly in fp32."""
         for layer in self.modules():

@@ -4,6 +4,7 @@ A layer stays an ordinary one, whose weight has its usual shape and dtype and is
 every adapter and diagnostic works on it unchanged, and an export has exactly the values that were scored.
 """
 
+import threading
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -28,11 +29,11 @@ CANNOT_TRAIN = "quantized weights cannot train. Join an adapter such as lora, or
 class _Codes:
     """A matrix's codes and their scales. They are copied to a device once, for all runs."""
 
-    def __init__(self, weight: Tensor, bits: Quantization) -> None:
+    def __init__(self, weight: Tensor, bits: Quantization, scratch: threading.local) -> None:
         functional = import_bitsandbytes().functional
-        self.shape, self.dtype, self._bits = weight.shape, weight.dtype, bits
+        self.shape, self.dtype, self._bits, self._scratch = weight.shape, weight.dtype, bits, scratch
         if bits == "8bit":
-            codes, scales, _ = functional.int8_vectorwise_quant(weight)
+            codes, scales, _ = functional.int8_vectorwise_quant(weight.cpu())  # the GPU's kernel takes only fp16
         else:
             pieces = weight.reshape(-1).split(weight.numel() if weight.is_cuda or is_dry_run() else PIECE)
             found = [functional.quantize_4bit(piece, blocksize=BLOCK, quant_type="nf4") for piece in pieces]
@@ -40,14 +41,27 @@ class _Codes:
         self._copies = {torch.device("cpu"): (codes.cpu(), scales.cpu())}
         self.nbytes = codes.nbytes + scales.nbytes
 
-    def values(self, device: torch.device) -> Tensor:
+    def values(self, device: torch.device, rows: slice = slice(None)) -> Tensor:
         if device not in self._copies:
             codes, scales = self._copies[torch.device("cpu")]
             self._copies[device] = codes.to(device), scales.to(device)
-        codes, scales = self._copies[device]
+        codes, scales = (part.view(self.shape[0], -1)[rows] for part in self._copies[device])
         if self._bits == "8bit":
-            return torch.ops.bitsandbytes.int8_vectorwise_dequant(codes, scales).to(self.dtype)
-        return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, BLOCK, "nf4", self.shape, self.dtype)
+            return torch.ops.bitsandbytes.int8_vectorwise_dequant(codes, scales.flatten()).to(self.dtype)
+        shape = len(codes), self.shape[1]
+        return torch.ops.bitsandbytes.dequantize_4bit(
+            codes.view(-1, 1), scales.flatten(), BLOCK, "nf4", shape, self.dtype
+        )
+
+    def borrowed(self, dtype: torch.dtype) -> Tensor:
+        """On the CPU, in memory that the next layer uses again. New blocks for each would fragment the heap."""
+        size, step = self.shape.numel() * dtype.itemsize, max(1, 16 * PIECE // self.shape[1])
+        if len(getattr(self._scratch, "memory", ())) < size:
+            self._scratch.memory = torch.empty(size, dtype=torch.uint8)
+        matrix = self._scratch.memory[:size].view(dtype).view(self.shape)
+        for start in range(0, len(matrix), step):
+            matrix[start : start + step] = self.values(matrix.device, slice(start, start + step))
+        return matrix
 
 
 class QuantizedWeight(Tensor):
@@ -75,6 +89,9 @@ class QuantizedWeight(Tensor):
             return cls(own.codes, dtype, device, own.transposed != (name == "t"))
         if function._schema.is_mutable and isinstance(args[0], cls):
             raise UserError(CANNOT_TRAIN)
+        if name in ("mm", "addmm") and isinstance(last := args[-1], cls) and last.is_cpu and not is_dry_run():
+            matrix = last.codes.borrowed(last.dtype)
+            args = (*args[:-1], matrix.T if last.transposed else matrix)
         args, kwargs = tree_map_only(cls, dequantized, (args, kwargs))
         return function(*args, **kwargs)
 
@@ -94,8 +111,9 @@ def dequantized(weight: Tensor) -> Tensor:
 def quantize(layers: Iterable[Any], bits: Quantization, device: torch.device) -> None:
     """In place, one layer at a time. The work is done on `device`."""
     require("quantize")
+    scratch = threading.local()
     for layer in layers:
         weight = layer.weight.detach().T if is_transposed(layer) else layer.weight.detach()
         if bits == "8bit" or weight.shape[1] % BLOCK == 0:  # bitsandbytes' kernels take only whole blocks in a row
-            codes = _Codes(weight.contiguous().to(device), bits)
+            codes = _Codes(weight.contiguous().to(device), bits, scratch)
             layer.weight = nn.Parameter(QuantizedWeight(codes, weight.dtype, weight.device, is_transposed(layer)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, partial
 from importlib.metadata import version
@@ -35,7 +36,7 @@ from clforget.tracking.checkpoints.keys import (
     training_key,
 )
 from clforget.tracking.checkpoints.schema import CheckpointInfo
-from clforget.tracking.checkpoints.store import Checkpoint, MidTaskCheckpoint, resume
+from clforget.tracking.checkpoints.store import Checkpoint, Cleaned, MidTaskCheckpoint, resume
 from clforget.tracking.checkpoints.task_metadata import outline, stored_record
 from clforget.tracking.folder import keep_training_inputs
 from clforget.tracking.mlflow.outbox import RunLog
@@ -209,7 +210,8 @@ class SequenceRun:
             if task.leaked:
                 self._leaked[task].append(self._predict(position, task, "leaked"))
         if self._diagnosis:
-            self._diagnose(self._diagnosis, position, log)
+            with suppress(Cleaned):
+                self._diagnose(self._diagnosis, position, log)
         log.flush()
 
     def _diagnose(self, diagnosis: Diagnosis, position: int, log: RunLog) -> None:
@@ -230,6 +232,8 @@ class SequenceRun:
         checkpoint, key = self.checkpoint(position), digest(SCORING, scoring_key(task, split), *decoded_by)
         with checkpoint.locked():
             if (scored := checkpoint.scored(key)) is None:
+                if checkpoint.is_cleaned and position < len(self._tasks) and task not in self._tasks[:position]:
+                    return None  # a task or probe that was added since
                 learner = self._learner_after(position, with_strategies=position > 0)
                 started = time.perf_counter()
                 predictions = predict(learner, task, getattr(task, split), probe=task in self._probes)
@@ -253,6 +257,7 @@ class SequenceRun:
         result.export_plugins = sorted({origin for origin in shaping + kinds if origin.endswith(".py")})
 
     def _learner_after(self, position: int, *, with_strategies: bool = True) -> Learner:
+        self.checkpoint(position).check_has_weights()
         if self._learner is None:
             if bytes_of(self._study.model.backbone.parameters()) > LARGE_MODEL:
                 gc.collect()  # reference cycles may still hold the last run's weights

@@ -162,6 +162,7 @@ class Session:
         if self.run.tasks:  # a model that is only scored keeps the base model's memory
             self.network.keep_fp32_where_it_trains()
         self.network.keep_norms_in_fp32()
+        self.network.leave_casts_to_autocast()
         self.network.to(self.run.device).eval()
         self.run._initial.add_new()
 

@@ -20,12 +20,12 @@ def digest_each(parts: Iterable[Any]) -> str:
     for part in parts:
         if isinstance(part, torch.Tensor):
             hasher.update(f"{part.dtype}{tuple(part.shape)}".encode())
-            part = part.new_empty(0) if is_dry_run() else part  # it has no values to read
-            content = part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
-        elif isinstance(part, bytes):
-            content = memoryview(part)
-        else:
-            content = memoryview(json.dumps(part, sort_keys=True, default=repr).encode())
+            flat = (part.new_empty(0) if is_dry_run() else part).detach().contiguous().flatten().view(torch.uint8)
+            hasher.update(len(flat).to_bytes(8))
+            for piece in flat.split(2**20):  # copies, since torch cannot share memory that NumPy has seen
+                hasher.update(piece.to("cpu", copy=True).numpy().data)
+            continue
+        content = part if isinstance(part, bytes) else json.dumps(part, sort_keys=True, default=repr).encode()
         hasher.update(len(content).to_bytes(8))
         hasher.update(content)
     return hasher.hexdigest()[:24]

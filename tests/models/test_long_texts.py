@@ -7,6 +7,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from clforget import Strategy, hookimpl
 from clforget.evaluation import inference
 from clforget.models import chunked_logits
 from clforget.models.fast.segment_attention import SegmentMask
@@ -131,3 +132,21 @@ def test_a_head_that_is_not_linear_is_followed_or_left_whole(tmp_path, monkeypat
     monkeypatch.setattr(chunked_logits, "CHUNK", 1)
     torch.testing.assert_close(inference.log_likelihoods(learner, task, task.test), expected)
     assert bool(model._linear_head) == chunks
+
+
+def test_a_hook_that_reads_chunked_logits_without_gradients_leaves_them_theirs(tmp_path, monkeypatch):
+    class Reader(Strategy):
+        name = "reader"
+
+        @hookimpl
+        @torch.no_grad()
+        def loss_weights(self, step):
+            return step.logits.softmax(1).amax(1)
+
+    model, ends = tiny.load(tmp_path, "llama"), []
+    for chunk in (chunked_logits.CHUNK, 1):
+        monkeypatch.setattr(chunked_logits, "CHUNK", chunk)
+        learner = tiny.learner_for(model, "naive", Reader())
+        learner.learn(tiny.task_for(model, kind="text-generation", optimizer="sgd"))
+        ends.append(tiny.joined(learner.run.backbone.state_dict()) - tiny.joined(model.backbone.state_dict()))
+    tiny.assert_near(ends[1], ends[0], 1e-3)

@@ -12,6 +12,7 @@ from PIL import Image
 import clforget
 from clforget import UserError
 from clforget.data.image_transforms import parse_transform
+from clforget.data.rows import Rows
 from clforget.data.sampling import stratified_ranking
 from clforget.scenario.loader import load_scenario
 from clforget.scenario.prepare import prepare
@@ -59,6 +60,15 @@ def test_a_cut_by_listed_classes_cuts_the_test_rows_too():
 def test_a_cut_by_a_column_joins_its_spellings():
     sizes = {task.name: sum(map(len, task.splits.values())) for task in tasks(cut={"column": "Region"})}
     assert {name.lower(): size for name, size in sizes.items()} == {"t-north": 47, "t-south": 23}
+
+
+def test_a_cut_reads_the_rows_once_and_makes_no_more_tasks_than_a_scenario_can_have(monkeypatch):
+    reads, names = [], Rows.names
+    monkeypatch.setattr(Rows, "names", lambda rows, column: reads.append(column) or names(rows, column))
+    assert len(tasks(cut={"classes": 7})) == 7
+    assert reads == ["label"] * 2  # the training rows, and the test rows
+    with pytest.raises(UserError, match="2,400 tasks, and a scenario can have 2,000"):
+        tasks(count=3000, cut={"column": "text"})
 
 
 def test_where_keeps_the_matching_rows():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from exports import text_task
+from exports import text_model, text_task
 from safetensors.torch import load_file
 
 import clforget
@@ -27,9 +27,10 @@ def size(out="out"):
 
 @pytest.fixture
 def four_tasks(scenario):
+    """Their heads are large enough to be shared."""
     return scenario | {
         "train": {"epochs": 1},
-        "tasks": [text_task(name, ["x", "y"])[0] for name in "abcd"],
+        "tasks": [text_task(name, list("wxyz"))[0] for name in "abcd"],
         "probes": [],
     }
 
@@ -102,6 +103,34 @@ def test_a_cleaned_run_reports_exports_and_resumes_as_before(four_tasks, cli, st
         for out, end in zip(("next", "out", "whole"), ends, strict=True)
     ]
     torch.testing.assert_close(weights[:2], [weights[2]] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"heads": "shared", "diagnostics": ["layers", "geometry"]}, {}, {"examples": "none"}], ids=str
+)
+def test_a_task_that_earlier_weights_could_answer_is_added_after_cleaning(four_tasks, keys):
+    scenario = four_tasks | keys
+    if "heads" not in keys:
+        scenario |= {
+            "model": text_model("llama"),
+            "defaults": {"kind": "text-generation", "generate": {"max_new_tokens": 2}},
+        }
+    before = run(scenario, "lora", 2).runs[0]
+    clforget.clean("out", delete=True)
+    for options in ({"out": "next", "start": "out"}, {}):
+        after = run(scenario, "lora", **options).runs[0]
+        assert (after.trained_tasks, after.scores["a"][:3]) == (["c"], before.scores["a"])
+        assert (after.scores["c"][1] is None, after.scores["c"][3] is None) == ("examples" not in keys, False)
+
+
+def test_a_cleaned_run_is_copied_into_a_folder_that_has_its_beginning(four_tasks):
+    run(four_tasks, "lora", 2)
+    run(four_tasks, "lora", 2, out="copy", start="out")
+    for key in clforget.Results.load("out").runs[0].checkpoints:
+        assert Checkpoint(Path("copy"), key).is_whole()
+    clforget.clean("out", delete=True)
+    run(four_tasks, "lora", 3)
+    assert run(four_tasks, "lora", 4, out="copy", start="out").runs[0].trained_tasks == ["d"]
 
 
 def test_clean_keeps_pretraining_superseded_runs_and_other_files(four_tasks):

@@ -85,3 +85,11 @@ def test_any_name_makes_a_key_of_its_own(scenario, store):
     keys = {key for key in MlflowClient(store).get_run(run.mlflow_run_id).data.metrics if key.startswith("score/")}
     assert len(keys) == 3
     assert "score/質問" in keys
+
+
+def test_only_the_first_runs_get_the_files_that_cover_all(scenario, store, monkeypatch):
+    monkeypatch.setattr("clforget.tracking.mlflow.client.RUNS_WITH_FILES", 1)
+    first, second = (run.mlflow_run_id for run in clforget.run(scenario, strategies="frozen", seeds=[0, 1]).runs)
+    client = MlflowClient(store)
+    assert (len(client.list_artifacts(first)), client.list_artifacts(second)) == (2, [])
+    assert client.get_run(second).data.tags["clforget.artifacts_in"] == first

@@ -193,7 +193,8 @@ class TokenModel(Pretrained):
         held: list[ChunkedLogits] = []
 
         def hold(head: Any, arguments: tuple[Tensor]) -> Tensor:
-            held.append(ChunkedLogits(arguments[0][0], head.weight, head.bias, self._softcap, compute_dtype(backbone)))
+            logits = ChunkedLogits(arguments[0][0], head.weight, head.bias, self._softcap, compute_dtype(backbone))
+            held.append(logits if torch.is_grad_enabled() else logits.detach())
             return arguments[0][:, :0]
 
         head = backbone.get_submodule(self._linear_head) if self._linear_head and patches_enabled() else None

@@ -103,12 +103,12 @@ class Bundle:
             files[file] |= {name: found[own] for name, own in repeats.items()}
         return files[WEIGHTS], _rebuild(manifest["state"], files[STATE], device)
 
-    def adopt(self, folders: Iterable[str]) -> None:
-        """Take a copy of what it needs from these folders, which may then go."""
+    def adopt(self, folders: Iterable[str], source: "Bundle | None" = None) -> None:
+        """Take a copy of what it needs from these folders, which may then go. `source` is a copy of it elsewhere."""
         leaving = set(folders)
         if needed := [own for own, place in self.places().items() if place.folder in leaving]:
             with replacing(self.folder / ADOPTED, durable=True) as temporary:
-                save_file(self._fetch([*needed, *self.adopted()]), temporary)
+                save_file((source or self)._fetch([*needed, *self.adopted()]), temporary)
 
     def adopted(self) -> set[str]:
         with suppress(OSError, SafetensorError), safe_open(self.folder / ADOPTED, "pt") as file:

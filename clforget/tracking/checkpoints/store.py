@@ -34,6 +34,10 @@ CLEANED = "cleaned"
 TWINS = "ledger/twins"
 
 
+class Cleaned(UserError):
+    """The weights that are needed were deleted on purpose."""
+
+
 class Checkpoint(Bundle):
     """A folder with the weights, the strategies' state, and the predictions made there."""
 
@@ -63,12 +67,15 @@ class Checkpoint(Bundle):
     def remove(self) -> None:
         _remove([self.folder])
 
-    def load(self, device: torch.device) -> tuple[dict[str, torch.Tensor], Any]:
+    def check_has_weights(self) -> None:
         if self.is_cleaned:
-            raise UserError(
+            raise Cleaned(
                 f"this needs the weights from the end of {self.about()['task']['name']}, which clforget clean deleted. "
                 "To train them again, run the scenario with another --out."
             )
+
+    def load(self, device: torch.device) -> tuple[dict[str, torch.Tensor], Any]:
+        self.check_has_weights()
         return super().load(device)
 
     def is_usable(self) -> bool:
@@ -112,6 +119,8 @@ class Checkpoint(Bundle):
             for file in sorted(files, key=lambda file: file.name == MANIFEST):
                 with replacing(copy.folder / file.name, durable=True) as temporary:
                     shutil.copyfile(file, temporary)
+            if not self.is_cleaned and not copy.is_whole():  # `out` had earlier checkpoints of its own
+                copy.adopt({place.folder for place in self.places().values()} - {""}, source=self)
         return copy
 
     def save(self, weights: Mapping[str, torch.Tensor], states: Any, about: CheckpointInfo) -> None:
@@ -144,9 +153,12 @@ class Checkpoint(Bundle):
         """Strategies often learn the first task alike. A hard link keeps those weights once, and either may go."""
         own, link = self.folder / WEIGHTS, self.folder / f"{UNFINISHED}link"
         note = self.out / TWINS / f"{digest(self.manifest()['checksums'][WEIGHTS], own.stat().st_size)}.json"
-        if not durable and (twin := read_if_whole(note, 1)):
+        if twin := read_if_whole(note, 1):
             with suppress(OSError):  # the twin is gone, or the file system has no hard links
                 if filecmp.cmp(other := Checkpoint(self.out, twin["key"]).folder / WEIGHTS, own, shallow=False):
+                    if durable:
+                        with other.open("rb+") as file:
+                            os.fsync(file.fileno())
                     os.link(other, link)
                     link.replace(own)
                     link.unlink(missing_ok=True)  # renaming a file to its own other name leaves both
