@@ -14,6 +14,8 @@ OWN_HEAD = ["text-generation", "language-modeling", "multiple-choice", "zero-sho
 REFUSES = {
     "frozen": OWN_HEAD,
     "ranpac": OWN_HEAD,
+    "asft": ["text-regression"],
+    "eaft": ["text-regression"],
     "isolated": ["shared"],
     "scl": ["text-regression", "text-generation", "language-modeling", "multiple-choice"],
 }
