@@ -83,7 +83,7 @@ def test_the_buffer_comes_back_from_a_checkpoint_without_the_training_rows(tmp_p
     task, checkpoint = tiny.task_for(model, kind=kind), Checkpoint(tmp_path, "key")
     record = learner.learn(task)
     about = {"origins": {}, "task": {}, "record": vars(record)}
-    checkpoint.save(learner.changed_weights(), learner.state_dict(), about)
+    checkpoint.save(learner.changed_weights(), learner.state_dict(), about | {"position": 1})
     originals = {example.id: example for example in task.train}
     task.train = []
     resume(resumed, [task], [checkpoint])

@@ -102,10 +102,10 @@ def test_nested_state_and_shared_tensors_come_back(tmp_path):
     shared = torch.arange(6.0).view(2, 3)
     state = {"s": {"tensor": [shared, shared.T, {"dict": shared[0]}], "count": 3, "none": None, "best": float("inf")}}
     checkpoint = Checkpoint(tmp_path, "key")
-    checkpoint.save({"a": shared, "tied": shared}, state, {})
+    checkpoint.save({"a": shared, "tied": shared}, state, {"position": 1})
     torch.testing.assert_close(checkpoint.load(tiny.CPU), ({"a": shared, "tied": shared}, state))
     with pytest.raises(UserError, match="holds a set"):
-        checkpoint.save({}, {"s": {1}}, {})
+        checkpoint.save({}, {"s": {1}}, {"position": 1})
 
 
 def test_a_later_format_is_refused_and_not_misread():
