@@ -44,8 +44,9 @@ def clean(folder: str | Path, *, keep: str | Sequence[str] | None = None, delete
             kept |= {link.key: link for end in wanted if end.exists() for link in end.chain()}
         listed = {link.key: link for end in [*ends, *bases] for link in end.chain()}
         emptied = [link for key, link in listed.items() if key not in kept and link.tensor_files()]
-        finals = [link for link in emptied if link.key in {end.key for end in ends}]
-        earlier = [link for link in emptied if link not in finals]
+        end_keys = {end.key for end in ends}
+        finals = [link for link in emptied if link.key in end_keys]
+        earlier = [link for link in emptied if link.key not in end_keys]
         stored = (Checkpoint(out, own.name) for own in out.glob("checkpoints/*"))
         unlisted = [
             own for own in stored if own.key not in listed and (own.exists() or any(own.folder.glob(f"{INSIDE}*")))
@@ -57,7 +58,7 @@ def clean(folder: str | Path, *, keep: str | Sequence[str] | None = None, delete
             [file for own in unlisted for file in own.folder.rglob("*") if file.is_file()],
         )
         sizes[0 if earlier else 1] -= sum(_to_adopt(link, leaving) for link in staying)
-        dropped = dict.fromkeys(start.strategy for start in starts if start.checkpoint.key in {f.key for f in finals})
+        dropped = dict.fromkeys(start.strategy for start in starts if start.checkpoint.key in leaving)
         described = [
             ("the weights after earlier tasks", "use --after, or change the tasks that are there"),
             (f"the final weights of {', '.join(dropped)}", "export them, resume them, or score them anew"),

@@ -8,8 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from clforget.errors import cause_of
 from clforget.models.base import Pretrained
@@ -25,7 +23,7 @@ from clforget.scenario.prepare import Prepared, TaskData
 from clforget.tasks.task import Task
 from clforget.training.learner import Learner
 from clforget.utils.device import pick_device
-from clforget.utils.dry_run import DryRun
+from clforget.utils.dry_run import DryRun, tensors_in
 from clforget.utils.rng import CPU
 
 #: Later tasks are taken to add what the last of these did.
@@ -71,7 +69,7 @@ def _estimate(model: Pretrained, reader: BenchmarkReader, spec: StrategySpec, dr
                 for weight in learner.network.distinct_state().values()
                 if not isinstance(weight, QuantizedWeight)
             ]
-            state = [leaf for leaf in tree_leaves(learner.state_dict()) if isinstance(leaf, Tensor)]
+            state = tensors_in(learner.state_dict())
             new = {dry.content(tensor): tensor.nbytes for tensor in [*weights, *state]}
             sizes.append(sum(size for content, size in new.items() if content not in stored))
             stored |= new.keys()

@@ -5,7 +5,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
+
+from clforget.utils.dry_run import call_key, tensors_in
 
 META = torch.device("meta")
 #: These take tensors on the CPU beside those on a GPU.
@@ -31,7 +33,7 @@ class LikeAGpu(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.overloadpacket.__name__, kwargs or {}
-        tensors = [leaf for leaf in tree_leaves([args, kwargs]) if isinstance(leaf, Tensor)]
+        tensors = tensors_in([args, kwargs])
         if not any(tensor.is_meta for tensor in tensors):
             return function(*args, **kwargs)
         crosses = name in CROSSING and (name == "copy_" or tensors[0].is_meta)
@@ -43,12 +45,10 @@ class LikeAGpu(TorchDispatchMode):
             return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
         if name == "copy_" and args[0].is_cpu:
             return args[0].fill_(1)
-        if name.startswith("_fused"):
-            return None
         if function.is_view or function._schema.is_mutable:
             return function(*args, **kwargs)
         # Finding an output's shape is slow, and the same question keeps coming.
-        key = repr([function, tree_map_only(Tensor, lambda x: (x.shape, x.stride(), x.dtype), (args, kwargs))])
+        key = call_key(function, args, kwargs)
         if key not in self._outputs:
             self._outputs[key] = function(*args, **kwargs)
         return tree_map_only(Tensor, lambda x: x.new_empty_strided(x.shape, x.stride()), self._outputs[key])

@@ -7,7 +7,7 @@ Small tensors and indices are computed as usual, so the code takes the path of a
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
-from weakref import WeakKeyDictionary, finalize
+from weakref import WeakKeyDictionary, WeakSet, finalize
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ class DryRun(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.live = self.peak = 0
-        self._counted: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+        self._counted: WeakSet[Any] = WeakSet()
         self._contents: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._numbers = count()
         self._outputs: dict[str, Any] = {}
@@ -37,7 +37,7 @@ class DryRun(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.overloadpacket.__name__, kwargs or {}
-        inputs = _tensors([args, kwargs])
+        inputs = tensors_in([args, kwargs])
         if any(type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ for tensor in inputs):
             return NotImplemented  # a quantized weight, which comes back as plain tensors
         if function.is_view or torch.Tag.inplace_view in function.tags:
@@ -54,7 +54,7 @@ class DryRun(TorchDispatchMode):
         source = args[1] if name == "copy_" else args[0] if name in COPIES else None
         if isinstance(source, Tensor) and source.untyped_storage().nbytes() == source.nbytes:
             self._contents[result.untyped_storage()] = self.content(source)[0]
-        for tensor in [*written, *(_tensors(result) if name != "_lazy_clone" else ())]:
+        for tensor in [*written, *(tensors_in(result) if name != "_lazy_clone" else ())]:
             self._count(tensor.untyped_storage())
         return result
 
@@ -70,7 +70,7 @@ class DryRun(TorchDispatchMode):
         name = function.overloadpacket.__name__
         if name in ("equal", "_local_scalar_dense"):
             return self.content(args[0]) == self.content(args[1]) if name == "equal" else 0.0
-        key = repr([function, tree_map_only(Tensor, lambda x: (x.shape, x.stride(), x.dtype), (args, kwargs))])
+        key = call_key(function, args, kwargs)
         if key not in self._outputs:
             args, kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
             self._outputs[key] = function(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
@@ -78,7 +78,7 @@ class DryRun(TorchDispatchMode):
 
     def _count(self, storage: Any) -> None:
         if storage not in self._counted and storage.device.type == "cpu":
-            self._counted[storage] = True
+            self._counted.add(storage)
             self.live += (size := storage.nbytes())
             self.peak = max(self.peak, self.live)
             finalize(storage, self._freed, size)
@@ -95,10 +95,15 @@ def written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Ten
     """The arguments that one of torch's operations changes."""
     for position, argument in enumerate(function._schema.arguments):
         if argument.alias_info and argument.alias_info.is_write:
-            yield from _tensors(args[position] if position < len(args) else kwargs.get(argument.name))
+            yield from tensors_in(args[position] if position < len(args) else kwargs.get(argument.name))
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def call_key(function: Any, args: Any, kwargs: dict[str, Any]) -> str:
+    """Equal for calls whose outputs have the same shapes."""
+    return repr([function, tree_map_only(Tensor, lambda x: (x.shape, x.stride(), x.dtype), (args, kwargs))])
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
