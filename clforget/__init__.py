@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from clforget.commands.check import check
     from clforget.commands.clean import clean
     from clforget.commands.export.export import export
+    from clforget.commands.repair.repair import repair
     from clforget.commands.scaffold import new_plugin, new_scenario
     from clforget.data.source import Source
     from clforget.errors import RunsFailed, UserError
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from clforget.tracking.results import Results
     from clforget.training.replay_buffer import ReplayBuffer
     from clforget.training.run import Run
+    from clforget.training.sampler import Sampler
     from clforget.training.step import Step
 
 _HOMES = {
@@ -46,6 +48,7 @@ _HOMES = {
     "commands.catalog": ["catalog"],
     "commands.clean": ["clean"],
     "commands.export.export": ["export"],
+    "commands.repair.repair": ["repair"],
     "commands.scaffold": ["new_plugin", "new_scenario"],
     "errors": ["RunsFailed", "UserError"],
     "hookspecs": ["hookimpl"],
@@ -68,6 +71,7 @@ _HOMES = {
     "tasks.task": ["Batch", "Example", "Task"],
     "tracking.results": ["Results"],
     "training.run": ["Run"],
+    "training.sampler": ["Sampler"],
     "training.step": ["Step"],
 }
 
@@ -86,6 +90,7 @@ __all__ = [
     "Retention",
     "Run",
     "RunsFailed",
+    "Sampler",
     "Source",
     "Step",
     "Strategy",
@@ -105,6 +110,7 @@ __all__ = [
     "new_plugin",
     "new_scenario",
     "option",
+    "repair",
     "report",
     "run",
     "tune",

@@ -49,6 +49,8 @@ Plugins = Annotated[list[Path] | None, typer.Option("--plugin", help="A Python f
 Workers = Annotated[int, typer.Option(help="Runs to make side by side, each on a GPU or a share of the cores.")]
 Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler, whose workers make the runs.")]
 Minutes = Annotated[float, typer.Option(help="The time between checkpoints inside a task.")]
+Tuned = Annotated[str, typer.Option(help="A hub id or a folder: a whole model, or a PEFT adapter.")]
+Base = Annotated[str | None, typer.Option(help="What it was tuned from; the scenario's model by default.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run the code that it comes with.")]
 
 
@@ -200,9 +202,9 @@ def export(
 
 @app.command()
 def audit(
-    scenario: Scenario,
-    tuned: Annotated[str, typer.Option(help="A hub id or a folder: a whole model, or a PEFT adapter.")],
-    base: Annotated[str | None, typer.Option(help="What it was tuned from; the scenario's model by default.")] = None,
+    tuned: Tuned,
+    scenario: Annotated[str | None, typer.Argument(help="Without one, the drift from --base is measured.")] = None,
+    base: Base = None,
     max_drop: Annotated[float | None, typer.Option(help="Exit with 1 past this. 0.02 is two points.")] = None,
     diagnostics: Annotated[bool, typer.Option(help="Measure how layers and representations moved.")] = True,
     out: Annotated[Path | None, typer.Option(help="runs/NAME-audit by default.")] = None,
@@ -231,6 +233,46 @@ def audit(
     _show([findings_table(found)])
     _say(f"{found.outcome}. audit.html and audit.json, with the classes and examples, are in {found.folder}.")
     raise typer.Exit(0 if found.passed else 1)
+
+
+@app.command()
+def repair(
+    scenario: Scenario,
+    tuned: Tuned,
+    to: Annotated[Path, typer.Option(help="A new or empty folder, for the repaired model.")],
+    base: Base = None,
+    max_drop: Annotated[float | None, typer.Option(help="How far a probe may fall from the base model.")] = None,
+    max_task_drop: Annotated[float, typer.Option(help="How far a task may fall from the tuned model.")] = 0.05,
+    out: Annotated[Path | None, typer.Option(help="runs/NAME-repair by default.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier model in --to.")] = False,
+    assignments: Assignments = None,
+    data_root: DataRoot = None,
+    plugins: Plugins = None,
+    device: Device = "auto",
+    trust_remote_code: Trust = False,
+) -> None:
+    """Take back what a finished fine-tune forgot, and keep what it learnt."""
+    found = clforget.repair(
+        scenario,
+        tuned=tuned,
+        to=to,
+        base=base,
+        max_drop=max_drop,
+        max_task_drop=max_task_drop,
+        out=out,
+        overwrite=overwrite,
+        overrides=_overrides(assignments),
+        data_root=data_root,
+        plugins=plugins or (),
+        device=device,
+        trust_remote_code=trust_remote_code,
+    )
+
+    from clforget.commands.repair.pages import repair_tables
+
+    _show(repair_tables(found))
+    _say(f"{found.outcome}. repair.png and repair.json are in {found.folder}.")
+    raise typer.Exit(0 if found.chosen else 1)
 
 
 @app.command()

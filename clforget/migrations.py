@@ -39,6 +39,8 @@ class Defaults:
     plugins_by_bytes: bool = False
     #: A GPU without bf16 computed in fp32.
     no_fp16: bool = False
+    #: A generative scenario without probes had none.
+    no_default_probe: bool = False
 
 
 DEFAULTS = {
@@ -50,6 +52,7 @@ DEFAULTS = {
         pretrained_head_apart=True,
         plugins_by_bytes=True,
         no_fp16=True,
+        no_default_probe=True,
     ),
     2: Defaults(),
 }

@@ -1,10 +1,13 @@
 import os
+import tempfile
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_ASSETS_CACHE"] = tempfile.mkdtemp(prefix="clforget-assets-")
 os.environ.pop("CLFORGET_DATA_ROOT", None)
 
 import logging
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -18,6 +21,10 @@ from clforget.utils.process import tune_process
 
 tune_process()
 torch.set_num_threads(1)  # tiny models lose more to a second thread than they gain
+
+
+def pytest_unconfigure():
+    shutil.rmtree(os.environ["HF_ASSETS_CACHE"], ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from clforget import Strategy, UserError, hookimpl
-from clforget.kinds import KINDS
+from clforget.kinds import TASK_KINDS
 from clforget.plugin_system.registry import Registry
 from clforget.testing import train
 
@@ -35,7 +35,7 @@ class Recorder(Strategy):
 def record():
     found = {}
     for name, strategy in Registry().strategies.items():
-        for kind in KINDS:
+        for kind in TASK_KINDS:
             try:
                 trial = train(strategy(**OPTIONS.get(name, {})), Recorder(), kind=kind)
             except UserError:

@@ -20,6 +20,7 @@ METEOR = {"tasks.0.kind": "text-generation", "tasks.0.metrics": ["meteor"]}
         ("parallel", "run", {"workers": 2}),
         ("quantize", "check", {"overrides": {"model.quantize": "4bit"}}),
         ("excel", "check", {"overrides": WORKBOOK}),
+        ("lm-eval", "check", {"overrides": {"probes.0.data": {"lm_eval": "piqa"}}}),
         ("meteor", "check", {"overrides": METEOR}),
     ],
 )

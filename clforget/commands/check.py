@@ -7,6 +7,7 @@ from typing import Any
 
 from clforget.plugin_system.registry import Plugin, Registry
 from clforget.runner.request import parse_specs, prepare_data
+from clforget.scenario.default_probe import with_default_probe
 from clforget.scenario.loader import ScenarioSource, load_scenario
 
 
@@ -42,7 +43,7 @@ def check_in_this_process(
     plugins: Iterable[Plugin],
 ) -> dict[str, Any]:
     known = Registry(plugins)
-    config = load_scenario(scenario, overrides, known)
+    config = with_default_probe(load_scenario(scenario, overrides, known))
     specs = parse_specs(strategies, config, known)
     prepared = prepare_data(config, data_root)
 

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 from PIL import Image
 
+from clforget.data.built_in_texts import questions, tickets
 from clforget.data.table import Table
 
 SIDE = 56
@@ -58,4 +59,9 @@ def _table(name: str, pictures: Iterable[np.ndarray], labels: list[str] | list[i
     return Table(name, {"image": images, "label": labels}, range(len(images)))
 
 
-DATA_SETS = {"digits": digits, "shapes": shapes}
+DATA_SETS: dict[str, Callable[[], Table | dict[str, Table]]] = {
+    "digits": digits,
+    "questions": questions,
+    "shapes": shapes,
+    "tickets": tickets,
+}

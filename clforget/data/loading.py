@@ -31,7 +31,10 @@ def read_splits(
     """The splits that exist. `wanted` are the columns that will be read, and for `images` the first holds them."""
     named = {split: names[0] for split, names in data.splits.items()}
     if data.builtin:
-        return _pick({"train": DATA_SETS[data.builtin]()}, named)
+        splits = DATA_SETS[data.builtin]()
+        if isinstance(splits, Table):
+            return _pick({"train": splits}, named)
+        return _pick(splits, {split: split for split in splits if split not in named.values()} | named)
     if data.plugin:
         with within(f"source {data.source}"):
             return _pick(_from_plugin(data.plugin, folder), named)

@@ -40,6 +40,11 @@ def log_likelihoods(learner: Learner, task: Task, examples: Sequence[Example]) -
         return torch.stack(no_grad_passes.outputs(network, examples, lambda output: output.log_likelihoods))
 
 
+def divergences(learner: Learner, task: Task, examples: Sequence[Example]) -> Tensor:
+    with learner.scoring(task) as network:
+        return torch.stack(no_grad_passes.outputs(network, examples, lambda output: output.divergence_from_teacher()))
+
+
 def texts(learner: Learner, task: Task, examples: Sequence[Example]) -> list[str]:
     model = learner.network.pretrained
     assert isinstance(model, GenerativeModel)

@@ -11,12 +11,15 @@ from clforget.errors import Diverged
 from clforget.evaluation import inference
 from clforget.tasks.task import Example, Task
 from clforget.training.learner import Learner
+from clforget.training.sampler import answered_by_base_model
 from clforget.utils import distributed
 
 #: A perplexity of 5e21. Guessing among a million tokens costs 14.
 MOST_NATS_A_TOKEN = 50
 #: Before generating, the likelihoods of about this many references show whether the model has diverged.
 REFERENCES_TRIED = 16
+#: A KL is over this many of the base model's likeliest tokens, and the rest as one. So that model is needed only once.
+TOKENS_COMPARED = 1024
 NOT_FINITE = "training diverged: the model's outputs are not finite. Lower the learning rate."
 
 
@@ -53,6 +56,17 @@ class Predictor:
                 "training diverged: the model predicts tokens far worse than guessing. Lower the learning rate."
             )
         return [{"nll": -total, "tokens": count} for total, count in zip(totals, counts, strict=True)]
+
+    def answered_by_base_model(self) -> "Predictor":
+        """For examples that have only prompts."""
+        network = self.learner.network
+        return replace(self, examples=answered_by_base_model(network, self.task, self.examples, TOKENS_COMPARED))
+
+    def divergences(self) -> list[dict[str, float]]:
+        """Each example's KL from the model that wrote it, summed over its target tokens, and their number."""
+        means = _finite(inference.divergences(self.learner, self.task, self.examples)).clamp_min(0).tolist()
+        counts = map(self.learner.network.pretrained.target_tokens, self.examples)
+        return [{"kl": mean * count, "tokens": count} for mean, count in zip(means, counts, strict=True)]
 
     def texts(self) -> list[str]:
         """Decoding makes text of any numbers at all, so the numbers are looked at too."""

@@ -12,11 +12,14 @@ from clforget.training.learner import Learner
 Predictions = Mapping[str, list[Any]]
 
 
-def predict(learner: Learner, task: Task, examples: Sequence[Example], *, probe: bool) -> Predictions | None:
-    """None if no trained head can answer, or there is nothing to ask."""
+def predict(
+    learner: Learner, task: Task, examples: Sequence[Example], *, probe: bool, shown: bool = True
+) -> Predictions | None:
+    """None if no trained head can answer, or there is nothing to ask. Without `shown`, no text is only for show."""
     if not examples:
         return None
-    predictions = {form: _predictions(Predictor(learner, task, examples, probe), form) for form in task.forms}
+    forms = [form for form in task.forms if shown or task.kind.has_targets or form != "text"]
+    predictions = {form: _predictions(Predictor(learner, task, examples, probe), form) for form in forms}
     return {form: answers for form, answers in predictions.items() if answers is not None} or None
 
 
@@ -38,7 +41,7 @@ def validation_score(learner: Learner, task: Task) -> float:
 def agreement(task: Task, before: Predictions | None, now: Predictions | None) -> float | None:
     """The task's first metric of answers, with those of the base model in place of the targets."""
     metric = next((metric for metric in task.metrics if metric.form not in ("likelihood", "probabilities")), None)
-    if metric is None or before is None or now is None:
+    if metric is None or not task.kind.has_targets or before is None or now is None:
         return None
     targets = [(answer,) if metric.form == "text" else answer for answer in before[metric.form]]
     return metric(targets, now[metric.form], task.labels)

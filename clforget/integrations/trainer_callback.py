@@ -37,7 +37,7 @@ class ProbeCallback(TrainerCallback):
 
     def __init__(
         self,
-        scenario: str | Path | Mapping[str, Any],
+        scenario: str | Path | Mapping[str, Any] | None = None,
         *,
         every: int | None = None,
         base: str | Path | None = None,
@@ -83,7 +83,8 @@ class ProbeCallback(TrainerCallback):
                     parts["processing_class"].save_pretrained(folder)
             evaluator = self._evaluation.tuned_evaluator(folder, args.device)
             scores = {
-                prefix + probe.name: score(probe, probe.test, evaluator.answers(probe)) for probe in evaluator.probes
+                prefix + probe.name: score(probe, probe.test, evaluator.answers(probe, shown=False))
+                for probe in evaluator.probes
             }
         firsts = {f"score/{name}": next(iter(own.values())) for name, own in scores.items()}
         state.log_history.append({**firsts, "epoch": state.epoch, "step": state.global_step})

@@ -4,11 +4,22 @@ from clforget.kinds.base import TaskKind
 from clforget.kinds.classification import Classification
 from clforget.kinds.generation import Generation
 from clforget.kinds.language_modeling import LanguageModeling
+from clforget.kinds.lm_eval import LmEval
 from clforget.kinds.multiple_choice import MultipleChoice
+from clforget.kinds.prompts import Prompts
 from clforget.kinds.regression import Regression
 from clforget.kinds.zero_shot import ZeroShot
 
-__all__ = ["KINDS", "Classification", "Generation", "LanguageModeling", "MultipleChoice", "Regression", "ZeroShot"]
+__all__ = [
+    "KINDS",
+    "TASK_KINDS",
+    "Classification",
+    "Generation",
+    "LanguageModeling",
+    "MultipleChoice",
+    "Regression",
+    "ZeroShot",
+]
 
 KINDS: dict[str, TaskKind] = {
     kind.name: kind
@@ -18,7 +29,11 @@ KINDS: dict[str, TaskKind] = {
         Generation("text-generation", "text"),
         LanguageModeling("language-modeling", "text"),
         MultipleChoice("multiple-choice", "text"),
+        Prompts("prompts", "text"),
+        LmEval("lm-eval", "text"),
         Classification("image-classification", "image"),
         ZeroShot("zero-shot-classification", "image"),
     )
 }
+#: Those that can be learnt.
+TASK_KINDS = [name for name, kind in KINDS.items() if kind.has_targets]

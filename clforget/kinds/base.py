@@ -47,6 +47,8 @@ class TaskKind(ABC):
     eval_batch_factor: ClassVar[int] = 4
     #: Which code an export's card has: for plain "inputs", "prompts", "choices" or "language".
     card: ClassVar[str] = "inputs"
+    #: Without, its rows are only put to the model: they are no task, and no input to the diagnostics.
+    has_targets: ClassVar[bool] = True
 
     # The scenario
 
@@ -56,6 +58,11 @@ class TaskKind(ABC):
 
     def with_keys(self, keys: Mapping[str, Any]) -> Self:
         return replace(self, **keys) if keys else self
+
+    @property
+    def cache_key(self) -> Any:
+        """A built-in kind's part in checkpoints' keys. It has whatever changes results and is in no row."""
+        return self.name
 
     def keys_not_inherited(self, defaults: Mapping[str, Any], entry: Mapping[str, Any]) -> set[str]:
         """The common keys that `entry` does not take from the scenario's `defaults`."""

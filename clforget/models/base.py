@@ -59,6 +59,8 @@ class Pretrained(ABC):
     precision, precision_without_bf16 = "auto", "fp16"
     #: As `model.quantize`.
     quantization: str | None = None
+    #: Where it is a fine-tune that is audited or repaired, its base model.
+    tuned_from: "Pretrained | None" = None
 
     def trained_further(self, backbone: nn.Module, head: Head | None, fingerprint: str) -> "Pretrained":
         """The same model, as if it had come with other weights."""
@@ -75,6 +77,10 @@ class Pretrained(ABC):
 
     def encode_prompts(self, task: Task, prompts: Sequence[Any], targets: Sequence[Any]) -> Sequence[Any]:
         raise UserError(f"{self.name} is an encoder, and cannot run {task.kind.name}. GPT-2, Llama and T5 can.")
+
+    def encode_questions(self, task: Task, prompts: Sequence[Any]) -> Sequence[Any]:
+        """Prompts that have no answers."""
+        return self.encode_prompts(task, prompts, ())
 
     def encode_with_class_prompts(self, task: Task, images: Sequence[Any]) -> Sequence[Any]:
         raise UserError(f"{self.name} cannot run {task.kind.name}, which needs a model such as CLIP or SigLIP.")

@@ -32,11 +32,19 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Network(nn.Module):
     """The backbone that is being trained, with its heads."""
 
-    def __init__(self, pretrained: Pretrained, device: torch.device, *, in_place: bool = False) -> None:
+    def __init__(
+        self,
+        pretrained: Pretrained,
+        device: torch.device,
+        *,
+        in_place: bool = False,
+        at_hand: Mapping[Tensor, Tensor] | None = None,
+    ) -> None:
         super().__init__()
         self.pretrained = pretrained
         self.device = device
-        self.backbone = pretrained.backbone if in_place else copy_on_write(pretrained.backbone, device)
+        self.backbone = pretrained.backbone if in_place else copy_on_write(pretrained.backbone, device, at_hand or {})
+        self._copies = dict(zip(pretrained.backbone.parameters(), self.backbone.parameters(), strict=True))
         self.heads = nn.ModuleDict()
         #: Modules that a strategy trains for its own use.
         self.auxiliary = nn.ModuleDict()
@@ -64,6 +72,17 @@ class Network(nn.Module):
         self.recomputes = False
         plain_cpu = device.type == "cpu" and not self.mixed_precision and not in_place
         self._quick_dropout = plain_cpu and cpu_dropout.is_worth_it(self.backbone, pretrained.representation_size)
+
+    def base_model(self) -> "Network":
+        """To be read, and never trained. On a GPU it shares the weights that have not changed here."""
+        base = self.pretrained.tuned_from or self.pretrained
+        copies = self._copies.items() if self.device.type != "cpu" and base is self.pretrained else ()
+        at_hand: dict[Tensor, Tensor] = {
+            original: own
+            for original, own in copies
+            if own.dtype == original.dtype and (is_shared(own) or same_values(own, original))
+        }
+        return Network(base, self.device, at_hand=at_hand).eval()
 
     def head(self, name: str | None) -> Head | None:
         head: Any = self.heads[name] if name is not None and name in self.heads else self.fixed_heads.get(name or "")

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from clforget.errors import UserError
 from clforget.models.chunked_logits import Logits, map_rows, whole
-from clforget.tasks.task import ABSENT, Batch, is_pretrained_head
+from clforget.tasks.task import ABSENT, TEACHER_LOGITS, TEACHER_TOKENS, Batch, is_pretrained_head
 
 if TYPE_CHECKING:
     from clforget.kinds.base import TaskKind
@@ -20,6 +21,12 @@ if TYPE_CHECKING:
 def sums_by(owners: Tensor, rows: Tensor, count: int) -> Tensor:
     """The sum of the rows of each of `count` owners. Any further owner's are dropped."""
     return rows.new_zeros(count + 1, *rows.shape[1:]).index_add(0, owners.clamp_max(count), rows)[:count]
+
+
+def with_rest(logits: Tensor, tokens: Tensor) -> Tensor:
+    """The logits of each row's `tokens`, and then one that stands for all of its other tokens."""
+    rest = logits.scatter(1, tokens, ABSENT).logsumexp(1, keepdim=True)
+    return torch.cat([logits.gather(1, tokens), rest], 1).clamp_min(ABSENT)
 
 
 class HeadOutput(NamedTuple):
@@ -112,6 +119,17 @@ class Output:
             rows = map_rows(divergence, answer.logits, other.logits.detach() if detach else other.logits)
             by_head.append(self._means(answer, rows))
         return self._pick(by_head)
+
+    def divergence_from_teacher(self) -> Tensor:
+        """Each example's KL from the model that wrote it, a token. For a batch of a `Sampler`'s examples."""
+        if TEACHER_TOKENS not in (inputs := self.batch.inputs):
+            raise UserError("this batch has examples that no Sampler wrote, and those have no teacher.")
+        (answer,) = self._answers
+
+        def divergence(logits: Tensor, likeliest: Tensor, teacher: Tensor) -> Tensor:
+            return answer.kind.divergence(with_rest(logits, likeliest), teacher)
+
+        return self._means(answer, map_rows(divergence, answer.logits, inputs[TEACHER_TOKENS], inputs[TEACHER_LOGITS]))
 
     @property
     def from_own_head(self) -> Tensor:

@@ -1,7 +1,8 @@
 """Copies of the base model that share its memory. torch copies a weight only when something writes to it."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -10,12 +11,16 @@ from torch import Tensor, nn
 from clforget.models.quantized import QuantizedWeight, dequantized
 
 
-def copy_on_write(module: nn.Module, device: torch.device) -> Any:
-    """On another device than the CPU, it is an ordinary copy."""
+def copy_on_write(
+    module: nn.Module, device: torch.device, at_hand: Mapping[Tensor, Tensor] = MappingProxyType({})
+) -> Any:
+    """On another device than the CPU, it is an ordinary copy, but of the weights that are `at_hand` there."""
 
     def copied(weight: nn.Parameter) -> nn.Parameter:
         shares = device.type == "cpu" and not isinstance(weight, QuantizedWeight)
-        return nn.Parameter(_lazy_clone(weight) if shares else weight.detach().to(device), weight.requires_grad)
+        return nn.Parameter(
+            _lazy_clone(weight) if shares else at_hand.get(weight, weight).detach().to(device), weight.requires_grad
+        )
 
     ordinary = [weight for weight in module.parameters() if type(weight) in (nn.Parameter, QuantizedWeight)]
     return copy.deepcopy(module, {id(weight): copied(weight) for weight in ordinary}).to(device)

@@ -10,6 +10,7 @@ from clforget.plugin_system.plugin_checks import RESERVED_NAME, check_combinatio
 from clforget.plugin_system.registry import NameTable
 from clforget.strategy import Strategy
 from clforget.tasks.config import TrainSettings
+from clforget.tasks.task import SELF
 from clforget.utils.call_syntax import parse_calls
 from clforget.utils.code_hashing import behaviour_of
 from clforget.utils.hashing import digest
@@ -41,7 +42,7 @@ class StrategySpec:
             spec = cls(text, parts, train)
             check_combination(spec.instantiate())
             for name in spec.references():
-                if name not in references:
+                if name not in (*references, SELF):
                     raise UserError(f"{unknown('reference', name, references)} They are listed under references.")
         return spec
 

@@ -10,6 +10,7 @@ from clforget.reporting.stats.comparison import Comparison, Standing, compare, p
 from clforget.reporting.stats.intervals import NOT_DISTINGUISHABLE, Estimate
 from clforget.reporting.stats.shared_head import OVERALL
 from clforget.tasks.metrics.retention import mean_of_all
+from clforget.tasks.metrics.scores import KL, NOTABLE_DRIFT
 from clforget.tracking.results import Results
 
 #: A cheaper strategy is pointed out if it takes at most this share of the time.
@@ -176,7 +177,8 @@ def _forgotten(comparison: Comparison, standing: Standing) -> list[str]:
         if known := [(base, final) for base, final in ends if base is not None and final is not None]:
             base, final = map(fmean, zip(*known, strict=True))
             less, more = (base, final) if comparison.scales[name].lower_is_better else (final, base)
-            lost += [name] * (more > 0 and less < LEAST_KEPT * more)
+            is_drift = comparison.scales[name].name == KL
+            lost += [name] * (final > NOTABLE_DRIFT if is_drift else more > 0 and less < LEAST_KEPT * more)
     return lost
 
 

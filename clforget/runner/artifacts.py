@@ -95,7 +95,7 @@ def _answered(examples: Sequence[Example], predictions: Predictions | None, **mo
         row = {"id": example.id, "target": example.target}
         for form, values in (predictions or {}).items():
             key = form if form == "probabilities" else "prediction"
-            row |= values[index] if form == "likelihood" else {key: values[index]}
+            row |= values[index] if form in ("likelihood", "divergence") else {key: values[index]}
         yield row | more
 
 

@@ -41,7 +41,7 @@ class Diagnosis:
         self.wanted = wanted
         self._inspector = inspector
         self._sequence = sequence
-        self._tested = [task for task in sequence.scored if task.test]
+        self._tested = [task for task in sequence.scored if task.test and task.kind.has_targets]
 
     def measure(
         self,
@@ -88,7 +88,7 @@ class Diagnosis:
                 yield drawn(partial(plot, untouched.features(_key(task)), ends, _labels(task), title), name, task.name)
 
     def _layers(self, checkpoint: Checkpoint, learner: Callable[[], Learner]) -> LayerValues:
-        evaluators = self._sequence.probes or self._sequence.tasks
+        evaluators = [probe for probe in self._sequence.probes if probe.kind.has_targets] or self._sequence.tasks
         key = digest("layers", SCORING, [scoring_key(task, "test") for task in evaluators])
         if (kept := checkpoint.scored(key)) is None:
             trained = learner()

@@ -21,6 +21,7 @@ from clforget.errors import UserError, within
 from clforget.migrations import DEFAULTS, LATEST_DEFAULTS
 from clforget.plugin_system.registry import Registry, as_list
 from clforget.plugin_system.strategy_spec import StrategySpec
+from clforget.scenario.default_probe import with_default_probe
 from clforget.scenario.loader import load_scenario
 from clforget.scenario.schema import Scenario
 from clforget.tasks.config import TrainSettings
@@ -119,6 +120,7 @@ class Request:
             return None
         config = config.model_copy(update={"pretraining": []}) if self.learnt else config
         former = DEFAULTS[self.defaults]
+        config = config if former.no_default_probe else with_default_probe(config)
         return prepare_data(
             config.model_copy(update={"train": {**former.train, **config.train}}),
             self.data_root,

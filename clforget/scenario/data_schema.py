@@ -18,10 +18,11 @@ from clforget.data.source import Source
 from clforget.data.table import SPLITS
 from clforget.errors import UserError
 from clforget.scenario.validators import Name, Names, Section, one_of, registered, registry_of
+from clforget.utils.extras import require
 from clforget.utils.option_validation import complete_options
 
 #: With one of these keys under `data`, its splits are names. Without, they are files or folders.
-NAMED_SOURCES = {"hub", "builtin", "source"}
+NAMED_SOURCES = {"hub", "builtin", "source", "lm_eval"}
 
 Split = Annotated[str, one_of("split", *SPLITS)]
 
@@ -55,6 +56,7 @@ class DataConfig(Section):
     revision: Name | None = None
     builtin: Annotated[str, one_of("built-in data set", *DATA_SETS)] | None = None
     source: Annotated[str, registered("sources")] | None = None
+    lm_eval: Name | None = None
     options: dict[str, Any] = {}
     train: Paths | None = None
     validation: Paths | None = None
@@ -89,6 +91,10 @@ class DataConfig(Section):
     def _one_source(self, info: ValidationInfo) -> Self:
         if len(self.named_sources) > 1:
             raise UserError(f"give {self.named_sources[0]} or {self.named_sources[1]}, not both.")
+        if self.lm_eval:
+            require("lm-eval")
+            if self.splits:
+                raise UserError("lm-eval's task names its own split. Remove the others from data.")
         if self.source:
             source = registry_of(info).sources[self.source]
             self._plugin = source(**complete_options(source, self.options))

@@ -43,7 +43,7 @@ def without_leaks(prepared: Prepared, trained_on: Collection[str], *, tuning: bo
                 f"{task.name}: every validation row is also a training or a test row. "
                 "Give other rows in data.validation, or remove it and set limit.validation."
             )
-        if task.config.needs_training_rows:
+        if task.config.keeps_training_rows:
             return clean
         return replace(clean, splits={split: rows for split, rows in clean.splits.items() if split != "train"})
 

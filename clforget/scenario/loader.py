@@ -172,6 +172,8 @@ def _with_defaults(keys: dict[str, Any], known: Registry) -> dict[str, Any]:
     for group, entries in groups.items():
         for index, entry in enumerate(entries if isinstance(entries, list) else []):
             if isinstance(entry, dict):
+                if isinstance(entry.get("data"), dict) and "lm_eval" in entry["data"]:
+                    entry = {"kind": "lm-eval", **entry}
                 name = f"{group.removesuffix('s')}-{index + 1}"
                 keys[group][index] = {"name": name, **_merge(_defaults_for(entry, group, defaults, known), entry)}
     return keys

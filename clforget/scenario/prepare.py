@@ -105,10 +105,7 @@ def prepare(
     with within(scenario.origin):
         left = [_what_is_left(config, scenario.folder, learnt) for config in scenario.tasks]
         read = [
-            [
-                (config, _read(config, scenario.folder, data_root, warnings.append, sides()))
-                for config in filter(None, configs)
-            ]
+            [_read(config, scenario.folder, data_root, warnings.append, sides()) for config in filter(None, configs)]
             for configs in (left, scenario.probes, scenario.references, scenario.pretraining)
         ]
         check_scored_labels(scenario, [*read[0], *read[3]], read[1], inherits_head=bool(learnt))
@@ -143,8 +140,11 @@ def _what_is_left(config: TaskConfig, folder: Path, learnt: Collection[str]) -> 
 
 def _read(
     config: TaskConfig, folder: Path, data_root: Path | None, warn: Callable[[str], None], sides: Sides | None
-) -> Splits:
+) -> tuple[TaskConfig, Splits]:
     with within(config.name):
+        if config.data.lm_eval:
+            config, tables = config.with_harness(folder)
+            return config, {split: Rows.read(table, split, config, warn) for split, table in tables.items()}
         kind = config.task_kind
         wanted = [*config.input_columns, *kind.target_columns(config), *config.grouping_columns]
         tables = read_splits(config.data, wanted, folder, data_root, images=kind.modality == "image")
@@ -165,7 +165,7 @@ def _read(
         for column, values in config.where.items():
             splits = select(splits, column, values)
         kind.check_rows(splits)
-        return splits
+        return config, splits
 
 
 def _tasks(

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, PrivateAttr, model_validator
 
 from clforget.errors import UserError
-from clforget.scenario.task_schema import AuditedConfig, ProbeConfig, ReferenceConfig, TaskConfig
+from clforget.scenario.task_schema import AuditedConfig, ProbeConfig, ReferenceConfig, RepairedConfig, TaskConfig
 from clforget.scenario.validators import Name, Names, Section, Train, one_of
 from clforget.utils.extras import require
 
@@ -119,3 +119,7 @@ class AuditScenario(Scenario):
     @model_validator(mode="after")
     def _can_be_trained(self) -> Self:
         return self
+
+
+class RepairScenario(AuditScenario):
+    tasks: list[RepairedConfig] = Field(min_length=1)  # type: ignore[assignment]

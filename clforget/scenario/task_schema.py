@@ -1,5 +1,6 @@
 """The keys of a task, a probe or a reference set."""
 
+import copy
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,9 +17,12 @@ from pydantic import (
 )
 from pydantic_core import to_jsonable_python
 
+from clforget.data.harness import Harness
 from clforget.data.image_transforms import parse_transform
+from clforget.data.table import Table
 from clforget.errors import UserError
 from clforget.kinds.base import TaskKind
+from clforget.kinds.lm_eval import LmEval
 from clforget.plugin_system.registry import Registry
 from clforget.scenario.data_schema import DataConfig
 from clforget.scenario.validators import Name, Names, Section, Train, listed, registered, registry_of
@@ -51,6 +55,8 @@ def from_torchmetrics(written: Any) -> Metric | None:
 def _metric_name(written: Any, info: ValidationInfo) -> str:
     """A torchmetrics metric joins the registry here."""
     known = registry_of(info).metrics
+    if getattr(info.data.get("data"), "lm_eval", None):  # its metrics are known once it is loaded
+        return str(written)
     if (metric := from_torchmetrics(written)) is None:
         return known[spelt_as_in(known, written)].name
     if known.setdefault(metric.name, metric) != metric:
@@ -180,6 +186,10 @@ class TaskConfig(Section):
         return self.needs_training_rows or self._scored_only
 
     @property
+    def keeps_training_rows(self) -> bool:
+        return self.needs_training_rows
+
+    @property
     def lost_training_rows(self) -> bool:
         return self._lost_training_rows
 
@@ -193,6 +203,15 @@ class TaskConfig(Section):
         left._lost_training_rows = "train" in gone
         return left
 
+    def with_harness(self, folder: Path) -> tuple[Self, dict[str, Table]]:
+        """For one of lm-eval's tasks: load it, which settles its metrics, and take its examples."""
+        kind, loaded = copy.copy(self._kind), self.model_copy(update={"limit": Limit()})
+        assert isinstance(kind, LmEval) and self.data.lm_eval
+        harness = Harness(self.data.lm_eval, folder, fewshot=kind.fewshot, chat_template=kind.chat_template)
+        object.__setattr__(kind, "harness", harness)
+        loaded._kind, loaded._metrics = kind, kind.metrics(self.metrics)
+        return loaded, harness.tables(self.limit.test, self.limit.validation)
+
     @classmethod
     def valid_keys(cls, known: Registry) -> list[str]:
         return [*cls.model_fields, *kinds_with_key(known)]
@@ -201,6 +220,12 @@ class TaskConfig(Section):
     def _fits_kind(self, info: ValidationInfo) -> Self:
         known = registry_of(info)
         self._kind = kind = _with_own_keys(known.kinds[self.kind], self.model_extra or {}, known)
+        if isinstance(kind, LmEval):
+            kind.check(self)
+            self._metrics = (known.metrics[kind.default_metric],)
+            return self
+        if self.data.lm_eval:
+            raise UserError(f"lm-eval scores its own tasks. Remove kind: {self.kind}.")
         self._metrics = tuple(known.metrics[name] for name in dict.fromkeys(self.metrics or [kind.default_metric]))
         if METRICS["meteor"] in self._metrics:
             require("meteor")
@@ -236,6 +261,13 @@ class ProbeConfig(TaskConfig):
 
 class AuditedConfig(TaskConfig):
     _scored_only: bool = PrivateAttr(True)
+
+
+class RepairedConfig(AuditedConfig):
+    @property
+    def keeps_training_rows(self) -> bool:
+        """If it has any, they are the inputs for distillation."""
+        return self.uses_pretrained_head
 
 
 class ReferenceConfig(TaskConfig):

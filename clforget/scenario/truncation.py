@@ -43,9 +43,12 @@ def _share(task: TaskData, settings: TrainSettings, config: Any, tokenizer: Any,
     limit = limit_for(settings.max_length, positions(config), tokenizer)
     is_encoder, splits = not (is_seq2seq(config) or is_causal(config)), task.splits.values()
     has_prompts = any(row.prompt for split in splits for row in split.rows)
-    if has_prompts and not is_encoder:
-        family = Seq2SeqPrompting if is_seq2seq(config) else CausalPrompting
-        prompting = family(config, tokenizer, generation)
+    family = Seq2SeqPrompting if is_seq2seq(config) else CausalPrompting
+    prompting = family(config, tokenizer, generation) if has_prompts and not is_encoder else None
+    if not task.config.task_kind.has_targets:
+        asked = [row.prompt for split in splits for row in split.rows if row.prompt]
+        cut = [len(prompting.prompt_ids(settings, prompt)) > limit for prompt in asked] if prompting else []
+    elif prompting:
         encoded = (prompting.encode(settings, [row.prompt for row in s.rows if row.prompt], s.targets) for s in splits)
         cut = [example.lost_tokens for examples in encoded for example in examples]
     else:

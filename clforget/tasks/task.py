@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from clforget.kinds.base import TaskKind
 
 SHARED_HEAD = "shared"
+#: The reference that a generative base model writes itself, and that no scenario needs to list.
+SELF = "self"
 #: The names under which a model's pre-trained head answers: with tokens, by ranking choices, with the logits of its
 #: own `forward`, and (before a task's name) by comparing an image with prompts.
 TOKEN_HEAD, CHOICE_HEAD, LOGITS_HEAD, CLASS_PROMPTS_HEAD = "tokens", "choices", "logits", "prompts of "
@@ -26,6 +28,10 @@ TOKEN_HEAD, CHOICE_HEAD, LOGITS_HEAD, CLASS_PROMPTS_HEAD = "tokens", "choices", 
 VALUE = "value"
 #: The input that holds the lengths of a batch's texts, if they are long. It stays on the CPU.
 LENGTHS = "lengths"
+#: The inputs that hold a `Teacher`'s arrays, if every example of the batch has one.
+TEACHER_TOKENS, TEACHER_LOGITS = "teacher_tokens", "teacher_logits"
+#: Where people cannot read a prediction, the form that reports show in its place.
+SHOWN_FORMS = {"probabilities": "label", "divergence": "text"}
 #: The logit of an answer that an example lacks.
 ABSENT = torch.finfo(torch.float32).min
 
@@ -98,9 +104,10 @@ class Task:
 
     @property
     def forms(self) -> list[str]:
-        """The predictions that its metrics read. Reports show the label that goes with any probabilities."""
+        """The predictions that its metrics read, and those that reports show beside them."""
         read = {metric.form for metric in self.metrics}
-        return [form for form in self.kind.forms if form in read or (form == "label" and "probabilities" in read)]
+        shown = {shown for form, shown in SHOWN_FORMS.items() if form in read}
+        return [form for form in self.kind.forms if form in read | shown]
 
     def examples(self, inputs: Sequence[Any], targets: Sequence[Any], ids: Sequence[str]) -> list[Example]:
         pairs = enumerate(zip(ids, targets, strict=True))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from clforget.errors import UserError, first_line
-from clforget.kinds import KINDS
+from clforget.kinds import KINDS, TASK_KINDS
 from clforget.plugin_system import plugin_checks
 from clforget.strategy import Strategy
 from clforget.testing.graph_safety import obstacles
@@ -46,12 +46,15 @@ class StrategyContract:
 
     def pytest_generate_tests(self, metafunc: Any) -> None:
         if "kind" in metafunc.fixturenames:
-            metafunc.parametrize("kind", KINDS)
+            metafunc.parametrize("kind", TASK_KINDS)
 
     def test_is_well_formed(self) -> None:
         plugin_checks.check_strategy(type(self.strategy))
         for case in self.refuses:
-            _expect(case in [*KINDS, *HEADS, *product(KINDS, HEADS)], f"refuses lists {case!r}, which is never tried")
+            _expect(
+                case in [*TASK_KINDS, *HEADS, *product(TASK_KINDS, HEADS)],
+                f"refuses lists {case!r}, which is never tried",
+            )
 
     def test_runs_on(self, kind: str) -> None:
         trials = []
@@ -164,7 +167,7 @@ class StrategyContract:
 
     def _starts(self, *parts: Strategy, **options: Any) -> list[Callable[[], Trial]]:
         """Trials with a head for each task and with a shared one, each on the first kind that is not refused."""
-        kinds = {heads: next((kind for kind in KINDS if not self._refused(kind, heads)), None) for heads in HEADS}
+        kinds = {heads: next((kind for kind in TASK_KINDS if not self._refused(kind, heads)), None) for heads in HEADS}
         _expect(any(kinds.values()), "it refuses every task")
         return [
             partial(self._trial, *parts, kind=kind, heads=heads, **options) for heads, kind in kinds.items() if kind
@@ -180,7 +183,7 @@ def check_strategy(strategy: Strategy | type[Strategy], *, refuses: Collection[s
     contract.refuses = refuses
     contract.strategy = strategy() if isinstance(strategy, type) else strategy
     for name in (name for name in vars(StrategyContract) if name.startswith("test_")):
-        for arguments in [(kind,) for kind in KINDS] if name == "test_runs_on" else [()]:
+        for arguments in [(kind,) for kind in TASK_KINDS] if name == "test_runs_on" else [()]:
             try:
                 getattr(contract, name)(*arguments)
             except SkipTest:

@@ -8,11 +8,12 @@ import torch
 
 from clforget.errors import unknown
 from clforget.evaluation.scoring import predict
-from clforget.kinds import KINDS
+from clforget.kinds import KINDS, TASK_KINDS
 from clforget.kinds.base import TaskKind
 from clforget.plugin_system.plugin_checks import check_combination
 from clforget.strategy import Strategy
 from clforget.tasks.config import TrainSettings
+from clforget.tasks.task import SELF
 from clforget.testing.tiny_models import model_for, task_for
 from clforget.training.check_can_act import check_can_act
 from clforget.training.learner import Learner, TaskRecord
@@ -41,8 +42,9 @@ class Trial:
         self.losses: list[dict[str, float]] = []
         check_combination(self.strategies)
         self._tasks = [task_for(kind, number, heads, settings) for number in range(tasks)]
-        references = [task_for(kind, tasks, "per-task", settings) for s in strategies for _ in s.references]
-        for reference, name in zip(references, (name for s in strategies for name in s.references), strict=True):
+        names = [name for strategy in strategies for name in strategy.references if name != SELF]
+        references = [task_for(kind, tasks, "per-task", settings) for _ in names]
+        for reference, name in zip(references, names, strict=True):
             reference.name = name
         self._learner = Learner(model_for(kind), self.strategies, 0, device, references)
         for task in self._tasks:
@@ -75,7 +77,7 @@ def train(
     **settings: Any,
 ) -> Trial:
     """Take copies of `strategies`, joined, through tasks of 8 examples each. `settings` are keys of `train`."""
-    if isinstance(kind, str) and kind not in KINDS:
-        raise unknown("kind", kind, KINDS)
+    if isinstance(kind, str) and kind not in TASK_KINDS:
+        raise unknown("kind", kind, TASK_KINDS)
     checked = checked_options(TrainSettings, settings, "train setting")
     return Trial(strategies, KINDS[kind] if isinstance(kind, str) else kind, tasks, heads, checked)._finish()

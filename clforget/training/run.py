@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +17,18 @@ from clforget.models.layers.output_gradients import output_gradients
 from clforget.models.layers.target_modules import CONVOLUTIONS, adaptable, find_targets, fused_outputs
 from clforget.models.network import Network
 from clforget.models.output import Output
-from clforget.tasks.task import SHARED_HEAD, Batch, Example, Task
+from clforget.tasks.config import TrainSettings
+from clforget.tasks.task import SELF, SHARED_HEAD, Batch, Example, Task
 from clforget.training.initial_weights import InitialWeights
 from clforget.training.ops.covariance import Statistic, add_products, of_all_processes, own_chunks
 from clforget.training.ops.per_sample_gradients import mean_gradient_power
 from clforget.training.ops.reference_head import fit_head, on_shared_head
 from clforget.training.optimizer import Rate
+from clforget.training.sampler import answered_by_base_model, self_written
 from clforget.utils import distributed
+
+#: The examples in the reference "self".
+SELF_WRITTEN = 256
 
 
 class Run:
@@ -32,6 +38,7 @@ class Run:
         self._network = network
         self._references = {reference.name: reference for reference in references}
         self._sharing = {r.name: shared for r in references if (shared := on_shared_head(network.pretrained, r))}
+        self._answered: dict[str, Task] = {}
         self._initial = InitialWeights(network)
         self._rates: dict[nn.Parameter, Rate] = {}
         self._came_with = set(network.parameters())
@@ -112,10 +119,13 @@ class Run:
         If the model came with a head for its labels or numbers, and tasks share that head, so does the reference.
         Otherwise its head is fitted to the base model, and never trains.
         With `inputs_only` it needs no head, and serves for `layer_inputs` alone.
+        The base model writes the reference "self", and the answers to one that has only prompts, once a task has begun.
         """
-        if name not in self._references:
-            raise unknown("reference", name, self._references)
-        reference, network = self._references[name], self._network
+        if name not in (*self._references, SELF):
+            raise unknown("reference", name, [*self._references, SELF])
+        reference, network = self._references.get(name), self._network
+        if reference is None or not reference.kind.has_targets:
+            return self._written(name, reference)
         if inputs_only:
             return reference
         if name in self._sharing:
@@ -124,6 +134,17 @@ class Run:
         if reference.head and not reference.uses_pretrained_head and reference.head not in network.fixed_heads:
             network.fixed_heads[reference.head] = fit_head(network.pretrained, reference, self.device)
         return reference
+
+    def _written(self, name: str, prompts: Task | None) -> Task:
+        if not self.tasks:  # while the tasks are checked, nothing is written
+            return replace(prompts, train=[]) if prompts else self_written(self._network, TrainSettings(), 0)
+        if name not in self._answered:
+            if prompts is None:
+                self._answered[name] = self_written(self._network, self.tasks[0].settings, SELF_WRITTEN)
+            else:
+                self._answered[name] = task = replace(prompts)
+                task.train = answered_by_base_model(self._network, task, prompts.train)
+        return self._answered[name]
 
     def head(self, task: Task) -> Head | None:
         """The module from a representation to the logits of a task begun so far. None if the model's own answers."""

@@ -16,6 +16,7 @@ REFUSES = {
     "ranpac": OWN_HEAD,
     "asft": ["text-regression"],
     "eaft": ["text-regression"],
+    "rehearse": ["text-classification", "text-regression", "image-classification", "zero-shot-classification"],
     "isolated": ["shared"],
     "scl": ["text-regression", "text-generation", "language-modeling", "multiple-choice"],
 }

@@ -46,6 +46,8 @@ def test_every_strategy_trains_a_model_that_is_stored_in_bf16(tmp_path, family):
     model = tiny.load(tmp_path, family)
     model.backbone.bfloat16()
     for strategy in [*Registry().strategies, "lora+r3f", "vefa+freelb", "bitfit+wise_ft"]:
+        if strategy == "rehearse" and family != "gpt2":
+            continue
         learner = tiny.learner_for(model, strategy.replace("ranpac", "ranpac(features=8)"))
         for name in "ab":
             learner.learn(task := tiny.task_for(model, name, count=4))

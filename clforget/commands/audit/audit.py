@@ -13,17 +13,20 @@ from clforget.commands.audit.findings import Audit, Finding, find, find_on_class
 from clforget.commands.audit.finite_weights import first_not_finite
 from clforget.commands.audit.limits import check_range, limits_for
 from clforget.commands.audit.pages import JSON, PAGE, PLOT, default_folder, remove_earlier, write_files
-from clforget.errors import Diverged
+from clforget.errors import Diverged, UserError
 from clforget.evaluation import inference
 from clforget.evaluation.diagnostics.layer_inspector import LayerInspector, LayerValues
 from clforget.evaluation.scoring import Predictions, agreement
 from clforget.integrations.external_models.evaluator import Evaluation, Evaluator, audited_scenario
 from clforget.integrations.external_models.loading import in_shape_of
+from clforget.models.hf.generation import GenerativeModel
 from clforget.models.loading.hub_files import trusting
 from clforget.models.network import Network
 from clforget.plugin_system.registry import Plugin
 from clforget.reporting.stats.regressions import changes
 from clforget.runner.diagnostics import EXAMPLES_FOR_DAMAGE, geometry_of, shown, spread, totals
+from clforget.scenario.default_probe import DRIFT
+from clforget.tasks.metrics.scores import NOTABLE_DRIFT
 from clforget.tasks.task import Task
 from clforget.tracking.atomic_io import made
 from clforget.tracking.ownership import check_ours
@@ -35,7 +38,7 @@ EXAMPLES_SHOWN = 30
 
 
 def audit(
-    scenario: str | Path | Mapping[str, Any],
+    scenario: str | Path | Mapping[str, Any] | None = None,
     *,
     tuned: str | Path,
     base: str | Path | None = None,
@@ -51,6 +54,7 @@ def audit(
     """Score both models on the scenario's probes and, with their own heads, on its tasks. Nothing is trained.
 
     Args:
+        scenario: without one, a generative model is held to its drift from `base`, by default 0.1 nats a token.
         tuned: a hub id or a folder, with a whole model or a PEFT adapter.
         base: the model that it was tuned from; by default the scenario's.
         max_drop: how far a score may fall, where its own `max_drop` does not say. 0.02 is two points of accuracy.
@@ -58,14 +62,17 @@ def audit(
         out: the folder for `audit.json` and `audit.html`, by default `runs/<scenario name>-audit`.
             The other arguments are `run`'s.
     """
-    folder = Path(out) if out else default_folder(scenario, overrides)
+    folder = Path(out) if out else default_folder(scenario or DRIFT, overrides, "audit")
     remove_earlier(folder)
     config = audited_scenario(scenario, base, overrides, plugins)
+    max_drop = NOTABLE_DRIFT if scenario is None and max_drop is None else max_drop
     check_range(config, max_drop)
     check_ours(made(folder), [JSON, PAGE, *[PLOT] * diagnostics])
     chosen_device = pick_device(device)
     with trusting(trust_remote_code):
         evaluation = Evaluation(config, data_root)
+        if scenario is None and not isinstance(evaluation.base, GenerativeModel):
+            raise UserError(f"{base} writes no text, so an audit needs a scenario that lists its probes or tasks.")
         old, new = evaluation.base_evaluator(chosen_device), evaluation.tuned_evaluator(str(tuned), chosen_device)
     old.match_through(new)
     faults = [
@@ -136,14 +143,15 @@ def _layers(old: Evaluator, new: Evaluator, device: torch.device) -> LayerValues
         log.warning("the models differ in shape, so their layers are not compared")
         return {}
     moved = Network(base.trained_further(backbone.to(device), None, ""), device, in_place=True).eval()
-    inputs = {task.name: spread(task.test, EXAMPLES_FOR_DAMAGE) for task in old.probes or old.scored if task.test}
+    read = [probe for probe in old.probes if probe.kind.has_targets] or old.tasks
+    inputs = {task.name: spread(task.test, EXAMPLES_FOR_DAMAGE) for task in read if task.test}
     return LayerInspector(base).measure(moved, inputs)
 
 
 def _geometry(old: Evaluator, new: Evaluator) -> dict[str, float | None]:
     values: dict[str, float | None] = {}
     for task, same in zip(old.scored, new.scored, strict=True):
-        if not task.test:
+        if not task.test or not task.kind.has_targets:
             continue
         before = inference.representations(old.learner, task, shown(task)).numpy()
         now = inference.representations(new.learner, same, shown(same)).numpy()

@@ -11,7 +11,7 @@ from clforget.evaluation.scoring import Predictions, score
 from clforget.reporting.stats.intervals import Estimate
 from clforget.reporting.stats.jackknife import change_of
 from clforget.reporting.stats.regressions import gains_of
-from clforget.tasks.metrics.scores import UNIT_SCALE
+from clforget.tasks.metrics.scores import KL, UNIT_SCALE
 from clforget.tasks.task import Task
 
 #: So that 0.9 − 0.88 is not past a limit of 0.02.
@@ -27,7 +27,7 @@ class Finding:
     metric: str
     base: float | None
     tuned: float | None
-    #: Whether `drop` and `limit` are shares of the base's score, as they are unless 1 is a perfect score.
+    #: Whether `drop` and `limit` are shares of the base's score, as they are but for `kl` and where 1 is perfect.
     relative: bool
     limit: float | None
     drop: float | None = None
@@ -82,7 +82,7 @@ class Audit:
 def find(task: Task, role: str, before: Predictions | None, after: Predictions | None, limit: float | None) -> Finding:
     metric = task.metrics[0]
     base, tuned = (score(task, task.test, answers)[metric.name] for answers in (before, after))
-    finding = Finding(task.name, role, metric.name, base, tuned, metric.scale != UNIT_SCALE, limit)
+    finding = Finding(task.name, role, metric.name, base, tuned, metric.scale not in (UNIT_SCALE, KL), limit)
     if before is None or after is None or base is None or tuned is None:
         return finding
     drop = abs(base - tuned) * (1 if metric.oriented(tuned) < metric.oriented(base) else -1) + 0.0

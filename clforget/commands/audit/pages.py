@@ -19,6 +19,7 @@ from clforget.reporting.html import write_page
 from clforget.reporting.plots.diagnostics import plot_layers
 from clforget.scenario.bundled import bundled
 from clforget.scenario.loader import LARGEST_FILE, parse_yaml
+from clforget.tasks.metrics.scores import KL
 from clforget.tracking.atomic_io import safe_name, write_json
 from clforget.tracking.ownership import is_ours, writing_ours
 
@@ -26,7 +27,7 @@ FORMAT = 2
 JSON, PAGE, PLOT = "audit.json", "audit.html", "layers.png"
 
 
-def default_folder(scenario: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Path:
+def default_folder(scenario: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None, command: str) -> Path:
     """By the scenario's name, which is read here without the rest, since that may be refused."""
     keys, name = scenario, "scenario"
     if not isinstance(scenario, Mapping):
@@ -36,7 +37,7 @@ def default_folder(scenario: str | Path | Mapping[str, Any], overrides: Mapping[
         with suppress(UserError, OSError):
             keys = parse_yaml(read_text(file)) if file.stat().st_size <= LARGEST_FILE else {}
     written = {**(keys if isinstance(keys, Mapping) else {}), **(overrides or {})}
-    return Path("runs", f"{safe_name(str(written.get('name') or name).strip())}-audit")
+    return Path("runs", f"{safe_name(str(written.get('name') or name).strip())}-{command}")
 
 
 def remove_earlier(folder: Path) -> None:
@@ -56,7 +57,7 @@ def write_files(found: Audit, changed: list[dict[str, Any]]) -> None:
         if found.layers:
             panels = {quantity: {found.tuned: by_layer} for quantity, by_layer in found.layers.items()}
             plot = base64.b64encode(plot_layers(panels, "Layers", found.folder / PLOT, []).read_bytes()).decode()
-        write_page(found.folder / PAGE, audit=found, changes=changed, plot=plot, units_of=_units, limit_of=_limit)
+        write_page(found.folder / PAGE, audit=found, changes=changed, plot=plot, units_of=units_of, limit_of=_limit)
         write_json(found.folder / JSON, FORMAT, {"passed": found.passed, **content}, indent=1)
 
 
@@ -73,7 +74,7 @@ def findings_table(found: Audit) -> Table:
         "cut is the share of texts that lost tokens; left out are test rows that are training rows too"
     )
     for finding in found.findings:
-        units = _units(finding)
+        units = units_of(finding)
         names = [finding.name, finding.role, finding.metric + " (%)" * units.percent]
         scores = [units.number(finding.base), units.number(finding.tuned), units.interval(finding.change, signed=True)]
         counts = [MISSING if finding.drop is None else str(len(ids)) for ids in (finding.worse, finding.better)]
@@ -85,8 +86,8 @@ def findings_table(found: Audit) -> Table:
 def _limit(finding: Finding) -> str:
     if finding.limit is None:
         return MISSING
-    return f"{100 * finding.limit:g}% of it" if finding.relative else f"{100 * finding.limit:.1f}"
+    return f"{100 * finding.limit:g}% of it" if finding.relative else units_of(finding).number(finding.limit)
 
 
-def _units(finding: Finding) -> ScoreFormat:
-    return ScoreFormat(percent=not finding.relative)
+def units_of(finding: Finding) -> ScoreFormat:
+    return ScoreFormat(percent=not finding.relative and finding.metric != KL)

@@ -22,15 +22,15 @@ def model_card(results: Results, run: RunResult, about: Mapping[str, Any]) -> st
         if name in learnt or name not in run.order:
             scores = map(ScoreFormat.of(results, f"score/{name}").number, series[: len(learnt) + 1])
             metric = results.score_metrics[name] + " (%)" * ScoreFormat.of(results, f"score/{name}").percent
-            rows.append([_escaped(name) + " (probe)" * (name not in learnt), _escaped(metric), *scores])
-    headings = ["", "Score", "Base model", *(f"After {_escaped(name)}" for name in learnt)]
+            rows.append([escaped(name) + " (probe)" * (name not in learnt), escaped(metric), *scores])
+    headings = ["", "Score", "Base model", *(f"After {escaped(name)}" for name in learnt)]
     table = [headings, ["---", "---", *["--:"] * (len(learnt) + 1)], *rows]
     parts = [
         f"---\n{yaml.safe_dump(front)}---",
-        f"# {_escaped(about['scenario'])}: {_escaped(about['task'])}",
-        f"This is {_escaped(about['base']['id'].removeprefix('./'))}, trained with clforget on "
-        f"{_escaped(', then '.join(learnt))}, by the strategy {_escaped(about['strategy'])} with seed "
-        f"{about['seed']}. It answers {_escaped(about['task'])}.",
+        f"# {escaped(about['scenario'])}: {escaped(about['task'])}",
+        f"This is {escaped(about['base']['id'].removeprefix('./'))}, trained with clforget on "
+        f"{escaped(', then '.join(learnt))}, by the strategy {escaped(about['strategy'])} with seed "
+        f"{about['seed']}. It answers {escaped(about['task'])}.",
         "## Use",
         f"```python\n{card_code(about)}```",
         "## What it retained",
@@ -40,6 +40,6 @@ def model_card(results: Results, run: RunResult, about: Mapping[str, Any]) -> st
     return "\n\n".join(parts) + "\n"
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     """So that a name is neither Markdown nor HTML."""
     return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", " ".join(text.split()))

@@ -69,9 +69,7 @@ def save_model(
             part.save_pretrained(folder)
     if not adapter:
         tuned.model.save_pretrained(folder)
-    for file in folder.glob("*config.json"):
-        settings = json.loads(file.read_bytes(), object_hook=_without_paths)
-        file.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    remove_paths(folder)
     asked, asking = asking_of(pretrained, task, scored.asking)
     about = {
         **origin,
@@ -103,6 +101,12 @@ def save_model(
         ids = (pretrained.tokenizer.bos_token_id, *pretrained.prompting.end_ids)
         details["begins"] = [token for token in ids if token is not None][:1]
     return about, details
+
+
+def remove_paths(folder: Path) -> None:
+    for file in folder.glob("*config.json"):
+        settings = json.loads(file.read_bytes(), object_hook=_without_paths)
+        file.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
 def _quantized_layers(backbone: Any, base: Any) -> str:

@@ -12,6 +12,7 @@ from clforget.errors import UserError, within
 from clforget.evaluation.scoring import Predictions, predict
 from clforget.integrations.external_models.label_mapping import are_unnamed, how_to_map, outputs_for
 from clforget.integrations.external_models.loading import in_shape_of, load_tuned, tuned_from
+from clforget.kinds.prompts import Prompts
 from clforget.models.base import Pretrained
 from clforget.models.loading.hub_files import loading
 from clforget.models.loading.saved_model import READER_FILES, location_for
@@ -20,8 +21,9 @@ from clforget.runner.model_loading import load_model
 from clforget.runner.request import prepare_data, with_model
 from clforget.scenario.avalanche.from_benchmark import BenchmarkReader
 from clforget.scenario.avalanche.to_benchmark import build_benchmarks
-from clforget.scenario.loader import load_scenario
-from clforget.scenario.schema import AuditScenario, Scenario
+from clforget.scenario.default_probe import DRIFT
+from clforget.scenario.loader import ScenarioSource, load_scenario
+from clforget.scenario.schema import AuditScenario, ModelConfig, Scenario
 from clforget.tasks.labels import match_labels
 from clforget.tasks.task import SHARED_HEAD, VALUE, Task
 from clforget.tracking.atomic_io import absolute_if_folder
@@ -43,13 +45,18 @@ UNUSED: dict[str, Any] = {
 
 
 def audited_scenario(
-    scenario: str | Path | Mapping[str, Any],
+    scenario: ScenarioSource | None,
     base: str | Path | None,
     overrides: Mapping[str, Any] | None,
     plugins: Iterable[Plugin],
+    schema: type[Scenario] = AuditScenario,
 ) -> Scenario:
+    """Without a scenario, it has the drift probe alone."""
+    if scenario is None and base is None:
+        raise UserError("without a scenario, name the model that was tuned, with --base.")
     overrides = overrides if base is None else with_model(overrides, base)
-    return load_scenario(scenario, {**(overrides or {}), **UNUSED}, Registry(plugins), AuditScenario)
+    keys = {"name": DRIFT["name"], "probes": [DRIFT]} if scenario is None else scenario
+    return load_scenario(keys, {**(overrides or {}), **UNUSED}, Registry(plugins), schema)
 
 
 class Evaluation:
@@ -75,16 +82,24 @@ class Evaluation:
         if lost_its_head and needs_it and (backbone := in_shape_of(self.base, tuned)):
             log.warning("%s has dropped the head that reads tokens or prompts, so it is given the base's", name)
             tuned.backbone, tuned.head_paths, tuned.missing = backbone, self.base.head_paths, self.base.missing
+        tuned.tuned_from = self.base
+        if any(isinstance(entry.config.task_kind, Prompts) for entry in self._prepared.entries):
+            _check_same_tokens(self.base, tuned)
         benchmark = self._with_processor_of(name) if self.config.modality == "image" else self._benchmark
         return self._evaluator(tuned, benchmark, device)
 
-    def _with_processor_of(self, name: str) -> Any:
+    def processor_of(self, name: str) -> ModelConfig:
+        """The model whose image processor the tuned model `name` reads through."""
         with tuned_from(name, self.base, self._source), loading(name):
             location = location_for("AutoImageProcessor", name, None)
             if not location.file(*READER_FILES["AutoImageProcessor"]):
-                return self._benchmark
-        place = {"id": absolute_if_folder(location.id), "revision": location.revision}
-        scenario = self.config.model_copy(update={"model": self.config.model.model_copy(update=place)})
+                return self.config.model.model_copy(update={"id": absolute_if_folder(self.config.model_source)})
+        return self.config.model.model_copy(
+            update={"id": absolute_if_folder(location.id), "revision": location.revision}
+        )
+
+    def _with_processor_of(self, name: str) -> Any:
+        scenario = self.config.model_copy(update={"model": self.processor_of(name)})
         (benchmark,) = build_benchmarks(replace(self._prepared, scenario=scenario)).values()
         return benchmark
 
@@ -116,7 +131,7 @@ class Evaluator:
     def __init__(
         self, learner: Learner, tasks: list[Task], probes: list[Task], heads_tasks: dict[str, dict[str, int]]
     ) -> None:
-        self.learner, self.probes = learner, probes
+        self.learner, self.tasks, self.probes = learner, tasks, probes
         self.model = learner.network.pretrained
         self.scored = [*tasks, *probes]
         #: The tasks that its classifier or regressor answers, with the output for each label.
@@ -134,14 +149,20 @@ class Evaluator:
     def can_score(self, task: Task) -> bool:
         return bool(task.test) and (task.head != SHARED_HEAD or task.name in self.heads_tasks)
 
-    def answers(self, task: Task) -> Predictions | None:
+    def answers(self, task: Task, *, shown: bool = True) -> Predictions | None:
+        """Without `shown`, none are made that only a page would show."""
         if not self.can_score(task):
             return None
         if task.name in self.heads_tasks and (head := self.learner.network.head(task.head)):
             names = {output: label for label, output in self.heads_tasks[task.name].items()}
             head.labels = [names.get(output, name) for output, name in enumerate(_labels_of(self.model))]
         with within(f"{self.model.name}: {task.name}"):
-            return predict(self.learner, task, task.test, probe=True)
+            return predict(self.learner, task, task.test, probe=True, shown=shown)
+
+
+def _check_same_tokens(base: Pretrained, tuned: Pretrained) -> None:
+    if base.kind != tuned.kind or not base.tokenizer.get_vocab().items() <= tuned.tokenizer.get_vocab().items():
+        raise UserError(f"{tuned.name} does not read the tokens of {base.name}, so its drift cannot be measured.")
 
 
 def _labels_of(model: Pretrained) -> list[str]:

@@ -69,6 +69,13 @@ class CausalModel(GenerativeModel):
     def chat_messages(self, task: Task, prompt: Prompt) -> list[dict[str, Any]] | None:
         return self.prompting.chat_messages(task.settings, prompt)
 
+    def answered(self, prompt: np.ndarray, answer: Sequence[int]) -> TokenSequence:
+        reads = np.arange(len(answer)) + len(prompt) - 1
+        return TokenSequence(tokens([*prompt, *answer[:-1]]), reads, tokens(answer))
+
+    def prompt_of(self, sequence: TokenSequence) -> np.ndarray:
+        return sequence.ids[: sequence.reads[0] + 1]
+
     def room_to_write(self, encoded: Encoded) -> int:
         return self._most_tokens - len(encoded.prompt)
 

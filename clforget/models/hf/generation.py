@@ -1,10 +1,12 @@
 """What causal and encoder-decoder models share: answers as targets, choices to rank, and decoding."""
 
 import logging
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -12,8 +14,9 @@ from torch import Tensor
 from clforget.models.fast.fused_gelu import fuse_gelu
 from clforget.models.hf.classifier import fingerprint_of, in_vocabulary
 from clforget.models.text.base import TokenModel
+from clforget.models.text.max_length import kept_of_prompt
 from clforget.models.text.prompting import OutputFormat, Prompting
-from clforget.models.text.tokenized import Encoded
+from clforget.models.text.tokenized import Encoded, TokenSequence, tokens
 from clforget.tasks.config import Decoding
 from clforget.tasks.prompt import Prompt
 from clforget.tasks.task import Task
@@ -22,6 +25,7 @@ log = logging.getLogger(__name__)
 
 #: Recurrent models that ignore the attention mask, or whose cache mixes a batch's rows.
 UNBATCHED = ("rwkv", "xlstm", "recurrent_gemma")
+TOP_K = 50
 
 
 class GenerativeModel(TokenModel):
@@ -74,6 +78,32 @@ class GenerativeModel(TokenModel):
             )
         return in_vocabulary(self, encoded)
 
+    def encode_questions(self, task: Task, prompts: Sequence[Prompt]) -> list[Encoded]:
+        self.check_has_head(task)
+        room = max(self._most_tokens // 2, self._most_tokens - (task.decoding.max_new_tokens or 0))
+        limit, encoded = min(self.token_limit(task), room), []
+        for prompt in prompts:
+            ids = tokens(self.prompt_ids(task, prompt))
+            kept = ids[kept_of_prompt(len(ids), limit)]
+            encoded.append(Encoded((self.answered(kept, []),), kept, prompt, cut=len(kept) < len(ids)))
+        return in_vocabulary(self, encoded)
+
+    @abstractmethod
+    def answered(self, prompt: np.ndarray, answer: Sequence[int]) -> TokenSequence:
+        """The sequence in which the tokens of `answer` are the targets."""
+
+    @abstractmethod
+    def prompt_of(self, sequence: TokenSequence) -> np.ndarray:
+        """What the model reads before the first target."""
+
+    def continuations(
+        self, backbone: Any, prompts: Sequence[np.ndarray], most: int, *, sample: bool
+    ) -> list[list[int]]:
+        """The tokens that it writes, with the one that ends them. They are the likeliest, unless it is to `sample`."""
+        inputs, ends = [Encoded((), prompt) for prompt in prompts], self.output_format.end_ids
+        written = self._generated(backbone, inputs, Decoding(), most, [_Sampling()] * sample)
+        return [ids[: next((n + 1 for n, token in enumerate(ids) if token in ends), None)] for ids in written]
+
     def decode(self, ids: Sequence[int], stop: str | None = None) -> str:
         """The text that is scored, from the new tokens."""
         return self.output_format.answer_in(self.prompting.written(ids), stop)
@@ -99,7 +129,9 @@ class GenerativeModel(TokenModel):
         text = self.prompting.written(ids)
         return form.thought_end in text or form.thought_start in self.tokenizer.decode(encoded.prompt[-16:]) + text
 
-    def _generated(self, backbone: Any, inputs: Sequence[Encoded], decoding: Decoding, most: int) -> list[list[int]]:
+    def _generated(
+        self, backbone: Any, inputs: Sequence[Encoded], decoding: Decoding, most: int, processors: Sequence[Any] = ()
+    ) -> list[list[int]]:
         """No row's output depends on the others: on their room, or on a recurrent model's state."""
         alike = defaultdict(list)
         for number, encoded in enumerate(inputs):
@@ -108,16 +140,24 @@ class GenerativeModel(TokenModel):
         written: dict[int, list[int]] = {}
         for (room, _), numbers in alike.items():
             written.update(
-                zip(numbers, self._batch(backbone, [inputs[n] for n in numbers], decoding, room), strict=True)
+                zip(
+                    numbers,
+                    self._batch(backbone, [inputs[n] for n in numbers], decoding, room, processors),
+                    strict=True,
+                )
             )
         return [written[number] for number in range(len(inputs))]
 
-    def _batch(self, backbone: Any, inputs: Sequence[Encoded], decoding: Decoding, most: int) -> list[list[int]]:
+    def _batch(
+        self, backbone: Any, inputs: Sequence[Encoded], decoding: Decoding, most: int, processors: Sequence[Any] = ()
+    ) -> list[list[int]]:
         prompts = [torch.tensor(encoded.prompt, dtype=torch.long) for encoded in inputs]
         ids = self._padded(prompts, self._padding_id).to(backbone.device)
         mask = self._padded([torch.ones_like(prompt) for prompt in prompts], 0).to(backbone.device)
         search = {"num_beams": decoding.beams, "length_penalty": decoding.length_penalty} if decoding.beams > 1 else {}
         start = 1 if backbone.config.is_encoder_decoder else ids.shape[1]
+        if decoding.no_repeat_ngram:
+            processors = [*processors, _NoRepeats(decoding.no_repeat_ngram, start)]
         written = backbone.generate(
             input_ids=ids,
             attention_mask=mask,
@@ -125,13 +165,22 @@ class GenerativeModel(TokenModel):
             use_cache=True,
             max_new_tokens=most,
             tokenizer=self.tokenizer,
-            logits_processor=[_NoRepeats(decoding.no_repeat_ngram, start)] if decoding.no_repeat_ngram else None,
+            logits_processor=processors or None,
             **search,
         )
         return written[:, start:].tolist()
 
     def _padded(self, rows: list[Tensor], value: int) -> Tensor:
         return torch.nn.utils.rnn.pad_sequence(rows, True, value, self._padding_side)
+
+
+class _Sampling(transformers.LogitsProcessor):
+    """Top-k sampling, by the Gumbel trick. transformers would draw a number for every token of the vocabulary."""
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        logits, likeliest = scores.topk(min(TOP_K, scores.shape[1]))
+        noise = -torch.empty(logits.shape).exponential_().log().to(logits.device)
+        return torch.full_like(scores, -torch.inf).scatter_(1, likeliest, logits + noise)
 
 
 class _NoRepeats(transformers.NoRepeatNGramLogitsProcessor):

@@ -64,6 +64,12 @@ class Seq2SeqModel(GenerativeModel):
                 model.pretrained_head = head_of(config, body, head.out_proj)
             return model
 
+    def answered(self, prompt: np.ndarray, answer: Sequence[int]) -> TokenSequence:
+        return TokenSequence(self.prompting.shifted(answer), np.arange(len(answer)), tokens(answer), source=prompt)
+
+    def prompt_of(self, sequence: TokenSequence) -> np.ndarray:
+        return sequence.source
+
     def new_head(self) -> Head:
         size, dropout = self.representation_size, getattr(self._config, "classifier_dropout", 0.0)
         dense = fresh_linear(size, size, self._config)

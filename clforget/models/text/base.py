@@ -27,7 +27,7 @@ from clforget.models.output import sums_by
 from clforget.models.text import packing
 from clforget.models.text.max_length import limit_for, tokenized
 from clforget.models.text.tokenized import Encoded, TokenSequence, restored, stored, tokens
-from clforget.tasks.task import ABSENT, CHOICE_HEAD, LENGTHS, TOKEN_HEAD, Example, Task
+from clforget.tasks.task import ABSENT, CHOICE_HEAD, LENGTHS, TEACHER_LOGITS, TEACHER_TOKENS, TOKEN_HEAD, Example, Task
 from clforget.utils.device import autocast_type
 
 log = logging.getLogger(__name__)
@@ -143,6 +143,9 @@ class TokenModel(Pretrained):
         if pack:
             arrays["slots"] = last_block.slots(np.r_[arrays["summaries"], arrays["reads"]], layout.rows * layout.width)
         tensors = {name: torch.from_numpy(array.astype(np.int64, copy=False)) for name, array in arrays.items()}
+        if len(teachers := [encoded.teacher for encoded in inputs if encoded.teacher]) == len(inputs):
+            likeliest, logits = (torch.from_numpy(np.concatenate(parts)) for parts in zip(*teachers, strict=True))
+            tensors |= {TEACHER_TOKENS: likeliest.long(), TEACHER_LOGITS: logits}
         return {**tensors, "offered": torch.from_numpy(offered)}
 
     def run_backbone(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:

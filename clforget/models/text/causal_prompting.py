@@ -7,11 +7,12 @@ import numpy as np
 
 from clforget.errors import UserError
 from clforget.models.text.chat_format import ChatFormat, PlainFormat, RenderedChat, shared_start
+from clforget.models.text.chat_template import MARK
 from clforget.models.text.max_length import kept_of_prompt, shares_of
 from clforget.models.text.prompting import OutputFormat, Prompting
 from clforget.models.text.tokenized import Encoded, TokenSequence, tokens
 from clforget.tasks.config import TrainSettings
-from clforget.tasks.prompt import Prompt
+from clforget.tasks.prompt import USER, Prompt, Turn
 
 #: A character that merges with no other.
 SEAM = "\ue000"
@@ -52,6 +53,23 @@ class CausalPrompting(Prompting):
     def prompt_ids(self, settings: TrainSettings, prompt: Prompt) -> list[int]:
         text = self._format(settings, prompt.variables).ask(prompt)
         return self._before(settings, text) + self._ids(text)
+
+    def invitation(self, settings: TrainSettings, opener: str) -> list[int]:
+        """The chat template up to the user's turn, or else the token that begins a document."""
+        text = (self._around_a_question(settings)[0] + opener).rstrip(" ")
+        if self._is_chat(settings) and text:
+            return self._ids(text)
+        begins = [token for token in (self.tokenizer.bos_token_id, *self.end_ids) if token is not None]
+        return begins[:1] + self._ids(text)
+
+    def own_prompt(self, settings: TrainSettings, opener: str, ids: Sequence[int]) -> str:
+        closing = self._around_a_question(settings)[1].split()[:1] if self._is_chat(settings) else ["\n"]
+        text = self.written([*self._ids(opener), *ids]).strip()
+        return text.partition(closing[0])[0] if closing else text
+
+    def _around_a_question(self, settings: TrainSettings) -> tuple[str, str]:
+        before, _, after = self._format(settings).ask(Prompt((Turn(USER, MARK),))).partition(MARK)
+        return before, after
 
     def _is_chat(self, settings: TrainSettings) -> bool:
         return bool(self._chats) and settings.chat

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from clforget.tasks.task import TEACHER_LOGITS, TEACHER_TOKENS
+
 #: A batch with a longer text than this is bound by arithmetic. It takes neither a dense mask nor a CUDA graph.
 LONG_TEXT = 256
 #: With few shapes wanted, widths are multiples of this, and several rows are even in number.
@@ -94,7 +96,11 @@ def with_bucketed_targets(inputs: dict[str, Tensor], examples: int) -> dict[str,
     count = len(inputs["reads"])
     bucket = max(TARGET_BUCKET, 2 ** (count.bit_length() - 3))
     fillers = {"reads": 0, "target_ids": 0, "choices": 0, "owners": examples}
-    return inputs | {name: pad(inputs[name], (0, -count % bucket), value=value) for name, value in fillers.items()}
+    fillers |= {name: 0 for name in (TEACHER_TOKENS, TEACHER_LOGITS) if name in inputs}
+    return inputs | {
+        name: pad(inputs[name], (0, 0) * (inputs[name].ndim - 1) + (0, -count % bucket), value=value)
+        for name, value in fillers.items()
+    }
 
 
 def block_mask(queries: Tensor, dtype: torch.dtype, *, keys: Tensor | None = None, causal: bool = False) -> Tensor:

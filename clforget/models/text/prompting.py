@@ -82,6 +82,14 @@ class Prompting(ABC):
     def prompt_ids(self, settings: TrainSettings, prompt: Prompt) -> list[int]:
         return self._ids(str(prompt), special=True)
 
+    def invitation(self, settings: TrainSettings, opener: str) -> list[int]:
+        """The tokens after which the model writes a prompt of its own. `opener` is that prompt's start, or empty."""
+        return self._ids("Write a question." if opener else "Write a sentence.", special=True)
+
+    def own_prompt(self, settings: TrainSettings, opener: str, ids: Sequence[int]) -> str:
+        """From what it wrote after the `invitation`."""
+        return self.written(ids)
+
     def limit(self, settings: TrainSettings) -> int:
         return limit_for(settings.max_length, self.most_tokens, self.tokenizer)
 

@@ -28,6 +28,15 @@ class TokenSequence(NamedTuple):
     cut: bool = False
 
 
+class Teacher(NamedTuple):
+    """What the model that wrote an answer predicted at each of its tokens."""
+
+    #: Its likeliest tokens, [targets, k].
+    tokens: np.ndarray
+    #: Their logits, and last one for all other tokens together, [targets, k + 1].
+    logits: np.ndarray
+
+
 class Encoded(NamedTuple):
     """An example's input. Only multiple choice has several sequences."""
 
@@ -40,6 +49,7 @@ class Encoded(NamedTuple):
     references: tuple[str, ...] = ()
     #: Whether its text was too long. Unlike a sequence's, this is no part of a checkpoint's key.
     cut: bool = False
+    teacher: Teacher | None = None
 
     @property
     def lost_tokens(self) -> bool:

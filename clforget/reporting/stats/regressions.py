@@ -9,8 +9,10 @@ import torch
 from PIL import Image
 
 from clforget.evaluation.scoring import Predictions
+from clforget.kinds.lm_eval import FORM, Aggregate
 from clforget.tasks.metrics import text_scores
-from clforget.tasks.task import Task
+from clforget.tasks.metrics.scores import NOTABLE_DRIFT
+from clforget.tasks.task import SHOWN_FORMS, Task
 from clforget.utils.rng import RngStream
 
 LONGEST_SHOWN = 400
@@ -26,7 +28,7 @@ def changes(task: Task, before: Predictions, after: Predictions, most_shown: int
     form = _shown_form(task)
     return {
         "name": task.name,
-        "right_or_wrong": form not in GRADED,
+        "right_or_wrong": form not in (*GRADED, FORM),
         "count": len(gains),
         "worse": int((gains < 0).sum()),
         "better": int((gains > 0).sum()),
@@ -49,10 +51,15 @@ def gains_of(task: Task, before: Predictions, after: Predictions) -> np.ndarray:
 
 
 def _shown_form(task: Task) -> str:
-    return "label" if task.metrics[0].form == "probabilities" else task.metrics[0].form
+    return SHOWN_FORMS.get(task.metrics[0].form, task.metrics[0].form)
 
 
 def _qualities(task: Task, predictions: Predictions) -> np.ndarray:
+    if task.metrics[0].form == "divergence":  # any training moves every answer a little
+        drifts = np.array([answer["kl"] / answer["tokens"] for answer in predictions["divergence"]])
+        return -drifts * (drifts > NOTABLE_DRIFT)
+    if isinstance(score := task.metrics[0].compute, Aggregate):
+        return np.array(list(map(score.quality, predictions[task.metrics[0].form])))
     form = _shown_form(task)
     pairs = zip((example.target for example in task.test), predictions[form], strict=True)
     if form not in GRADED:
@@ -88,6 +95,8 @@ def _shown_input(task: Task, row: int) -> dict[str, str]:
 def _as_text(value: Any) -> str:
     if isinstance(value, dict) and "nll" in value:
         return f"{value['nll'] / max(1, value['tokens']):.2f} nats a token"
+    if isinstance(value, dict):
+        return _as_text([f"{name}: {_as_text(own)}" for name, own in value.items()])
     if isinstance(value, float):
         return f"{value:.3g}"
     text = " | ".join(map(_as_text, value)) if isinstance(value, tuple | list) else str(value)

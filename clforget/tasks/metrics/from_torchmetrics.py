@@ -47,7 +47,7 @@ def given(metric: torchmetrics.Metric) -> Metric:
 @dataclass
 class _Scorer:
     #: All that the score depends on. Checkpoints of early stopping go by it.
-    torchmetrics_settings: str
+    cache_key: str
     #: A class, or a metric to clone.
     template: Any = field(compare=False)
     options: Mapping[str, Any] = field(compare=False)

@@ -13,6 +13,10 @@ from clforget.tasks.metrics import text_scores
 
 UNIT_SCALE = "1 is perfect"
 INVERSE_SCALE = "its inverse is at most 1"
+#: The base model's is 0, so a change in it is told in nats, and never as a share.
+KL = "kl"
+#: A model that has drifted by more nats a token than this answers noticeably otherwise.
+NOTABLE_DRIFT = 0.1
 TORCHMETRICS_PREFIX = "torchmetrics."
 #: exp of more than this is no float.
 LARGEST_EXPONENT = 700
@@ -102,6 +106,10 @@ def _perplexity(targets: Sequence[Any], texts: Sequence[Mapping[str, float]]) ->
     return math.exp(min(mean, LARGEST_EXPONENT))
 
 
+def _kl(targets: Sequence[Any], answers: Sequence[Mapping[str, float]]) -> float:
+    return math.fsum(answer["kl"] for answer in answers) / sum(answer["tokens"] for answer in answers)
+
+
 def _of_text(name: str, description: str, score: Callable[..., float], *more: Any, scale: str = UNIT_SCALE) -> Metric:
     return Metric(name, lambda targets, outputs: score(targets, outputs, *more), description, form="text", scale=scale)
 
@@ -124,6 +132,7 @@ _BUILT_IN = [
     _of_text("cider", "CIDEr-D, from 0 to 10", text_scores.cider, scale="CIDEr"),
     # Its inverse runs from 0 to 1, and yet is not on accuracy's scale: from 30 to 300, it falls by three points.
     Metric("perplexity", _perplexity, "over target tokens; lower is better", form="likelihood", scale=INVERSE_SCALE),
+    Metric(KL, _kl, "drift from the base model, in nats a token", form="divergence", lower_is_better=True),
 ]
 METRICS = {metric.name: metric for metric in _BUILT_IN}
 #: Those that run from 0 to 1. Others on their scale, a plugin's among them, may be negative.

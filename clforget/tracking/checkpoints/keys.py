@@ -66,7 +66,7 @@ def _without_new_defaults(settings: TrainSettings | Decoding) -> dict[str, Any]:
 def _code_of(metric: Metric) -> str:
     if metric is METRICS.get(metric.name):
         return FORMAT_1_METRICS
-    return digest(getattr(metric.compute, "torchmetrics_settings", None) or call_of(metric.compute), metric.scale)
+    return digest(getattr(metric.compute, "cache_key", None) or call_of(metric.compute), metric.scale)
 
 
 def _kind(task: Task) -> Any:
@@ -74,4 +74,4 @@ def _kind(task: Task) -> Any:
     own = [
         cls for cls in type(task.kind).__mro__ if issubclass(cls, TaskKind) and cls.__module__.split(".")[0] != PROJECT
     ]
-    return [repr(task.kind), *map(source_of, own)] if own else task.kind.name
+    return [repr(task.kind), *map(source_of, own)] if own else task.kind.cache_key

@@ -1,0 +1,1 @@
+"""`clforget repair`: taking back what a finished fine-tune forgot."""
