@@ -1,4 +1,4 @@
-# A chat model tuned on one task, with and without general text to protect what it knew.
+# A chat model tuned on one task. General text protects its perplexity, and its own samples protect its answers.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 train: {epochs: 1, batch_size: 8, max_length: 96, lr: 2e-4}
 
@@ -24,8 +24,9 @@ probes:
     kind: language-modeling
     data: {hub: Salesforce/wikitext, config: wikitext-2-v1, test: validation}
     limit: {test: 100}
+  - {name: drift, kind: prompts, data: {builtin: questions}}
 
 strategies:
   - naive
-  - ewc(protect='general', samples=48)
+  - rehearse
   - ewc(protect='general', samples=48, strength=10)

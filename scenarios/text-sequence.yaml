@@ -1,4 +1,4 @@
-# Every strategy on four unlike text tasks in a row, with banking intents as a probe.
+# The strategies for classifiers on four unlike text tasks in a row, with banking intents as a probe.
 model: sentence-transformers/paraphrase-MiniLM-L3-v2
 train: {epochs: 2, batch_size: 16, max_length: 32, lr: 2.0e-4}
 

@@ -12,6 +12,7 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from clforget.data.table import Table
 from clforget.errors import Diverged, UserError, first_line, unknown
@@ -22,11 +23,14 @@ from clforget.utils.rng import seeded
 #: lm-eval's own defaults.
 SEED, FEWSHOT_SEED = 0, 1234
 NO_FILTER = "none"
+#: Beside an example's values, the task that it is from.
+TASK = "lm-eval task"
 
 
 class Score(NamedTuple):
     aggregate: Callable[[list[Any]], float]
     higher_is_better: bool
+    weight_by_size: bool = True
 
 
 class Harness:
@@ -35,13 +39,19 @@ class Harness:
     def __init__(self, source: str, folder: Path, *, fewshot: int | None, chat_template: bool) -> None:
         self._source, self._chat_template = source, chat_template
         with _quiet():
-            self._tasks = _load(source, folder)
+            loaded = _load(source, folder)
+        self._tasks, group = loaded["tasks"], loaded["groups"].get(source)
+        #: The metrics in which each of a group's tasks counts the same, whatever its size.
+        self._unweighted = {
+            own.metric for own in (group and group.aggregate_metric_list) or () if not own.weight_by_size
+        }
         for name, task in self._tasks.items():
             if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
                 raise UserError(f"{name} runs the code that a model writes, or needs more than text. No probe does.")
             own = task.get_config("num_fewshot")
             # As in lm-eval, a task that asks for no examples gets none.
             task.set_config("num_fewshot", own if own == 0 else own or 0 if fewshot is None else fewshot)
+        self.fewshot: int = max(task.get_config("num_fewshot") for task in self._tasks.values())
         #: All that the scores depend on, besides the model and the examples.
         self.key = digest(version("lm-eval"), chat_template, list(map(_settings_of, self._tasks.values())))
 
@@ -49,7 +59,11 @@ class Harness:
     def scores(self) -> dict[str, Score]:
         """Those that all of its tasks have, in lm-eval's order."""
         first, *others = map(_scores_of, self._tasks.values())
-        return {name: score for name, score in first.items() if all(name in other for other in others)}
+        return {
+            name: score._replace(weight_by_size=name.partition(".")[0] not in self._unweighted)
+            for name, score in first.items()
+            if all(name in other for other in others)
+        }
 
     def tables(self, test: int | None, validation: int | None) -> dict[str, Table]:
         """The first `test` examples of each task, as under lm-eval's `--limit`, and the next `validation`."""
@@ -77,7 +91,8 @@ class Harness:
         for name, _, number in (place.rpartition("/") for place in places):
             numbers[name].append(int(number))
             self._tasks[name].set_fewshot_seed(FEWSHOT_SEED)
-        with _quiet(), seeded(SEED):
+        # HFLM would tie the model's weights, and so replace a head such as Flan-T5's with the embeddings.
+        with _quiet(), seeded(SEED), patch.object(model, "tie_weights"):
             logged = evaluate(
                 HFLM(model, tokenizer=copy.deepcopy(tokenizer), **options),  # it would give ours a padding token
                 {"tasks": {name: self._tasks[name] for name in numbers}},
@@ -93,7 +108,13 @@ class Harness:
                     _named(m, sample["filter"]): sample[m] for m in sample["metrics"]
                 }
         try:
-            return json.loads(json.dumps([values[place] for place in places], default=_plain, allow_nan=False))
+            return json.loads(
+                json.dumps(
+                    [{TASK: place.rpartition("/")[0], **values[place]} for place in places],
+                    default=_plain,
+                    allow_nan=False,
+                )
+            )
         except ValueError:
             raise Diverged("training diverged: lm-eval's scores are not finite. Lower the learning rate.") from None
 
@@ -108,7 +129,7 @@ def _load(source: str, folder: Path) -> Mapping[str, Any]:
         raise unknown("lm-eval task", source, manager.all_tasks)
     with nullcontext("") if is_file else hub.reaching() as unreachable:
         try:
-            return manager.load(str(file) if is_file else source)["tasks"]
+            return manager.load(str(file) if is_file else source)
         except Exception as error:  # a task runs code of its own, and may raise anything
             remedy = f" If its data is not in the cache: {unreachable}." if unreachable else ""
             raise UserError(f"lm-eval cannot load {source}: {first_line(error)}{remedy}") from error

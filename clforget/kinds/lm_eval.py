@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from clforget.data.harness import Harness, Score
+from clforget.data.harness import TASK, Harness, Score
 from clforget.data.table import Row, Table
 from clforget.errors import UserError, unknown
 from clforget.kinds.language_modeling import LanguageModeling
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 PREFIX = "lm_eval."
 FORM = "lm-eval"
+#: About 2,000 tokens. lm-eval makes the logits of them all at once.
+BYTES_IN_A_BATCH, MOST_IN_A_BATCH = 8192, 32
 #: The metrics of which 1 is perfect. Others, such as f1, run to 1 in some tasks and to 100 in others.
 SHARE = re.compile(r"(acc|acc_.*|.*_acc|exact_match|mcc)(\..*)?")
 
@@ -75,6 +79,7 @@ class LmEval(LanguageModeling):
 
     def predict_split(self, predictor: Predictor, form: str) -> list[Any]:
         task, places = predictor.task, [example.id.partition(":")[2] for example in predictor.examples]
+        longest = max(len(e.input.sequences[0].ids) + len(e.target) for e in predictor.examples)
         with predictor.learner.scoring(task) as network:
             tokenizer = network.pretrained.tokenizer
             if self.chat_template and not tokenizer.chat_template:
@@ -85,7 +90,7 @@ class LmEval(LanguageModeling):
                 places,
                 network.backbone,
                 tokenizer,
-                batch_size=task.settings.batch_size,
+                batch_size=max(1, min(MOST_IN_A_BATCH, BYTES_IN_A_BATCH // (longest * (1 + self.harness.fewshot)))),
                 mixed_precision_dtype=network.dtype if network.mixed_precision else None,
                 softmax_dtype=torch.float32,
             )
@@ -100,7 +105,12 @@ class Aggregate:
         self.cache_key = PREFIX + name
 
     def __call__(self, targets: Sequence[Any], examples: Sequence[Mapping[str, Any]]) -> float:
-        return self._score.aggregate([values[self.name] for values in examples if self.name in values])
+        by_task = defaultdict(list)
+        for values in examples:
+            if self.name in values:
+                by_task[values[TASK]].append(values[self.name])
+        weights = [len(own) if self._score.weight_by_size else 1 for own in by_task.values()]
+        return fmean(map(self._score.aggregate, by_task.values()), weights)
 
     def quality(self, values: Mapping[str, Any]) -> float:
         """How well one example was answered. It is 0 where only a whole corpus has a score."""

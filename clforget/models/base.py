@@ -59,6 +59,8 @@ class Pretrained(ABC):
     precision, precision_without_bf16 = "auto", "fp16"
     #: As `model.quantize`.
     quantization: str | None = None
+    #: It may recite rows that must stay in the results folder, so what it writes is cached in memory alone.
+    is_confidential = False
     #: Where it is a fine-tune that is audited or repaired, its base model.
     tuned_from: "Pretrained | None" = None
 

@@ -8,7 +8,8 @@ from clforget.tasks.task import Task
 from clforget.training.learner import Learner
 
 KEEPS_EXAMPLES = (
-    "it stores training examples in its checkpoints, which examples: none forbids. Choose another strategy."
+    "it stores training examples, or parts of them, in its checkpoints, which examples: none forbids. "
+    "Choose another strategy, or turn that off, as with rehearse(keep_tasks=False)."
 )
 
 

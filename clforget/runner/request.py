@@ -170,6 +170,7 @@ class Request:
         if source:
             source["files"] = self.base_files or distributed.run_on_main(partial(keep_base_files, self.folder, source))
             source |= {"remote_code": True} if self.trust_remote_code else {}
+        model.is_confidential = bool(config and config.examples == "none")
         new_head = bool(config and config.model.head == "new" and source)
         model = with_new_head(model) if new_head else model
         given = set(train).union(*([config.train, *(task.train for task in config.tasks)] if config else ()))

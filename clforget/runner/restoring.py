@@ -91,4 +91,5 @@ def headless(model: Pretrained) -> Pretrained:
 def after_pretraining(model: Pretrained, end: Checkpoint, known: Registry, *, new_head: bool) -> Pretrained:
     network = restore_model(headless(model), [], end, known).network
     model = network.pretrained.trained_further(network.backbone, network.head(SHARED_HEAD), end.key)
+    model.is_confidential = True
     return under_defaults(with_new_head(model) if new_head else model, end.about()["defaults"])

@@ -99,7 +99,7 @@ class SequenceRun:
         self.folder = study.out
         scored = [(task.fingerprints, task.name, metric_keys(task), decoding_key(task)) for task in sequence.scored]
         # Texts are decoded and scored otherwise than in format 1, and MLflow cannot take a score back.
-        rescored = [SCORING, study.base_files] * any("text" in task.forms for task in sequence.scored)
+        rescored = [SCORING, study.base_files] * any(map(_is_decoded, sequence.scored))
         self.result.key = digest(self._keys[-1], spec.text, order_name, scored, *rescored)
 
     def execute(self, name: str) -> RunResult:
@@ -228,7 +228,7 @@ class SequenceRun:
         heads = {learnt.head for learnt in self._tasks[:position]} | {None, SHARED_HEAD}
         if task in self._tasks and task.has_task_id and not task.uses_pretrained_head and task.head not in heads:
             return None  # its head is yet to be made
-        decoded_by = [self._study.base_files] * ("text" in task.forms)  # they say where a reply ends
+        decoded_by = [self._study.base_files] * _is_decoded(task)
         checkpoint, key = self.checkpoint(position), digest(SCORING, scoring_key(task, split), *decoded_by)
         with checkpoint.locked():
             if (scored := checkpoint.scored(key)) is None:
@@ -288,6 +288,11 @@ class SequenceRun:
             "precision": result.precision,
             "version": _versions(),
         }
+
+
+def _is_decoded(task: Task) -> bool:
+    """Whether its scores go by the base model's small files, which say where a reply ends, and not by tokens alone."""
+    return "text" in task.forms or not task.kind.has_targets
 
 
 @cache

@@ -28,6 +28,7 @@ from clforget.utils.hashing import digest
 from clforget.utils.rng import CPU, RngStream, seeded
 
 HEADS: tuple[Heads, ...] = ("per-task", "shared")
+BATCHES_TRIED = 32
 
 
 class _Refused(AssertionError):
@@ -197,15 +198,19 @@ def replay_obstacles(trial: Trial) -> list[str]:
     learner, task = trial._learner, trial._tasks[-1]
     while len(trial.run.tasks) < len(trial._tasks) - 1:
         trial._learn_next()
-    learner.add_task(task)
-    learner.before_task()
+    learner.begin_task(task)
     learner.network.train().few_shapes = True
     loop = Loop(learner, task.train)
+    shapes: list[Any] = []
 
     def on_the_host(number: int) -> Callable[[], Any]:
         # Labels and tasks fall differently in each batch, and its shape stays.
         examples = [*trial._tasks[0].train[: 1 + number], *task.train[number :: 1 + number % 2], *task.train][:6]
-        batches = [batch] if (batch := loop.make_batch(examples)) else []
+        for _ in range(BATCHES_TRIED):  # a strategy may bring a further batch now and then, which is another graph
+            batches = [batch] if (batch := loop.make_batch(examples)) else []
+            if number < 2 or [batch.shape for batch in batches] == shapes:
+                break
+        shapes[:] = [batch.shape for batch in batches]
         loop.optimizer.set_lr(number % loop.planned)
         return partial(update, learner, loop.optimizer, batches)
 

@@ -67,7 +67,7 @@ def self_written(network: Network, settings: TrainSettings, count: int) -> Task:
         sample
         for chunk in range(-(-count // CHUNK))
         for sample in sample_cache.cached(
-            base, digest(writer.key, asked, recipe, chunk), partial(write, chunk), on_disk=True
+            base, digest(writer.key, asked, recipe, chunk), partial(write, chunk), on_disk=not base.is_confidential
         )
     ]
     task.train = _examples(task, base, samples[:count])

@@ -22,7 +22,7 @@ from clforget.models.network import Network
 
 def repaired(base, tuned, name):
     fine_tune, network = FineTune(base, tuned, with_head=True), Network(tuned, tiny.CPU)
-    methods = {f"{method.family} {method.setting}".strip(): method for method in fine_tune.methods()}
+    methods = {f"{method.family} {method.setting}".strip(): method for method in fine_tune.methods(tiny.CPU)}
     fine_tune.apply(methods["WiSE-FT α = 0.2"], network)  # which must leave no trace
     fine_tune.apply(methods[name], network)
     return network

@@ -1,6 +1,7 @@
 """The kind `prompts`, as the probe of a run, an audit and a `Trainer`."""
 
 import json
+import math
 from pathlib import Path
 
 import chats
@@ -13,6 +14,8 @@ import clforget
 from clforget import UserError
 from clforget.data.built_in_texts import questions
 from clforget.evaluation import predictor
+from clforget.tasks.metrics.scales import scale_free
+from clforget.tasks.metrics.scores import METRICS
 
 
 def moved(by, to="tuned"):
@@ -135,3 +138,16 @@ def test_the_base_model_is_not_the_trained_one(tmp_path):
     learner.learn(tiny.task_for(model, kind="text-generation"))
     for found, expected in zip(learner.network.base_model().parameters(), model.backbone.parameters(), strict=True):
         assert torch.equal(found, expected)
+
+
+def test_an_audit_of_tasks_alone_fails_a_ruined_assistant():
+    scenario = chats.scenario()
+    clforget.export(clforget.run(scenario | {"probes": []}, quiet=True), to="tuned")
+    task, drift = clforget.audit(scenario, tuned="tuned", max_drop=0.02, diagnostics=False).findings
+    assert (task.breached, drift.breached, drift.limit) == (False, True, 0.1)
+
+
+def test_tuning_does_not_prefer_learning_nothing():
+    learnt, idle = ([(METRICS["exact_match"], score), (METRICS["kl"], kl)] for score, kl in [(0.95, 0.06), (0, 5e-4)])
+    assert scale_free(learnt) == pytest.approx(math.sqrt(0.95 * math.exp(-0.06)))
+    assert scale_free(learnt) > scale_free(idle)

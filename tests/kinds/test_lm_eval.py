@@ -7,6 +7,7 @@ from pathlib import Path
 import chats
 import lm_eval
 import pytest
+import torch
 import transformers
 import yaml
 from lm_eval.tasks import TaskManager
@@ -43,7 +44,7 @@ def task_file(name, seed=0):
     draw = random.Random(seed)
     rows = [
         {"text": f"{question} w{n}", "choices": ["yes", "no", "x y z"], "gold": draw.randrange(3)}
-        for n, question in enumerate(chats.QUESTIONS * 2)
+        for n, question in enumerate(chats.QUESTIONS * (2 - seed))
     ]
     data = Path(f"rows-{seed}.json").resolve()
     data.write_text(json.dumps(rows))
@@ -114,15 +115,16 @@ def test_other_data_under_the_same_name_is_scored_again():
     assert not second.trained_tasks and second.scores["last_word"] != first.scores["last_word"]
 
 
-def test_a_group_is_scored_over_all_its_examples(monkeypatch):
+@pytest.mark.parametrize("by_size", [True, False])
+def test_a_group_is_averaged_as_it_says(monkeypatch, by_size):
     tasks = [yaml.safe_load(Path(task_file("choices", n)).read_text()) | {"task": f"part_{n}"} for n in range(2)]
-    group = {"group": "both", "task": tasks, "aggregate_metric_list": [{"metric": "acc", "weight_by_size": True}]}
+    group = {"group": "both", "task": tasks, "aggregate_metric_list": [{"metric": "acc", "weight_by_size": by_size}]}
     Path("both.yaml").write_text(yaml.safe_dump(group))
     known = TaskManager(include_path=".", include_defaults=False)
     monkeypatch.setattr("clforget.data.harness._manager", lambda **_: known)  # listing its own takes seconds
-    scenario = chats.scenario(probes=[{"data": {"lm_eval": "both"}, "limit": {"test": 7}}], tasks=[])
+    scenario = chats.scenario(probes=[{"data": {"lm_eval": "both"}, "limit": {"test": 17}}], tasks=[])
     (finding,) = clforget.audit(scenario, tuned="base", diagnostics=False).findings
-    assert finding.tuned == pytest.approx(harness_on("base", "both", known, limit=7)["lm_eval.acc"])
+    assert finding.tuned == pytest.approx(harness_on("base", "both", known, limit=17)["lm_eval.acc"])
     with pytest.raises(UserError, match="unknown lm-eval task 'boht'.*both"):
         clforget.audit(scenario, tuned="base", overrides={"probes.0.data.lm_eval": "boht"})
 
@@ -161,3 +163,11 @@ def test_a_trainer_logs_it_beside_the_drift():
 def test_a_mistake_is_named(group, keys, message):
     with pytest.raises(UserError, match=message):
         clforget.check(chats.scenario(**{group: [probe("choices", **keys)]}), estimate=False)
+
+
+def test_a_head_that_is_not_tied_stays_as_it_is():
+    scenario = chats.scenario("t5", probes=[probe("choices", limit={"test": 2}), chats.PROBE], tasks=[])
+    model = chats.load("base")
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    model.save_pretrained("base")
+    assert clforget.audit(scenario, tuned="base", diagnostics=False).findings[1].tuned < 1e-5

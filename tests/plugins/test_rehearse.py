@@ -210,3 +210,19 @@ def test_it_trains_in_4_bits_and_has_an_estimate(tmp_path, monkeypatch, cli):
 def test_an_encoder_is_refused_before_anything_trains(scenario):
     with pytest.raises(UserError, match="cannot write examples of its own"):
         clforget.run(scenario, strategies=["rehearse"])
+
+
+def test_confidential_rows_leave_no_phrase_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    scenario = chats.scenario(probes=[], examples="none")
+    with pytest.raises(UserError, match="keep_tasks=False"):
+        clforget.run(scenario, strategies=["rehearse"])
+    (run,) = clforget.run(scenario, strategies=["rehearse(keep_tasks=False)"], quiet=True).runs
+    assert run.state_bytes == 0 and not Path("assets").exists()
+
+
+def test_a_strategy_that_grows_is_exported_with_it():
+    scenario = chats.scenario(probes=[], train={"updates": 2})
+    scenario["tasks"].append(scenario["tasks"][0] | {"name": "again"})
+    clforget.export(clforget.run(scenario, strategies=["olora+rehearse"], quiet=True), to="tuned")
+    assert chats.drift("base", "tuned")[0] > 0

@@ -53,7 +53,7 @@ def assert_the_same_replayed(device, monkeypatch, model, text, *extra, **setting
     torch.testing.assert_close(*ends, atol=0 if device == "cpu" else 2e-3, rtol=0 if device == "cpu" else 2e-2)
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("name", [name for name in STRATEGIES if name != "rehearse"])
 def test_every_strategy_ends_with_the_same_weights_with_dropout_on(device, captures, monkeypatch, bert, name):
     optimizer = {} if device == "cpu" else {"optimizer": "sgd"}  # Adam would magnify rounding
     assert_the_same_replayed(device, monkeypatch, bert, name + OPTIONS.get(name, ""), **optimizer)
@@ -65,6 +65,7 @@ def test_every_strategy_ends_with_the_same_weights_with_dropout_on(device, captu
     [
         ("bert", "lora+coai", {"accumulate": 2, "batch_size": 2, "optimizer": "sgd", "momentum": 0.9}),
         ("gpt2", "vefa+lwf+ewc(samples=4)", {"kind": "text-generation", "lr": 1e-4}),
+        ("llama", "lora+rehearse(every=1)", {"kind": "text-generation", "epochs": 3}),
         ("t5", "naive", {"kind": "text-generation", "lr": 1e-4}),
         ("resnet", "coai", {"lr": 1e-4}),
     ],

@@ -25,7 +25,7 @@ from clforget.models.network import Network
 from clforget.plugin_system.registry import Plugin
 from clforget.reporting.stats.regressions import changes
 from clforget.runner.diagnostics import EXAMPLES_FOR_DAMAGE, geometry_of, shown, spread, totals
-from clforget.scenario.default_probe import DRIFT
+from clforget.scenario.default_probe import DRIFT, with_default_probe
 from clforget.tasks.metrics.scores import NOTABLE_DRIFT
 from clforget.tasks.task import Task
 from clforget.tracking.atomic_io import made
@@ -64,7 +64,9 @@ def audit(
     """
     folder = Path(out) if out else default_folder(scenario or DRIFT, overrides, "audit")
     remove_earlier(folder)
-    config = audited_scenario(scenario, base, overrides, plugins)
+    # A limit in points of a task's score is too tight for the drift that the scenario never asked about.
+    drift_limit = max(max_drop, NOTABLE_DRIFT) if max_drop is not None and math.isfinite(max_drop) else None
+    config = with_default_probe(audited_scenario(scenario, base, overrides, plugins), drift_limit)
     max_drop = NOTABLE_DRIFT if scenario is None and max_drop is None else max_drop
     check_range(config, max_drop)
     check_ours(made(folder), [JSON, PAGE, *[PLOT] * diagnostics])

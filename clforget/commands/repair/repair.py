@@ -1,10 +1,12 @@
 """`clforget repair`."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from clforget import __version__
 from clforget.commands.audit.limits import check_range
@@ -16,7 +18,7 @@ from clforget.commands.repair.outcome import Repair, best
 from clforget.commands.repair.pages import JSON, PLOT, model_card, write_files
 from clforget.commands.repair.save import save
 from clforget.commands.repair.weights import FineTune, Method
-from clforget.errors import Diverged, UserError
+from clforget.errors import UserError, first_line
 from clforget.integrations.external_models.evaluator import Evaluation, Evaluator, audited_scenario
 from clforget.models.loading.hub_files import trusting
 from clforget.models.network import Network
@@ -28,6 +30,8 @@ from clforget.tracking.ownership import check_ours, remove_ours
 from clforget.utils.device import pick_device
 from clforget.utils.hashing import digest
 from clforget.utils.rng import CPU
+
+log = logging.getLogger(__name__)
 
 
 def repair(
@@ -107,7 +111,11 @@ def repair(
 
 
 def _methods(fine_tune: FineTune, tuned: Evaluator) -> Iterator[Method]:
-    yield from fine_tune.methods()
-    with suppress(Diverged):
-        if weights := distilled(tuned):
-            yield fine_tune.towards(weights, "distillation")
+    yield from fine_tune.methods(tuned.learner.run.device)
+    try:
+        weights = distilled(tuned)
+    except (UserError, torch.OutOfMemoryError) as error:  # the other repairs still stand
+        log.warning("distillation is left out: %s", first_line(error))
+        return
+    if weights:
+        yield fine_tune.towards(weights, "distillation")

@@ -47,7 +47,7 @@ class FineTune:
             tau = tuned - base.to(tuned)
             state[name].copy_(tuned + (method.update(name, tau) - tau))
 
-    def methods(self) -> Iterator[Method]:
+    def methods(self, device: torch.device) -> Iterator[Method]:
         yield Method("as tuned", "", lambda _, tau: tau)
         for alpha in (0.8, 0.6, 0.4, 0.2):
             yield Method("WiSE-FT", f"α = {alpha:g}", partial(lines, {}, alpha))
@@ -55,7 +55,7 @@ class FineTune:
             for alpha in (0.5, 0.25, 0.0):
                 yield Method("LiNeS", f"α = {alpha:g}", partial(lines, depths, alpha))
         yield Method("trimming", "keeps a fifth", lambda _, tau: trimmed(tau, 0.2))
-        if parts := self._intruders():
+        if parts := self._intruders(device):
             yield Method("intruder reduction", f"× {INTRUDER_FACTOR:g}", partial(_reduced, parts))
 
     def towards(self, weights: Mapping[str, Tensor], family: str) -> Method:
@@ -80,12 +80,12 @@ class FineTune:
             last[stack] = max(last[stack], block)
         return {name: block / last[stack] for name, (stack, block) in places.items() if last[stack]}
 
-    def _intruders(self) -> dict[str, tuple[Tensor, Tensor]]:
+    def _intruders(self, device: torch.device) -> dict[str, tuple[Tensor, Tensor]]:
         parts: dict[str, tuple[Tensor, Tensor]] = {}
         for path, layer in adaptable(self._tuned.backbone, self._tuned.head_paths).items():
             if is_linear(layer) and (name := f"backbone.{path}.weight") in self._pairs:
                 transposed = not isinstance(layer, torch.nn.Linear)  # as GPT-2's are
-                left, right = intruders(*(weight.T if transposed else weight for weight in self._pairs[name]))
+                left, right = intruders(*((own.T if transposed else own).to(device) for own in self._pairs[name]))
                 parts |= {name: (right.T, left.T) if transposed else (left, right)} if len(right) else {}
         return parts
 
@@ -106,7 +106,7 @@ def intruders(base: Tensor, tuned: Tensor) -> tuple[Tensor, Tensor]:
     before = torch.linalg.svd(base.float(), full_matrices=False).U
     U, S, V = torch.linalg.svd(tuned.float(), full_matrices=False)
     found = ((before.T @ U[:, :LEADING]).abs().amax(0) < INTRUDER_COSINE).nonzero()[:, 0]
-    return U[:, found] * S[found], V[found]
+    return (U[:, found] * S[found]).cpu(), V[found].cpu()
 
 
 def _reduced(parts: Mapping[str, tuple[Tensor, Tensor]], name: str, tau: Tensor) -> Tensor:

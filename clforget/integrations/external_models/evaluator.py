@@ -68,6 +68,7 @@ class Evaluation:
         self.limits = {entry.name: entry.config.max_drop for entry in prepared.entries}
         (self._benchmark,) = build_benchmarks(prepared).values()
         self.base, source = load_model(self._benchmark, None, None)
+        self.base.is_confidential = config.examples == "none"
         assert source is not None
         self._source = source
 
@@ -162,7 +163,10 @@ class Evaluator:
 
 def _check_same_tokens(base: Pretrained, tuned: Pretrained) -> None:
     if base.kind != tuned.kind or not base.tokenizer.get_vocab().items() <= tuned.tokenizer.get_vocab().items():
-        raise UserError(f"{tuned.name} does not read the tokens of {base.name}, so its drift cannot be measured.")
+        raise UserError(
+            f"{tuned.name} does not read the tokens of {base.name}, so its drift cannot be measured. "
+            "Give a scenario with other probes, or with probes: []."
+        )
 
 
 def _labels_of(model: Pretrained) -> list[str]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean, pstdev
 
-from clforget.tasks.metrics.scores import INVERSE_SCALE, UNIT_SCALE, Metric
+from clforget.tasks.metrics.scores import INVERSE_SCALE, KL, UNIT_SCALE, Metric
 from clforget.tasks.task import SHARED_HEAD, Example, Task
 
 #: An error is in its targets' units. If two tasks' spreads differ by more than this factor, so do their units.
@@ -48,6 +49,8 @@ def scale_free(scores: Iterable[tuple[Metric, float]]) -> float:
 
 
 def _as_factor(metric: Metric, value: float) -> float:
+    if metric.name == KL:  # it starts at 0, and this is the share of each token's probability that is left
+        return math.exp(-value)
     oriented = metric.oriented(value)
     if metric.scale != UNIT_SCALE and (oriented < 0 or metric.lower_is_better):
         return 1 / max(-oriented, LEAST_ERROR)
