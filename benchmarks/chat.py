@@ -29,7 +29,7 @@ ONCE = {
     "vefa": "vefa",
     "asft": f"{LORA}+asft",
     "eaft": f"{LORA}+eaft",
-    "osf": "osf",
+    "osf": "osf(frozen_share=0.9, lr=1e-3)",
     "replay of WikiText": f"{LORA}+replay(protect='wikitext', per_batch=4)",
 }
 INTENTS = [

@@ -16,4 +16,5 @@ probes:
 
 strategies:
   - lora(rank=16, alpha=16, targets='all')
-  - lora(rank=16, alpha=16, targets='all')+rehearse
+  - lora(rank=16, alpha=16, targets='all')+rehearse(strength=1)
+  - lora(rank=16, alpha=16, targets='all')+rehearse(strength=3)

@@ -19,4 +19,15 @@ probes:
 
 strategies:
   - lora(rank=16, alpha=16, targets='all')
-  - lora(rank=16, alpha=16, targets='all')+rehearse
+  - lora(rank=16, alpha=16, targets='all')+rehearse(strength=0.1)
+  - lora(rank=16, alpha=16, targets='all')+rehearse(strength=0.3)
+  - lora(rank=16, alpha=16, targets='all')+rehearse(strength=1)
+  - lora(rank=16, alpha=16, targets='all')+rehearse(strength=3)
+  - lora(rank=16, alpha=16, targets='all', lr=5e-4)
+  - lora(rank=16, alpha=16, targets='all', lr=3e-4)
+  - lora(rank=16, alpha=16, targets='all')+asft
+  - lora(rank=16, alpha=16, targets='all')+asft(weighted=False, strength=0.3)
+  - lora(rank=16, alpha=16, targets='all')+asft(weighted=False, strength=1)
+  - lora(rank=16, alpha=16, targets='all')+eaft
+  - osf
+  - osf(frozen_share=0.9, lr=1e-3)

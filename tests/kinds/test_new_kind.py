@@ -113,7 +113,14 @@ def test_every_strategy_runs_on_it_or_refuses_it(plugin, heads):
             assert train(strategy(), kind=plugin["Tags"]("tags", "text"), heads=heads).losses
         except UserError:
             refused.add(name)
-    assert refused == {"asft", "eaft", "ranpac", "scl", *({"isolated", "nullspace"} if heads == "shared" else ())}
+    assert refused == {
+        "asft",
+        "eaft",
+        "ranpac",
+        "rehearse",
+        "scl",
+        *({"isolated", "nullspace"} if heads == "shared" else ()),
+    }
 
 
 def test_a_probes_head_is_logistic_regression(plugin):
