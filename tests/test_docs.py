@@ -39,6 +39,7 @@ TEXT_SETS = {
     "Salesforce/wikitext/wikitext-2-v1": ["text"],
     "tuetschek/e2e_nlg": ["meaning_representation", "human_reference"],
 }
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNING = "clforget run benchmarks/tuning/coai-text.yaml --plugin benchmarks/tuning/training_rows.py --seeds 0,1"
 #: Added to the commands of whole studies, whose other runs would only repeat other tests.
 SHORTER = {
@@ -46,6 +47,9 @@ SHORTER = {
     "python benchmarks/nullspace.py": "benchmarks/pairs-sequence.yaml --seeds 0",
     "python benchmarks/goals.py": "vefa-text --seeds 0 --workers 1",
     TUNING: "-s coai",
+    "clforget run chat": "--set tasks.0.limit.test=4",
+    f"clforget audit --base {SMOLLM} --tuned protected": "--max-drop 10",
+    f"clforget repair chat --base {SMOLLM} --tuned plain --to repaired": "--max-drop 10 --set tasks.0.limit.test=4",
     "clforget run quickstart": "--set defaults.limit.train=20 --set defaults.limit.test=10",
     "python benchmarks/speed.py": "--updates 2 --rounds 1 sst2 e2e strategies steps fisher five-tasks",
 }
