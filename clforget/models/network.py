@@ -232,6 +232,11 @@ class Network(nn.Module):
                 norm.eval()
         return self
 
+    def compute_in_fp32(self) -> None:
+        """Before it is compared with a merged copy. In 16 bits, rounding alone can move a real model's logits far."""
+        if not self.pretrained.quantization:
+            self.float().dtype, self.mixed_precision = torch.float32, False
+
     def keep_fp32_where_it_trains(self) -> None:
         """In 16 bits, small updates would round to nothing."""
         for weight in self.parameters():

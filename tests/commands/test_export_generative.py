@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 
+import chats
 import exports
 import pytest
 import tiny
@@ -14,6 +15,7 @@ from exports import TRAIN, from_card, predictions, text_model, text_task
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import clforget
+from clforget.runner.merged_backbone import TOLERANCE
 
 scored_logits = exports.scored_logits
 
@@ -150,3 +152,11 @@ def test_a_masked_model_fills_in_a_mask_as_the_stock_pipeline_does():
     assert json.loads((folder / "clforget.json").read_text())["auto_class"] == "AutoModelForMaskedLM"
     best = transformers.pipeline("fill-mask", str(folder))("w1 [UNK] w2")[0]["token_str"]
     assert from_card(folder)["answer"]("w1 [UNK] w2") == best
+
+
+def test_rounding_in_bf16_is_not_taken_for_a_fault_of_the_export(monkeypatch):
+    scenario = chats.scenario(probes=[])
+    scenario["model"] = {"id": scenario["model"], "dtype": "bfloat16"}
+    results = clforget.run(scenario, strategies=["lora(targets='all')"], quiet=True)
+    monkeypatch.setitem(TOLERANCE, "bf16", TOLERANCE["fp32"])  # a real model rounds far more than a tiny one
+    assert (clforget.export(results, to="tuned") / "model.safetensors").exists()

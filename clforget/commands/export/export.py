@@ -138,6 +138,7 @@ def _restored(
     if obstacle := evident_obstacle(learner, task):
         raise UserError(f"strategy {run.strategy!r} cannot be exported: {obstacle}.")
     check_plugin_outputs(learner, checkpoint.about()["outputs"])
+    learner.network.compute_in_fp32()
     asking = results.asking.get(name) or kept["asking"]
     return Scored(learner, task, source, processor, asking, kept["transform"])
 

@@ -44,4 +44,5 @@ def distilled(tuned: Evaluator) -> dict[str, Tensor] | None:
         answered = sampler.answer([row.input.prompt for row in rows], most, sample=False)
         lesson.train += [replace(example, task=lesson) for example in answered]
     learner.learn(lesson)
+    learner.network.compute_in_fp32()
     return folded_backbone(learner, lesson).state_dict()
