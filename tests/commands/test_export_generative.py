@@ -88,6 +88,7 @@ def test_a_tokenizer_that_begins_and_ends_every_text_gives_the_answers_that_were
 @pytest.mark.parametrize("name", ["no system", "parts", "opened thought"])
 def test_the_card_gives_a_template_conversations_in_the_form_that_it_takes(name):
     tokenizer = byte_tokenizer(unmarked(name))
+    torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config_for(tokenizer)).save_pretrained("base")
     tokenizer.save_pretrained("base")
     roles = ("system", "user", "assistant", "user", "assistant")
@@ -106,6 +107,7 @@ def test_the_card_gives_a_template_conversations_in_the_form_that_it_takes(name)
 @pytest.mark.parametrize("name", ["no system", "parts", "opened thought"])
 def test_the_card_lists_tools_and_documents_where_the_template_has_no_format_for_them(name):
     tokenizer = byte_tokenizer(unmarked(name))
+    torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config_for(tokenizer)).save_pretrained("base")
     tokenizer.save_pretrained("base")
     given = {"tools": [{"type": "function", "function": {"name": "fällen"}}], "documents": [{"text": "bark"}]}
