@@ -3,7 +3,6 @@
 import copy
 import io
 import json
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +17,7 @@ from clforget.data.table import Table
 from clforget.errors import Diverged, UserError, first_line, unknown
 from clforget.utils import hub
 from clforget.utils.hashing import digest
+from clforget.utils.logs import errors_only
 from clforget.utils.rng import seeded
 
 #: lm-eval's own defaults.
@@ -176,11 +176,5 @@ def _plain(value: Any) -> Any:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """It draws progress bars, and warns of a model that is already loaded."""
-    log = logging.getLogger("lm_eval")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        with redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        log.setLevel(level)
+    with errors_only("lm_eval"), redirect_stderr(io.StringIO()):
+        yield

@@ -1,7 +1,6 @@
 """The memory and disk that a strategy will take, from a dry run of its first tasks on a model without weights."""
 
 import gc
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,6 +23,7 @@ from clforget.tasks.task import Task
 from clforget.training.learner import Learner
 from clforget.utils.device import pick_device
 from clforget.utils.dry_run import DryRun, tensors_in
+from clforget.utils.logs import errors_only
 from clforget.utils.rng import CPU
 
 #: Later tasks are taken to add what the last of these did.
@@ -106,11 +106,5 @@ def _noting_failure(*estimates: dict[str, Any]) -> Iterator[None]:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """What a model without weights gives rise to is no news of the real one."""
-    log = logging.getLogger("clforget")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        with silenced(), torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        log.setLevel(level)
+    with errors_only("clforget"), silenced(), torch.random.fork_rng(devices=[]):
+        yield

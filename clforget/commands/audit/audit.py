@@ -12,7 +12,7 @@ import torch
 from clforget.commands.audit.findings import Audit, Finding, find, find_on_classes, find_per_base_token
 from clforget.commands.audit.finite_weights import first_not_finite
 from clforget.commands.audit.limits import check_range, limits_for
-from clforget.commands.audit.pages import JSON, PAGE, PLOT, default_folder, remove_earlier, write_files
+from clforget.commands.audit.pages import JSON, PAGE, PLOT, default_folder, write_files
 from clforget.errors import Diverged, UserError
 from clforget.evaluation import inference
 from clforget.evaluation.diagnostics.layer_inspector import LayerInspector, LayerValues
@@ -29,7 +29,7 @@ from clforget.scenario.default_probe import DRIFT, with_default_probe
 from clforget.tasks.metrics.scores import NOTABLE_DRIFT
 from clforget.tasks.task import Task
 from clforget.tracking.atomic_io import made
-from clforget.tracking.ownership import check_ours
+from clforget.tracking.ownership import check_ours, remove_ours
 from clforget.utils.device import pick_device
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def audit(
             The other arguments are `run`'s.
     """
     folder = Path(out) if out else default_folder(scenario or DRIFT, overrides, "audit")
-    remove_earlier(folder)
+    remove_ours(folder, [JSON, PAGE, PLOT])  # an audit that breaks off must leave no earlier verdict behind
     # A limit in points of a task's score is too tight for the drift that the scenario never asked about.
     drift_limit = max(max_drop, NOTABLE_DRIFT) if max_drop is not None and math.isfinite(max_drop) else None
     config = with_default_probe(audited_scenario(scenario, base, overrides, plugins), drift_limit)

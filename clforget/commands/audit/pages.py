@@ -21,7 +21,7 @@ from clforget.scenario.bundled import bundled
 from clforget.scenario.loader import LARGEST_FILE, parse_yaml
 from clforget.tasks.metrics.scores import KL
 from clforget.tracking.atomic_io import safe_name, write_json
-from clforget.tracking.ownership import is_ours, writing_ours
+from clforget.tracking.ownership import writing_ours
 
 FORMAT = 2
 JSON, PAGE, PLOT = "audit.json", "audit.html", "layers.png"
@@ -38,14 +38,6 @@ def default_folder(scenario: str | Path | Mapping[str, Any], overrides: Mapping[
             keys = parse_yaml(read_text(file)) if file.stat().st_size <= LARGEST_FILE else {}
     written = {**(keys if isinstance(keys, Mapping) else {}), **(overrides or {})}
     return Path("runs", f"{safe_name(str(written.get('name') or name).strip())}-{command}")
-
-
-def remove_earlier(folder: Path) -> None:
-    """So that an audit that breaks off leaves no other's verdict to be taken for its own."""
-    if ours := [name for name in (JSON, PAGE, PLOT) if is_ours(folder, name)]:
-        with writing_ours(folder, ours):
-            for name in ours:
-                (folder / name).unlink()
 
 
 def write_files(found: Audit, changed: list[dict[str, Any]]) -> None:

@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -27,6 +26,7 @@ from clforget.evaluation import inference
 from clforget.runner.merged_backbone import agree
 from clforget.tasks.prompt import ASSISTANT, USER, Prompt, Turn
 from clforget.tasks.task import Example
+from clforget.utils.logs import errors_only
 
 #: Past this limit, no text is made that is too long. Up to it, such a text is tokenised and not run.
 LONGEST_TEXT = 2**17
@@ -40,11 +40,8 @@ class _Differs(Exception):
 
 def check_export(scored: Scored, about: Mapping[str, Any], folder: Path) -> None:
     names: dict[str, Any] = {}
-    models_log = logging.getLogger("clforget.models")
-    level = models_log.level
-    models_log.setLevel(logging.ERROR)  # it would warn of the texts that are made too long
     try:
-        with torch.no_grad():
+        with torch.no_grad(), errors_only("clforget.models"):  # it would warn of the texts that are made too long
             exec(definitions(about, str(folder), scored.source["id"]), names)
             _Trial(scored, about, SimpleNamespace(**names)).run()
     except Exception as error:
@@ -54,7 +51,6 @@ def check_export(scored: Scored, about: Mapping[str, Any], folder: Path) -> None
             f"nothing was exported, since in plain transformers it is not the model that was scored: {fault}.{remedy}"
         ) from error
     finally:
-        models_log.setLevel(level)
         names.clear()  # its functions and their globals would keep the model in memory
 
 
