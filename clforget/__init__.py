@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from clforget.integrations.trainer_callback import ProbeCallback
     from clforget.kinds.base import TaskKind
     from clforget.kinds.classification import Classification
+    from clforget.kinds.embedding import TextEmbedding
     from clforget.kinds.regression import Regression
     from clforget.models.hf.family import ModelFamily
     from clforget.models.layers.wrapper import LayerWrapper
@@ -65,6 +66,7 @@ _HOMES = {
     "strategy": ["Strategy"],
     "kinds.base": ["TaskKind"],
     "kinds.classification": ["Classification"],
+    "kinds.embedding": ["TextEmbedding"],
     "kinds.regression": ["Regression"],
     "tasks.metrics.retention_metric": ["Retention"],
     "tasks.metrics.scores": ["Metric"],
@@ -96,6 +98,7 @@ __all__ = [
     "Strategy",
     "Task",
     "TaskKind",
+    "TextEmbedding",
     "UserError",
     "adapt",
     "audit",

@@ -40,6 +40,8 @@ class EWC(Strategy):
         protected = [run.reference(name, inputs_only=True) for name in self.references]
         if self.fisher == "exact" and any(earlier.predicts_tokens for earlier in [*protected, task]):
             raise UserError('fisher="exact" would take a pass for each token of the vocabulary. Use "sampled".')
+        if self.fisher in ("exact", "empirical") and any(own.kind.compares_examples for own in [*protected, task]):
+            raise UserError(f'an embedding alone has no likelihood for fisher="{self.fisher}". Use "sampled".')
 
     @hookimpl
     def before_task(self, run: Run) -> None:

@@ -73,8 +73,9 @@ class LwF(Strategy):
 
     def divergences(self, now: Output, previous: Output) -> Iterator[Tensor]:
         for kind, head, previous_head, learnt in self.heads:
-            logits, taught = head(now.representation), previous_head(previous.representation).detach()
-            yield kind.divergence(logits[:, learnt] / self.temperature, taught[:, learnt] / self.temperature)
+            logits, taught = head(now.read_by(kind)), previous_head(previous.read_by(kind)).detach()
+            rows = kind.divergence(logits[:, learnt] / self.temperature, taught[:, learnt] / self.temperature)
+            yield now.example_means(kind, rows)
         if self.own_head_was_used:  # it answers only where it is asked: at target tokens, choices or prompts
             yield now.divergence_from(previous, temperature=self.temperature) * now.from_own_head
 

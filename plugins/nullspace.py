@@ -110,8 +110,8 @@ class Nullspace(Strategy):
         if head is None or not (weights := list(head.blocks.parameters())):
             return
         with torch.no_grad():
-            batches = run.batches(task.train, 4 * task.settings.batch_size)
-            pairs = [(head.body(run.forward(batch).representation), batch.targets) for batch in batches]
+            outputs = map(run.forward, run.batches(task.train, 4 * task.settings.batch_size))
+            pairs = [(head.body(output.read_by(task.kind)), output.targets) for output in outputs]
         features, targets = map(torch.cat, zip(*pairs, strict=True))
         self.minimise(lambda: task.kind.losses(head.blocks[0](features), targets).mean(), weights)
 

@@ -13,6 +13,8 @@ from torch.nn.functional import one_hot, pad
 
 from clforget import Classification, Example, Regression, Run, Strategy, Task, UserError, hookimpl, option
 
+from ._solved_head import set_last_layer
+
 #: The values of λ that are tried, as multiples of the mean of G's diagonal.
 PENALTIES = [10.0**power for power in range(3, -5, -1)]
 
@@ -27,10 +29,14 @@ class RanPAC(Strategy):
     replayable = True
     anchored = True
 
-    features: int = option(2000, "M, the width of H; a head's sums take 8 M² bytes", at_least=1)
+    features: int | None = option(
+        2000, "M, the width of H; sums take 8 M² bytes. None is the standard head's layer, which exports", at_least=1
+    )
 
     @hookimpl
     def adapt_model(self, run: Run) -> None:
+        if self.features is None:
+            return
         projection = nn.Linear(run.representation_size, self.features, bias=False).requires_grad_(False)
         nn.init.normal_(projection.weight, std=self.features**-0.5)
         run.replace_heads(nn.Sequential(projection, nn.ReLU()), self.features)
@@ -43,6 +49,15 @@ class RanPAC(Strategy):
             raise UserError(f"it solves for one class or one number, and {task.kind.name} has other targets.")
 
     @hookimpl
+    def before_task(self, run: Run, task: Task) -> None:
+        if self.features is None and str(task.head) not in self.state:
+            head: Any = run.head(task)
+            if not (hidden := [layer for layer in head.body.modules() if isinstance(layer, nn.Linear)]):
+                raise UserError("this model's standard head has no hidden layer. Give features a number.")
+            for layer in hidden:
+                nn.init.normal_(layer.requires_grad_(False).weight, std=layer.in_features**-0.5)
+
+    @hookimpl
     def task_examples(self, run: Run, examples: Sequence[Example]) -> Sequence[Example]:
         return examples if len(run.tasks) == 1 else []
 
@@ -50,12 +65,10 @@ class RanPAC(Strategy):
     @torch.no_grad()
     def after_task(self, run: Run, task: Task) -> None:
         head: Any = run.head(task)
-        width = len(head.labels)
+        width, M = len(head.labels), head.blocks[0].in_features
 
         def sums(rows: Tensor) -> tuple[Tensor, Tensor]:
-            G, C = (
-                torch.zeros(self.features, n, dtype=torch.float64, device=run.device) for n in (self.features, width)
-            )
+            G, C = (torch.zeros(M, n, dtype=torch.float64, device=run.device) for n in (M, width))
             for batch in run.batches([task.train[row] for row in rows.tolist()], 4 * task.settings.batch_size):
                 H = head.body(run.forward(batch).representation).double()
                 Y = one_hot(batch.targets.long(), width) if task.classes else batch.targets[:, None]
@@ -75,9 +88,7 @@ class RanPAC(Strategy):
         scale = float(G.diagonal().mean()) or 1.0
         penalty = min((scale * multiple for multiple in PENALTIES), key=held_out_error) if len(held_out) else scale
         self.state[str(task.head)] = {"G": G + G_held, "C": C + C_held, "penalty": penalty}
-        solution = ridge(G + G_held, C + C_held, penalty).T
-        for block, rows in zip(head.blocks, solution.split([block.out_features for block in head.blocks]), strict=True):
-            block.weight.copy_(rows)
+        set_last_layer(head, ridge(G + G_held, C + C_held, penalty).T)
 
 
 def ridge(G: Tensor, C: Tensor, penalty: float) -> Tensor:

@@ -9,4 +9,4 @@ tasks:
     cut: {classes: 7, seed: 0}
     limit: {train: 440, test: 220}
 
-strategies: [naive, frozen, vefa, ewc, joint]
+strategies: [naive, frozen, ewc, replay, analytic, joint]

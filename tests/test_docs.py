@@ -124,6 +124,8 @@ def run_line(words, cli, monkeypatch):
             install = ["pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target=site", package]
             subprocess.run([sys.executable, "-m", *install], check=True)
             monkeypatch.syspath_prepend(Path("site").resolve())
+        case ["rm", file]:
+            Path(file).unlink()
         case ["pytest", *_]:
             command = Command(*words[1:], main="pytest:console_main")
             assert command.wait() == 0, command.output

@@ -1,9 +1,13 @@
 """What a table's cells mean as texts, labels and numbers."""
 
+import ast
+import json
 import math
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from clforget.data.table import Table
@@ -18,6 +22,8 @@ HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 TOTAL = re.compile(r"(grand |sub)?(totale?s?|summe|suma?|somme|totaal|gesamt\w*):?")
 #: 1,234 is a thousand and more in one country, and one and a bit in another.
 AMBIGUOUS_COMMA = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?+"""
+WRITTEN_LIST = re.compile(rf"\[\s*+(?:(?:{ITEM})[\s,]*+)*+\]")
 
 
 def as_text(cell: Any) -> str:
@@ -66,6 +72,33 @@ def names_in(table: Table, column: str) -> list[str | None]:
         names = dict(enumerate(table.class_names[column]))
         return [names.get(number) for number in cells]
     return [as_text(cell) or None for cell in cells]
+
+
+def lists_in(table: Table, column: str, separator: str | re.Pattern[str]) -> list[list[str]]:
+    """Each cell is a list, or a list as JSON, pandas or NumPy writes it, or a text that `separator` parts."""
+    check_cells(table, column)
+    column, lists = table.find(column), []
+    names = dict(enumerate(table.item_names.get(column, ())))
+    for place, cell in zip(
+        table.places, names_in(table, column) if column in table.class_names else table.columns[column], strict=True
+    ):
+        with within(f"row {place}: {column}"):
+            if not isinstance(cell, list | tuple) and (cell := _written_list(text := as_text(cell))) is None:
+                cell = re.split(separator, text) if text else []
+            lists.append(
+                [names.get(item) or as_text(item) if isinstance(item, int) else as_text(item) for item in cell]
+            )
+    return lists
+
+
+def _written_list(text: str) -> list[Any] | None:
+    if not WRITTEN_LIST.fullmatch(text):
+        return None
+    with suppress(ValueError):
+        return json.loads(text)
+    with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):  # of unknown escapes
+        return list(map(ast.literal_eval, re.findall(ITEM, text)))
+    return None
 
 
 def checked_cells(table: Table, column: str) -> Sequence[Any]:

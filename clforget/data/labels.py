@@ -30,7 +30,8 @@ def distinct_targets(splits: Splits) -> list[str]:
 
 def declared(rows: Rows, column: str) -> Sequence[str]:
     """The names that the data set itself gives to a column's classes."""
-    return rows.table.class_names.get(rows.table.find(column), ())
+    column = rows.table.find(column)
+    return rows.table.class_names.get(column) or rows.table.item_names.get(column, ())
 
 
 def one_spelling(splits: Splits) -> dict[str, Rows]:
@@ -71,7 +72,7 @@ def check_labels(splits: Splits) -> None:
     if several and not any(map(BETWEEN_TAGS.search, config.labels)):
         raise UserError(
             f"{config.target} holds several tags, as in {several!r}, and a classification takes one label a row. "
-            "Use kind: text-generation, or a task for each tag. If each combination is a class, say so by listing "
+            "Use kind: multi-label-classification. If each combination is a class, say so by listing "
             f"one of them in labels: {{{several!r}: {several!r}}}."
         )
 

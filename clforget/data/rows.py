@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from clforget.data.sampling import proportional_sample, stratified_ranking
 from clforget.data.table import Row, Table
 from clforget.errors import UserError, within
 from clforget.tasks.prompt import Prompt
+from clforget.tasks.task import EMBEDDING_HEAD
 from clforget.utils.hashing import digest
 
 if TYPE_CHECKING:
@@ -33,14 +34,17 @@ class Rows:
     source: str
     config: TaskConfig
     rows: list[Row]
+    #: The documents of `data.corpus`.
+    corpus: Sequence[str] = ()
 
     @classmethod
     def read(cls, table: Table, source: str, config: TaskConfig, warn: Callable[[str], None]) -> Rows:
         warnings = list(table.notes)
         with within(table.origin):
             if not (rows := config.task_kind.read_rows(table, config, warnings.append)):
+                targets = [config.target] * (config.head_name != EMBEDDING_HEAD)
                 hint = " If the hub hides this split's labels, add test: validation." if config.data.hub else ""
-                raise UserError(f"no row has both an input and a {config.target}.{hint}")
+                raise UserError(f"no row has both an input and a {[*config.input_columns, *targets][-1]}.{hint}")
         for warning in warnings:
             warn(f"{table.origin}: {warning}")
         return cls(table, source, config, rows)
@@ -73,8 +77,8 @@ class Rows:
         return [names[row.index_in_table] for row in self.rows]
 
     def texts(self) -> list[Text]:
-        if prompts := [row.prompt for row in self.rows if row.prompt]:
-            return list(prompts)
+        if made := [text for row in self.rows if (text := row.prompt or row.text)]:
+            return list(made)
         if not self.rows:
             return []
         columns = [self.table.columns[self.table.find(name)] for name in self.config.input_columns]

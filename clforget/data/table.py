@@ -22,6 +22,8 @@ class Table:
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: What the user should know about how it was read.
     notes: Sequence[str] = ()
+    #: The names behind each column of lists of class numbers.
+    item_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def has(self, name: str) -> bool:
         return fold(name) in map(fold, self.columns)
@@ -40,6 +42,8 @@ class Row(NamedTuple):
     index_in_table: int
     target: Any
     prompt: Prompt | None = None
+    #: Its input, where the kind makes that of its cells.
+    text: str | None = None
 
 
 def complete_rows(

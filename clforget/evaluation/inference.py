@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from clforget.models.hf.generation import GenerativeModel
+from clforget.models.output import Output
 from clforget.tasks.config import Decoding
-from clforget.tasks.task import ABSENT, Example, Task
+from clforget.tasks.task import ABSENT, EMBEDDED_TEXTS, Example, Task
 from clforget.training import no_grad_passes
 from clforget.training.learner import Learner
 
@@ -33,6 +34,22 @@ def logits(learner: Learner, task: Task, examples: Sequence[Example]) -> Tensor:
             return pad_sequence(rows, batch_first=True, padding_value=ABSENT)
         features = no_grad_passes.FeatureCache(network).of(examples)
         return torch.cat([head(part.to(network.device)).cpu() for part in features.split(ROWS_THROUGH_A_HEAD)])
+
+
+def token_outputs(learner: Learner, task: Task, examples: Sequence[Example]) -> list[Tensor]:
+    """Each example's logits at its tokens or, for a probe that has no head yet, their states."""
+    with learner.scoring(task) as network:
+        return no_grad_passes.token_states(network, examples, network.head(task.head) or torch.nn.Identity())
+
+
+def embeddings(learner: Learner, task: Task, examples: Sequence[Example], texts: int) -> Tensor:
+    """[examples, texts, size], of each example's first `texts`."""
+
+    def wanted(output: Output) -> Tensor:
+        return output.logits.unflatten(1, (EMBEDDED_TEXTS, -1))[:, :texts]
+
+    with learner.scoring(task) as network:
+        return torch.stack(no_grad_passes.outputs(network, examples, wanted))
 
 
 def log_likelihoods(learner: Learner, task: Task, examples: Sequence[Example]) -> Tensor:

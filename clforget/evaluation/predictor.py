@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from clforget.errors import Diverged
 from clforget.evaluation import inference
@@ -46,6 +47,17 @@ class Predictor:
 
     def representations(self) -> Tensor:
         return _finite(inference.representations(self.learner, self.task, self.examples))
+
+    def token_outputs(self) -> list[Tensor]:
+        """For each example, the logits at its tokens or, for a probe that has no head yet, their states."""
+        return list(map(_finite, inference.token_outputs(self.learner, self.task, self.examples)))
+
+    def embeddings(self, texts: int = 1) -> Tensor:
+        """[examples, texts, size], at a length of 1."""
+        return normalize(_finite(inference.embeddings(self.learner, self.task, self.examples, texts)), dim=-1)
+
+    def on(self, examples: Sequence[Example]) -> "Predictor":
+        return replace(self, examples=examples)
 
     def likelihoods(self) -> list[dict[str, float]]:
         """Each example's negative log-likelihood, and its number of target tokens."""

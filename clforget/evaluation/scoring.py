@@ -10,6 +10,8 @@ from clforget.training.learner import Learner
 
 #: An answer for each example, in each form that the task's metrics read.
 Predictions = Mapping[str, list[Any]]
+#: The forms of prediction that cannot stand in for a target.
+NOT_ANSWERS = ("likelihood", "probabilities", "ranks")
 
 
 def predict(
@@ -40,7 +42,7 @@ def validation_score(learner: Learner, task: Task) -> float:
 
 def agreement(task: Task, before: Predictions | None, now: Predictions | None) -> float | None:
     """The task's first metric of answers, with those of the base model in place of the targets."""
-    metric = next((metric for metric in task.metrics if metric.form not in ("likelihood", "probabilities")), None)
+    metric = next((metric for metric in task.metrics if metric.form not in NOT_ANSWERS), None)
     if metric is None or not task.kind.has_targets or before is None or now is None:
         return None
     targets = [(answer,) if metric.form == "text" else answer for answer in before[metric.form]]
@@ -53,8 +55,7 @@ def oriented(task: Task, value: float | None) -> float | None:
 
 
 def _predictions(predictor: Predictor, form: str) -> list[Any] | None:
-    task = predictor.task
-    if task.head is not None:
-        return task.kind.predict_split(predictor, form)
-    features = replace(predictor, examples=[*task.train, *predictor.examples]).representations().double()
-    return task.kind.linear_probe(task, features[: len(task.train)], features[len(task.train) :])
+    kind = predictor.task.kind
+    return (
+        kind.predict_with_fresh_head(predictor) if predictor.task.head is None else kind.predict_split(predictor, form)
+    )

@@ -2,12 +2,15 @@
 
 from clforget.kinds.base import TaskKind
 from clforget.kinds.classification import Classification
+from clforget.kinds.embedding import TextEmbedding
 from clforget.kinds.generation import Generation
 from clforget.kinds.language_modeling import LanguageModeling
 from clforget.kinds.lm_eval import LmEval
+from clforget.kinds.multi_label import MultiLabelClassification
 from clforget.kinds.multiple_choice import MultipleChoice
 from clforget.kinds.prompts import Prompts
 from clforget.kinds.regression import Regression
+from clforget.kinds.token_classification import TokenClassification
 from clforget.kinds.zero_shot import ZeroShot
 
 __all__ = [
@@ -16,8 +19,11 @@ __all__ = [
     "Classification",
     "Generation",
     "LanguageModeling",
+    "MultiLabelClassification",
     "MultipleChoice",
     "Regression",
+    "TextEmbedding",
+    "TokenClassification",
     "ZeroShot",
 ]
 
@@ -29,6 +35,9 @@ KINDS: dict[str, TaskKind] = {
         Generation("text-generation", "text"),
         LanguageModeling("language-modeling", "text"),
         MultipleChoice("multiple-choice", "text"),
+        MultiLabelClassification("multi-label-classification", "text"),
+        TokenClassification("token-classification", "text"),
+        TextEmbedding("text-embedding", "text"),
         Prompts("prompts", "text"),
         LmEval("lm-eval", "text"),
         Classification("image-classification", "image"),

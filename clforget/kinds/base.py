@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from clforget.evaluation.predictor import Predictor
     from clforget.models.base import Pretrained
     from clforget.scenario.task_schema import TaskConfig
+    from clforget.tasks.metrics.scores import Metric
     from clforget.tasks.prompt import Prompt
     from clforget.tasks.task import Batch, Example, Task
 
@@ -49,6 +50,10 @@ class TaskKind(ABC):
     card: ClassVar[str] = "inputs"
     #: Without, its rows are only put to the model: they are no task, and no input to the diagnostics.
     has_targets: ClassVar[bool] = True
+    #: Its new head answers each token of a text, so its logits have a row for each.
+    labels_tokens: ClassVar[bool] = False
+    #: An example's loss depends on the others in its batch.
+    compares_examples: ClassVar[bool] = False
 
     # The scenario
 
@@ -73,6 +78,9 @@ class TaskKind(ABC):
 
     def target_columns(self, config: TaskConfig) -> list[str]:
         return [config.target]
+
+    def metrics_for(self, config: TaskConfig, known: Mapping[str, Metric]) -> tuple[Metric, ...]:
+        return tuple(known[name] for name in dict.fromkeys(config.metrics or [self.default_metric]))
 
     def check(self, config: TaskConfig) -> None:
         """Refuse the common keys that do not apply."""
@@ -122,6 +130,10 @@ class TaskKind(ABC):
         return splits
 
     def training_rows(self, rows: Rows) -> Rows:
+        return rows
+
+    def scored_rows(self, rows: Rows) -> Rows:
+        """A task's test or validation rows, before they are sampled."""
         return rows
 
     def identifying_parts(self, text: Any, table: Table) -> Sequence[str]:
@@ -212,6 +224,11 @@ class TaskKind(ABC):
         """A split's predictions in one of `forms`. None if the head lacks the task's labels as yet."""
         labels = predictor.labels()
         return None if labels is None else self.predict(predictor.logits(), labels)
+
+    def predict_with_fresh_head(self, predictor: Predictor) -> list[Any]:
+        probe = predictor.task
+        features = predictor.on([*probe.train, *predictor.examples]).representations().double()
+        return self.linear_probe(probe, features[: len(probe.train)], features[len(probe.train) :])
 
     def linear_probe(self, probe: Task, features: Tensor, queries: Tensor) -> list[Any]:
         """The predictions for `queries` of a linear head that is fitted to the `features` of `probe.train`."""

@@ -45,11 +45,7 @@ class LanguageModeling(SoftmaxKind):
         return 0  # its target tokens are among the batch's inputs
 
     def example_weight(self, model: Pretrained, example: Example) -> float:
-        """Within a task every target token counts the same, and between tasks every example does on average."""
-        task = example.task
-        if task.mean_target_tokens is None:
-            task.mean_target_tokens = fmean(map(model.target_tokens, task.train or task.test))
-        return model.target_tokens(example) / task.mean_target_tokens
+        return relative_length(model, example)
 
     def logit_examples(self, batch: Batch) -> Tensor:
         return batch.inputs["owners"]
@@ -59,6 +55,14 @@ class LanguageModeling(SoftmaxKind):
 
     def predict_split(self, predictor: Predictor, form: str) -> list[Any]:
         return predictor.likelihoods()
+
+
+def relative_length(model: Pretrained, example: Example) -> float:
+    """As its weight: within a task every target token counts the same, and between tasks every example on average."""
+    task = example.task
+    if task.mean_target_tokens is None:
+        task.mean_target_tokens = fmean(map(model.target_tokens, task.train or task.test))
+    return model.target_tokens(example) / task.mean_target_tokens
 
 
 def as_language_modeling(model: Pretrained, examples: Sequence[Example], like: Task) -> list[Example]:

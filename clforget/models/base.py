@@ -2,9 +2,9 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from clforget.errors import UserError
 from clforget.models.chunked_logits import Logits
 from clforget.models.head import Head
-from clforget.tasks.task import Example, Task
+from clforget.tasks.task import EMBEDDING_HEAD, Example, Task
+
+if TYPE_CHECKING:
+    from clforget.kinds.base import TaskKind
 
 ModelKind = Literal["text-encoder", "image", "causal", "encoder-decoder", "dual-encoder", "plain"]
 
@@ -22,6 +25,14 @@ class BackboneOutput(NamedTuple):
     representation: Tensor
     #: The answers of the model's pre-trained head, by the names that the kinds give it.
     logits: Mapping[str, Logits] = MappingProxyType({})
+    #: The last hidden state at each token that has a target.
+    token_states: Tensor | None = None
+
+
+class HeadMaker(Protocol):
+    def new_head(self) -> Head: ...
+
+    def new_outputs(self, labels: Sequence[str]) -> nn.Module: ...
 
 
 class ModelInput(NamedTuple):
@@ -91,6 +102,10 @@ class Pretrained(ABC):
         """An input that was encoded for a new head, as one for language modelling."""
         raise UserError(f"{self.name} models no texts.")
 
+    def with_pixels(self, encoded: Any, change: Callable[[Tensor], Tensor]) -> Any:
+        """An encoded image with its pixels changed."""
+        return change(encoded)
+
     def sequences(self, encoded: Any) -> list[Any]:
         """An input as inputs of one sequence each."""
         return [encoded]
@@ -111,7 +126,7 @@ class Pretrained(ABC):
 
     def check_has_head(self, task: Task) -> None:
         """Refuse a task that needs a head of the model's own, if it came without."""
-        if self.missing and task.uses_pretrained_head:
+        if self.missing and task.uses_pretrained_head and task.head != EMBEDDING_HEAD:
             raise UserError(f"{self.name} came without {self.missing[0]}, so it cannot run {task.kind.name}.")
 
     def target_tokens(self, example: Example) -> int:
@@ -132,6 +147,9 @@ class Pretrained(ABC):
     @abstractmethod
     def run_backbone(self, backbone: nn.Module, inputs: dict[str, Tensor], heads: Sequence[str] = ()) -> BackboneOutput:
         """A batch through a copy of the backbone. `heads` are the names under which its own head is asked."""
+
+    def heads_for(self, kind: "TaskKind") -> HeadMaker:
+        return self
 
     @abstractmethod
     def new_head(self) -> Head:

@@ -14,8 +14,8 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.utils.stateless import _reparametrize_module
 
 from clforget.errors import UserError
-from clforget.models.base import Pretrained
-from clforget.models.chunked_logits import Logits, whole
+from clforget.models.base import BackboneOutput, Pretrained
+from clforget.models.chunked_logits import whole
 from clforget.models.collate import collate
 from clforget.models.fast import cpu_dropout, last_block, sdpa_backend
 from clforget.models.head import Head
@@ -93,14 +93,14 @@ class Network(nn.Module):
         assert task.head is not None
         if task.uses_pretrained_head:
             return
-        body, width = self._head_body or (None, 0)
-        head = self.head(task.head) or (self.pretrained.new_head() if body is None else Head(body))
+        (body, width), standard = self._head_body or (None, 0), self.pretrained.heads_for(task.kind)
+        head = self.head(task.head) or (standard.new_head() if body is None else Head(body))
         if head.labels and not head.suits(task.labels):
             raise UserError(f"{task.name} cannot share a head with a different kind. Use heads: per-task.")
         labels = task.output_labels
         known = head.outputs(labels)
         if new := [label for label in labels if label not in known]:
-            head.grow(new, self.pretrained.new_outputs(new) if body is None else nn.Linear(width, len(new), bias=False))
+            head.grow(new, standard.new_outputs(new) if body is None else nn.Linear(width, len(new), bias=False))
         self.heads[task.head] = head.to(self.device)
 
     def replace_heads(self, body: nn.Module, width: int) -> None:
@@ -140,23 +140,23 @@ class Network(nn.Module):
 
     def _forward(self, batch: Batch) -> Output:
         pretrained_heads = [name for name, _ in batch.heads if is_pretrained_head(name)]
-        logits: Mapping[str, Logits] = {}
-        if (representation := batch.features) is None:
+        if batch.features is not None:
+            computed = BackboneOutput(batch.features)
+        else:
             stream = None if batch.shard_indices is None else self.rank_rng
             with self.autocast(), self._dropout(), stream.active() if stream else nullcontext():
-                representation, logits = self.pretrained.run_backbone(self.backbone, batch.inputs, pretrained_heads)
-            representation = batch.all_gather(
-                representation.float()
-            )  # heads are small, and a regression needs the digits
+                computed = self.pretrained.run_backbone(self.backbone, batch.inputs, pretrained_heads)
+            # Heads are small, and a regression needs the digits.
+            computed = computed._replace(representation=batch.all_gather(computed.representation.float()))
         heads, answers = {**self.fixed_heads, **self.heads}, []
         for position, (name, kind) in enumerate(batch.heads):
             rows = kind.logit_examples(batch)
             if name in pretrained_heads:
-                found = batch.all_gather(whole(logits[name])) if rows is None else logits[name]
+                found = batch.all_gather(whole(computed.logits[name])) if rows is None else computed.logits[name]
             else:
-                found = heads[name](representation)
+                found = heads[name](computed.token_states if kind.labels_tokens else computed.representation)
             answers.append(HeadOutput(kind, found, position, rows))
-        return Output(batch, representation, answers)
+        return Output(batch, computed.representation, answers, computed.token_states)
 
     def _dropout(self) -> AbstractContextManager[Any]:
         return cpu_dropout.FastDropout() if self._quick_dropout and self.backbone.training else nullcontext()

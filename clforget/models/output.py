@@ -52,6 +52,8 @@ class Output:
     #: What the head reads; in generation, its mean over the target.
     representation: Tensor
     _answers: list[HeadOutput]
+    #: The last hidden state at each token that has a target, if the model reads texts.
+    token_states: Tensor | None = None
     #: A factor for the loss of each row of `logits`.
     _row_weights: Tensor | None = None
 
@@ -107,6 +109,14 @@ class Output:
             [self._sums(a, map_rows(a.kind.log_likelihood, a.logits, self._targets(a))) for a in self._answers],
         )
 
+    def read_by(self, kind: TaskKind) -> Tensor:
+        """What a new head for `kind` reads: a row for each example or, if it labels tokens, for each token."""
+        return self.token_states if kind.labels_tokens and self.token_states is not None else self.representation
+
+    def example_means(self, kind: TaskKind, rows: Tensor) -> Tensor:
+        """From a value for each row of `read_by(kind)`, one for each example."""
+        return self._means(HeadOutput(kind, rows, 0, kind.logit_examples(self.batch)), rows)
+
     def map_logits(self, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """`function(logits, targets)`, which gives one value a row. A large vocabulary's logits are made in chunks."""
         return map_rows(function, self._answers[0].logits if len(self._answers) == 1 else self.logits, self.targets)
@@ -149,8 +159,7 @@ class Output:
         batch = self.batch
         if (owners := answer.logit_examples) is None:
             return torch.arange(len(batch), device=batch.targets.device)
-        owners = owners.clamp_max(batch.local_examples - 1)  # a row that does not count may be any's
-        return owners if batch.shard_indices is None else batch.shard_indices[owners].clamp_max(len(batch) - 1)
+        return batch.positions_of(owners)
 
     def _targets(self, answer: HeadOutput) -> Tensor:
         return answer.kind.logit_targets(self.batch, self.batch.targets_for(answer.position))

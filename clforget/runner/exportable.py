@@ -43,7 +43,7 @@ def evident_obstacle(learner: Learner, task: Task) -> str | None:
         return "its adapters are not linear and cannot be merged"
     if not learner.network.has_hf_heads:
         return "it replaces the model's heads with its own"
-    classifies = not task.uses_pretrained_head
+    classifies = not task.uses_pretrained_head and pretrained.heads_for(task.kind) is pretrained
     if classifies and isinstance(pretrained, CausalModel) and last_token_output(backbone.config) is None:
         return f"transformers has no classifier that reads the last token of a {backbone.config.model_type} model"
     has_classifier = type(backbone.config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING

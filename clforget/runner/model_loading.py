@@ -17,8 +17,12 @@ from clforget.models.hf.seq2seq import Seq2SeqModel
 from clforget.models.hf.vision import ImageModel
 from clforget.models.layers.target_modules import adaptable, is_linear
 from clforget.models.loading.hub_files import from_pretrained, loading
+from clforget.models.loading.saved_model import Location
 from clforget.models.loading.trial_pass import mark_bypassed
 from clforget.models.quantized import quantize
+from clforget.models.text.base import TokenModel
+from clforget.models.text.sentences import use_sentence_pooling
+from clforget.models.text.words import use_token_classifier
 from clforget.models.torch_module import PlainModel
 from clforget.scenario.avalanche.from_benchmark import first_input
 from clforget.scenario.avalanche.streams import collator_of
@@ -60,6 +64,9 @@ def load_model(
     }
     if scenario and model is None:
         source |= scenario.model.model_dump(include={"quantize", "precision"}, exclude_defaults=True)
+    if scenario:
+        source |= scenario.model.model_dump(include={"pooling"}, exclude_defaults=True)
+        source |= {"labels_tokens": True} if scenario.labels_tokens else {}
     return load_source(source | {"id": name}, device=device), source
 
 
@@ -67,6 +74,12 @@ def load_source(source: dict[str, Any], tokenizer: Any = None, device: torch.dev
     """`tokenizer` stands in for the model's own. The model stays on the CPU, and `device` only quantizes it faster."""
     model = _load(source, tokenizer)
     model.precision = source.get("precision", "auto")
+    if isinstance(model, TokenModel):
+        model.location = Location(source["id"], source["revision"])
+        if source.get("pooling") == "sentence":
+            use_sentence_pooling(model)
+        if source.get("labels_tokens"):
+            use_token_classifier(model, *model.location)
     if bits := source.get("quantize"):
         quantize(filter(is_linear, adaptable(model.backbone, model.head_paths).values()), bits, device)
         weights, _, settings = model.fingerprint.partition("-")

@@ -61,12 +61,25 @@ class DataConfig(Section):
     train: Paths | None = None
     validation: Paths | None = None
     test: Paths | None = None
+    corpus: Paths | None = None
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     columns: Names | None = None
     sheet: Annotated[dict[Split, Name], BeforeValidator(_for_each_split)] = {}
     holdout: float = Field(0.2, gt=0, lt=1)
 
     _plugin: Source | None = PrivateAttr(None)
+    _has_words: bool = PrivateAttr(False)
+
+    @property
+    def has_words(self) -> bool:
+        """Whether its task labels words, so that a text file may have one on each line."""
+        return self._has_words
+
+    @property
+    def of_corpus(self) -> Self:
+        """With the corpus as its test split."""
+        named = {"train": None, "validation": None, "test": self.corpus}
+        return self.model_copy(update=named if self.named_sources else named | {"columns": None, "sheet": {}})
 
     @property
     def plugin(self) -> Source | None:

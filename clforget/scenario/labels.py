@@ -10,6 +10,7 @@ from clforget.data.labels import WITHHELD, all_labels, check_spelt_alike
 from clforget.data.rows import Rows, Splits
 from clforget.data.table import Table
 from clforget.errors import UserError, unknown, within
+from clforget.kinds.several_labels import SeveralLabels
 from clforget.scenario.schema import Scenario
 from clforget.scenario.shared_head import base_labels
 from clforget.scenario.task_schema import TaskConfig
@@ -25,6 +26,8 @@ def renamed(tables: Mapping[str, Table], config: TaskConfig) -> dict[str, Table]
     """With the new names that the task's key `labels` gives."""
     if not config.labels:
         return dict(tables)
+    if isinstance(config.task_kind, SeveralLabels):
+        return config.task_kind.renamed(tables, config)
     unused, present, result = set(config.labels), set(), {}
     for split, table in tables.items():
         with within(table.origin):

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from clforget.data.cells import as_text, filled_inputs
 from clforget.data.images import white_levels_of
 from clforget.data.labels import all_labels
 from clforget.data.loading import read_splits
@@ -13,6 +14,8 @@ from clforget.data.row_identity import Identity
 from clforget.data.rows import Rows, Sides, Splits
 from clforget.data.templates import with_fields
 from clforget.errors import UserError, unknown, within
+from clforget.kinds.several_labels import SeveralLabels
+from clforget.scenario.bundled import bundled
 from clforget.scenario.labels import check_scored_labels, renamed
 from clforget.scenario.leaks import without_leaks
 from clforget.scenario.schema import Scenario
@@ -102,10 +105,12 @@ def prepare(
     def sides() -> Sides | None:
         return None if split_by_row else {} if scenario.independent else shared
 
+    # A bundled scenario has no files beside it.
+    folder = data_root if data_root and Path(scenario.origin) in bundled().values() else scenario.folder
     with within(scenario.origin):
-        left = [_what_is_left(config, scenario.folder, learnt) for config in scenario.tasks]
+        left = [_what_is_left(config, folder, learnt) for config in scenario.tasks]
         read = [
-            [_read(config, scenario.folder, data_root, warnings.append, sides()) for config in filter(None, configs)]
+            [_read(config, folder, data_root, warnings.append, sides()) for config in filter(None, configs)]
             for configs in (left, scenario.probes, scenario.references, scenario.pretraining)
         ]
         check_scored_labels(scenario, [*read[0], *read[3]], read[1], inherits_head=bool(learnt))
@@ -156,6 +161,9 @@ def _read(
         if not config.needs_test_rows:
             tables = {"train": tables["train"]}
         read = {split: Rows.read(table, split, config, warn) for split, table in tables.items()}
+        if config.data.corpus and config.needs_test_rows:
+            corpus = _corpus(config, folder, data_root)
+            read = {split: replace(rows, corpus=corpus) for split, rows in read.items()}
         read = dict(kind.after_reading(read, config))
         # Before any cut, so that a row is on the same side in every task.
         if "test" not in read and config.needs_test_rows:
@@ -166,6 +174,16 @@ def _read(
             splits = select(splits, column, values)
         kind.check_rows(splits)
         return config, splits
+
+
+def _corpus(config: TaskConfig, folder: Path, data_root: Path | None) -> list[str]:
+    """Its column has the name of the documents', or is called text."""
+    with within("corpus"):
+        column = config.input_columns[1]
+        table = read_splits(config.data.of_corpus, [column], folder, data_root)["test"]
+        column = "text" if table.has("text") and not table.has(column) else column
+        filled_inputs(table, [column])
+        return list(map(as_text, table.columns[table.find(column)]))
 
 
 def _tasks(
@@ -195,12 +213,18 @@ def _sampled(piece: TaskSplit, config: TaskConfig, sides: Sides | None) -> TaskD
     for split, rows in splits.items():
         if not rows and (split != "train" or config.needs_training_rows):
             raise UserError(f"{piece.name} has no {split} rows.")
+        if split != "train":
+            splits[split] = rows = config.task_kind.scored_rows(rows)
         if config.limit.shots and split == "train":
             splits[split] = rows = rows.shots(config.limit.shots)
         if limit := getattr(config.limit, split):
             splits[split] = rows = rows.sample(limit, every_label=sides is None or split == "train")
         if split == "train":
             splits[split] = config.task_kind.training_rows(rows)
+    if isinstance(kind := config.task_kind, SeveralLabels) and not kind.classes_among(
+        all_labels({"": splits.get("train") or splits["test"]})
+    ):
+        raise UserError(f"the rows that are left for {piece.name} have no label. Give it more rows, or more classes.")
     white_levels = white_levels_of(splits.values()) if config.task_kind.modality == "image" else {}
     return TaskData(piece.name, config, splits, piece.transform, class_prompts, white_levels)
 

@@ -30,6 +30,8 @@ class ModelConfig(Section):
     quantize: Annotated[str, one_of("quantization", "4bit", "8bit"), BeforeValidator(_with_bit)] | None = None
     precision: Annotated[str, one_of("precision", "auto", "fp32", "bf16", "fp16")] = "auto"
     image_size: PositiveInt | None = None
+    #: What a new head reads of a text: what transformers' classifier does, or the model's sentence embedding.
+    pooling: Annotated[str, one_of("pooling", "classifier", "sentence")] = "classifier"
     #: Whether a shared head starts from the classifier that the model came with.
     head: Annotated[str, one_of("head", "keep", "new")] = "keep"
 
@@ -85,6 +87,12 @@ class Scenario(Section):
     def modality(self) -> str:
         return self.entries[0].task_kind.modality
 
+    @property
+    def labels_tokens(self) -> bool:
+        """Whether the head that the model came with is wanted for tokens, and not for whole texts."""
+        golden = [probe for probe in self.probes if probe.head == "model"]
+        return any(task.task_kind.labels_tokens for task in [*self.pretraining, *self.tasks, *golden])
+
     @model_validator(mode="after")
     def _one_modality(self) -> Self:
         if not self.entries:
@@ -92,6 +100,10 @@ class Scenario(Section):
         for task in self.entries:
             if task.task_kind.modality != self.modality:
                 raise UserError(f"{self.entries[0].name} and {task.name} mix texts and images; a model reads one.")
+            if self.modality == "image" and self.model.pooling == "sentence":
+                raise UserError("pooling: sentence is for texts, and this scenario has images. Remove it from model.")
+            if self.modality == "text" and {**self.train, **task.train}.get("augment"):
+                raise UserError("augment crops and mirrors images, and this scenario has texts. Remove it from train.")
         return self
 
     @model_validator(mode="after")

@@ -25,7 +25,8 @@ def base_labels(scenario: Scenario) -> list[str]:
             config = from_pretrained(transformers.AutoConfig, scenario.model_source, scenario.model.revision)
     except UserError:
         return []
-    classifier = ("ForSequenceClassification", "ForImageClassification")
+    whole = ("ForSequenceClassification", "ForImageClassification")
+    classifier = "ForTokenClassification" if scenario.labels_tokens else whole
     classifies = any(name.endswith(classifier) for name in config.architectures or ())
     return [config.id2label[output] for output in range(config.num_labels)] if classifies else []
 

@@ -29,7 +29,7 @@ from clforget.scenario.validators import Name, Names, Section, Train, listed, re
 from clforget.tasks.labels import spelt_as_in
 from clforget.tasks.metrics.scores import METRICS, Metric
 from clforget.tasks.metrics.scores import TORCHMETRICS_PREFIX as PREFIX
-from clforget.tasks.task import CHOICE_HEAD, is_pretrained_head
+from clforget.tasks.task import CHOICE_HEAD, EMBEDDING_HEAD, is_pretrained_head
 from clforget.utils.extras import require
 from clforget.utils.option_validation import checked_keys
 
@@ -226,7 +226,10 @@ class TaskConfig(Section):
             return self
         if self.data.lm_eval:
             raise UserError(f"lm-eval scores its own tasks. Remove kind: {self.kind}.")
-        self._metrics = tuple(known.metrics[name] for name in dict.fromkeys(self.metrics or [kind.default_metric]))
+        self._metrics = kind.metrics_for(self, known.metrics)
+        self.data._has_words = kind.labels_tokens
+        if self.data.corpus and self.head_name != EMBEDDING_HEAD:
+            raise UserError(f"data.corpus is for kind: text-embedding, and this is {kind.name}.")
         if METRICS["meteor"] in self._metrics:
             require("meteor")
         kind.check(self)
@@ -236,7 +239,8 @@ class TaskConfig(Section):
             # torchmetrics numbers the classes, and multiple choice has other ones in every row.
             lacks_classes = metric.name.startswith(PREFIX) and self.head_name == CHOICE_HEAD
             if metric.form not in kind.forms or lacks_classes:
-                ours = [n for n, own in known.metrics.items() if own.form in kind.forms and not n.startswith(PREFIX)]
+                named = self.model_copy(update={"metrics": [n for n in known.metrics if not n.startswith(PREFIX)]})
+                ours = [own.name for own in kind.metrics_for(named, known.metrics) if own.form in kind.forms]
                 form = f", since it reads the form {metric.form!r}" * (metric.form not in kind.forms)
                 raise UserError(f"{metric.name} cannot score {self.kind}{form}. These can: {', '.join(ours)}.")
         if self.needs_training_rows and not (self.data.named_sources or self.data.train):

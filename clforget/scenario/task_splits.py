@@ -10,6 +10,7 @@ from clforget.data.cells import commonest_spellings, natural_order
 from clforget.data.labels import all_labels, declared
 from clforget.data.rows import Rows, Splits
 from clforget.errors import UserError, unknown
+from clforget.kinds.several_labels import SeveralLabels
 from clforget.scenario.loader import MOST_ENTRIES
 from clforget.scenario.task_schema import Cut, TaskConfig
 from clforget.tasks.labels import label_key, match_labels
@@ -62,6 +63,8 @@ def cut(config: TaskConfig, splits: Splits) -> list[TaskSplit]:
             for domain, text in how.transforms.items()
         ]
     rows = splits.get("train") or splits["test"]
+    if how.classes and isinstance(kind := config.task_kind, SeveralLabels):
+        return _dealt(config, kind, splits, kind.classes_among(all_labels({"": rows})))
     if how.column:
         cells = rows.names(how.column)
         if None in cells and not how.values:
@@ -75,6 +78,22 @@ def cut(config: TaskConfig, splits: Splits) -> list[TaskSplit]:
         raise UserError(f"cut would make {len(groups):,} tasks, and a scenario can have {MOST_ENTRIES:,}.")
     pieces = zip(values, _selections(splits, column, groups), strict=True)
     return [TaskSplit(f"{name}-{value}", piece, config.transform) for value, piece in pieces]
+
+
+def _dealt(config: TaskConfig, kind: SeveralLabels, splits: Splits, classes: list[str]) -> list[TaskSplit]:
+    """Each task has its share of the training rows and all of the others, marked with its own classes alone."""
+    assert config.cut is not None
+    groups, pieces = _class_groups(config.cut, classes), []
+    for number, group in enumerate(groups):
+        matches = match_labels(group, classes)
+        if strange := [name for name in group if name not in matches]:
+            raise unknown("class", strange[0], classes)
+        own, piece = {classes[position] for position in matches.values()}, {}
+        for split, rows in splits.items():
+            share = rows.rows[number :: len(groups)] if split == "train" else rows.rows
+            piece[split] = replace(rows, rows=[r._replace(target=kind.keep_classes(r.target, own)) for r in share])
+        pieces.append(TaskSplit(f"{config.name}-{number + 1}", piece, config.transform))
+    return pieces
 
 
 def _class_groups(how: Cut, labels: list[str]) -> list[list[str]]:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from clforget.data.queries import Query
 from clforget.errors import UserError, within
 from clforget.scenario.prepare import Prepared, TaskData
 from clforget.tasks.config import TrainSettings
-from clforget.tasks.task import TOKEN_HEAD
+from clforget.tasks.task import EMBEDDING_HEAD, TOKEN_HEAD
 
 
 def cut_shares(prepared: Prepared) -> dict[str, tuple[float, int]]:
@@ -53,6 +54,9 @@ def _share(task: TaskData, settings: TrainSettings, config: Any, tokenizer: Any,
         cut = [example.lost_tokens for examples in encoded for example in examples]
     else:
         texts = [str(text) if has_prompts else text for split in splits for text in split.texts()]
+        if task.config.head_name == EMBEDDING_HEAD:  # each text is read alone
+            rows_of: Any = ([str(text), *text.documents] if isinstance(text, Query) else text for text in texts)
+            texts = [text for row in rows_of for text in row]
         rows = tokenized(tokenizer, texts, limit, add_special_tokens=is_encoder or task.config.head_name != TOKEN_HEAD)
         cut = [row["cut"] for row in rows]
     return sum(cut) / max(len(cut), 1), limit

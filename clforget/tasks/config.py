@@ -24,6 +24,7 @@ class TrainSettings:
     warmup: float = option(0.06, "a share of the task's updates or, from 1 up, their number", at_least=0)
     clip: float | None = option(1.0, "largest norm of the total gradient; 0 or null for none", at_least=0)
     label_smoothing: float = option(0.0, "share of the target that is spread over all answers", at_least=0, at_most=1)
+    augment: bool | Literal["crop", "flip"] = option(False, "crop and mirror training images at random, or do one")
     chat: bool = option(True, "put prompts through the model's chat template, if it has one")
     gradient_checkpointing: bool = option(False, "recompute activations to save memory")
     packing: bool = option(True, "put several texts in a row, where that is exact for the model")

@@ -24,6 +24,8 @@ SELF = "self"
 #: The names under which a model's pre-trained head answers: with tokens, by ranking choices, with the logits of its
 #: own `forward`, and (before a task's name) by comparing an image with prompts.
 TOKEN_HEAD, CHOICE_HEAD, LOGITS_HEAD, CLASS_PROMPTS_HEAD = "tokens", "choices", "logits", "prompts of "
+#: The same for the model's sentence embeddings. An example has room for this many texts' side by side.
+EMBEDDING_HEAD, EMBEDDED_TEXTS = "embeddings", 3
 #: The name of the only output of a head for a task without labels.
 VALUE = "value"
 #: The input that holds the lengths of a batch's texts, if they are long. It stays on the CPU.
@@ -37,7 +39,8 @@ ABSENT = torch.finfo(torch.float32).min
 
 
 def is_pretrained_head(name: str | None) -> bool:
-    return name in (TOKEN_HEAD, CHOICE_HEAD, LOGITS_HEAD) or (name or "").startswith(CLASS_PROMPTS_HEAD)
+    fixed = (TOKEN_HEAD, CHOICE_HEAD, LOGITS_HEAD, EMBEDDING_HEAD)
+    return name in fixed or (name or "").startswith(CLASS_PROMPTS_HEAD)
 
 
 @dataclass(eq=False)
@@ -170,6 +173,11 @@ class Batch:
         shape = self.target_shapes[position]
         rows = self.targets.reshape(len(self), -1)[:, : math.prod(shape)]
         return (rows * (self.head_index == position)[:, None]).reshape(len(self), *shape)
+
+    def positions_of(self, owners: Tensor) -> Tensor:
+        """From examples as `inputs` count them, to their positions here. A row that does not count may be any's."""
+        owners = owners.clamp_max(self.local_examples - 1)
+        return owners if self.shard_indices is None else self.shard_indices[owners].clamp_max(len(self) - 1)
 
     def through_head(self, task: Task) -> Batch:
         """The same examples, all for the head of `task`."""

@@ -9,6 +9,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import nn
 
+from clforget.data.queries import Query
 from clforget.data.table import Table
 from clforget.kinds import Generation, MultipleChoice, ZeroShot
 from clforget.kinds.base import TaskKind
@@ -20,7 +21,7 @@ from clforget.models.torch_module import PlainModel
 from clforget.tasks.config import Decoding, TrainSettings
 from clforget.tasks.metrics.scores import Metric
 from clforget.tasks.prompt import Prompt, Turn
-from clforget.tasks.task import SHARED_HEAD, Task
+from clforget.tasks.task import EMBEDDING_HEAD, SHARED_HEAD, Task
 from clforget.utils.rng import RngStream
 
 WORDS = [f"w{number}" for number in range(24)]
@@ -34,7 +35,7 @@ SETTINGS = {"epochs": 1, "batch_size": 4, "lr": 1e-2, "head_lr": 1e-2, "warmup":
 
 def model_for(kind: TaskKind) -> Pretrained:
     """An encoder, a causal model, a convolutional network with BatchNorm, or CLIP."""
-    return _model(kind.modality, kind.head_name("any", None) is not None)
+    return _model(kind.modality, kind.head_name("any", None) not in (None, EMBEDDING_HEAD))
 
 
 def task_for(kind: TaskKind, number: int, heads: str, settings: dict[str, Any]) -> Task:
@@ -50,6 +51,12 @@ def task_for(kind: TaskKind, number: int, heads: str, settings: dict[str, Any]) 
         targets = [(f"{label} " * (1 + row % 2),) for row, label in enumerate(targets)]
     elif isinstance(kind, MultipleChoice):
         inputs = [Prompt((Turn("user", text),), (*labels, *["w23 w22"] * (row % 2))) for row, text in enumerate(inputs)]
+    elif kind.labels_tokens:
+        targets = [(*"O" * text.count(" "), f"B-{label}") for text, label in zip(inputs, targets, strict=True)]
+    elif kind.head_name(name, None) == EMBEDDING_HEAD:  # every other query has a negative
+        documents = [f"{label} {WORDS[row]}" for row, label in enumerate(targets)]
+        inputs = [Query.of(q, documents[row], *documents[: row % 2], corpus=documents) for row, q in enumerate(inputs)]
+        targets = [(document,) for document in documents]
     else:
         cells = [generator.random() for _ in targets] if "number" in kind.forms else targets
         targets = list(kind.read_targets(Table(name, {"label": cells}, range(EXAMPLES)), "label"))

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from clforget.errors import Diverged
 from clforget.models.fast.cpu_matmul import fast_matmul
-from clforget.tasks.task import Batch, Example
+from clforget.tasks.task import Batch, Example, Task
 from clforget.training import cuda_graphs
+from clforget.training.augmentation import augmented
 from clforget.training.early_stopping import EarlyStopping
 from clforget.training.hooks import STEP_HOOKS
 from clforget.training.loss_scaling import LossScaler
@@ -95,14 +96,15 @@ class Loop:
         if not examples:
             return None
         bucketed = network.few_shapes and network.replayable
-        tasks = {example.task for example in examples}
-        if self._features and self._features.has(examples) and not any(t.uses_pretrained_head for t in tasks):
+        tasks, read = {example.task for example in examples}, augmented(network.pretrained, examples)
+        if self._features and self._features.has(read) and not any(map(_reads_more, tasks)):
             hooks_need_inputs = any(map(self._hooks.implemented, STEP_HOOKS))
-            batch = network.collate(examples, with_inputs=hooks_need_inputs)
-            batch = replace(batch, features=self._features.of(examples).to(network.device))
+            batch = network.collate(read, with_inputs=hooks_need_inputs)
+            batch = replace(batch, features=self._features.of(read).to(network.device))
         else:
-            batch = network.collate(examples, bucketed=bucketed, sharded=True)
-        return replace(batch, brought={n: network.collate(e, bucketed=bucketed) for n, e in further.items()})
+            batch = network.collate(read, bucketed=bucketed, sharded=True)
+        brought = {n: network.collate(augmented(network.pretrained, e), bucketed=bucketed) for n, e in further.items()}
+        return replace(batch, brought=brought, _examples=tuple(examples))
 
     def state_dict(self) -> dict[str, Any]:
         """Between updates: all that the next depend on, but for the weights and what the strategies hold."""
@@ -149,7 +151,8 @@ class Loop:
             return update_fn
         obstacles = [f"{part.name} is not replayable" for part in self._session.strategies if not part.replayable]
         obstacles += ["the model is not replayable"] * (not self._network.pretrained.replayable)
-        if self._settings.accumulate > 1 and self._run.tasks[-1].predicts_tokens:
+        task = self._run.tasks[-1]
+        if self._settings.accumulate > 1 and (task.predicts_tokens or task.kind.labels_tokens):
             obstacles.append("each accumulated micro-batch has its own weight")
         obstacles += ["gradient_checkpointing is on"] * self._settings.gradient_checkpointing
         obstacles += ["fp16 checks every gradient for overflow"] * bool(self._scaler)
@@ -195,3 +198,8 @@ class Loop:
             for name, value in self.losses[-1].items():
                 if not math.isfinite(value):
                     raise Diverged(f"training diverged: the {name} loss is {value}. Lower the learning rate.")
+
+
+def _reads_more(task: Task) -> bool:
+    """Whether its head needs more than each example's representation."""
+    return task.uses_pretrained_head or task.kind.labels_tokens

@@ -77,6 +77,21 @@ def outputs(
         return list(map(torch.as_tensor, in_batches(network, examples, size, rows, task.settings.batch_size)))
 
 
+@torch.no_grad()
+def token_states(network: Network, examples: Sequence[Example], head: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """For each example, what `head` makes of the states of the tokens that have a target, on the CPU."""
+
+    def rows(chunk: list[Example]) -> Any:
+        states = network(replace(network.collate(chunk, labelled=False), heads=())).token_states
+        parts = head(states).cpu().split([network.pretrained.target_tokens(example) for example in chunk])
+        return [part.clone().numpy() for part in parts]
+
+    task = examples[0].task
+    return list(
+        map(torch.as_tensor, in_batches(network, examples, batch_size_for(task), rows, task.settings.batch_size))
+    )
+
+
 class FeatureCache:
     """Representations under the backbone's present weights. A split's are computed once, while the weights last.
 

@@ -6,11 +6,13 @@ from clforget.errors import UserError
 
 #: For each extra: what needs it, the module that shows that it is there, and the package that has that.
 EXTRAS = {
+    "entities": ("token-classification", "seqeval", "seqeval"),
     "excel": ("reading a workbook", "python_calamine", "python-calamine"),
     "lm-eval": ("a probe from lm-evaluation-harness", "lm_eval", "lm-eval"),
     "meteor": ("the metric meteor", "nltk", "nltk"),
     "parallel": ("running on workers or a cluster", "distributed", "distributed"),
     "quantize": ("model.quantize", "bitsandbytes", "bitsandbytes"),
+    "sentence": ("exporting a sentence encoder", "sentence_transformers", "sentence-transformers"),
     "timm": ("a timm model", "timm", "timm"),
     "tune": ("tuning", "optuna", "optuna"),
 }

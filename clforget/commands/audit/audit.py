@@ -9,13 +9,21 @@ from typing import Any
 
 import torch
 
-from clforget.commands.audit.findings import Audit, Finding, find, find_on_classes, find_per_base_token
+from clforget.commands.audit.findings import (
+    Audit,
+    Finding,
+    find,
+    find_on_classes,
+    find_on_old_index,
+    find_per_base_token,
+)
 from clforget.commands.audit.finite_weights import first_not_finite
 from clforget.commands.audit.limits import check_range, limits_for
 from clforget.commands.audit.pages import JSON, PAGE, PLOT, default_folder, write_files
 from clforget.errors import Diverged, UserError
 from clforget.evaluation import inference
 from clforget.evaluation.diagnostics.layer_inspector import LayerInspector, LayerValues
+from clforget.evaluation.predictor import Predictor
 from clforget.evaluation.scoring import Predictions, agreement
 from clforget.integrations.external_models.evaluator import Evaluation, Evaluator, audited_scenario
 from clforget.integrations.external_models.loading import in_shape_of
@@ -27,7 +35,7 @@ from clforget.reporting.stats.regressions import changes
 from clforget.runner.diagnostics import EXAMPLES_FOR_DAMAGE, geometry_of, shown, spread, totals
 from clforget.scenario.default_probe import DRIFT, with_default_probe
 from clforget.tasks.metrics.scores import NOTABLE_DRIFT
-from clforget.tasks.task import Task
+from clforget.tasks.task import EMBEDDING_HEAD, Task
 from clforget.tracking.atomic_io import made
 from clforget.tracking.ownership import check_ours, remove_ours
 from clforget.utils.device import pick_device
@@ -128,6 +136,9 @@ def _findings(
     whole = find(task, role, before, after, limit)
     findings = [replace(whole, cut=cut / max(1, len(task.test)), leaked=len(task.leaked))]
     known, learnt = (evaluator.heads_tasks.get(task.name, {}).keys() for evaluator in (old, new))
+    if before and after and task.head == EMBEDDING_HEAD and "ranks" in before:
+        base, tuned = Predictor(old.learner, task, task.test), Predictor(new.learner, same, same.test)
+        findings.append(find_on_old_index(base, tuned, role, before, limit))
     if limit is None or not before or not after:
         return findings
     if learnt - known:

@@ -7,7 +7,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from clforget.evaluation.predictor import Predictor
 from clforget.evaluation.scoring import Predictions, score
+from clforget.kinds import TextEmbedding
+from clforget.kinds.several_labels import SeveralLabels
 from clforget.reporting.stats.intervals import Estimate
 from clforget.reporting.stats.jackknife import change_of
 from clforget.reporting.stats.regressions import gains_of
@@ -101,10 +104,30 @@ def find_on_classes(
     task: Task, labels: Collection[str], role: str, before: Predictions, after: Predictions, limit: float
 ) -> Finding:
     """On the rows of the base model's `labels` alone, where what was learnt of new classes cannot hide a drop."""
+    name, kind = f"{task.name} (the base model's classes)", task.kind
+    if isinstance(kind, SeveralLabels):
+        classes = set(kind.classes_among(list(labels)))
+        test = [replace(example, target=kind.keep_classes(example.target, classes)) for example in task.test]
+        old, new = (
+            {form: [[*kind.keep_classes(a, classes)] for a in own[form]] for form in own} for own in (before, after)
+        )
+        return find(replace(task, name=name, test=test), role, old, new, limit)
     rows = [row for row, example in enumerate(task.test) if set(task.kind.labels_in(example.target)).issubset(labels)]
-    part = replace(task, name=f"{task.name} (the base model's classes)", test=[task.test[row] for row in rows])
+    part = replace(task, name=name, test=[task.test[row] for row in rows])
     old, new = ({form: [own[form][row] for row in rows] for form in own} for own in (before, after))
     return find(part, role, old, new, limit)
+
+
+def find_on_old_index(
+    base: Predictor, tuned: Predictor, role: str, before: Predictions, limit: float | None
+) -> Finding:
+    """With the tuned model's queries on the documents as the base model embedded them."""
+    task, kind = base.task, base.task.kind
+    assert isinstance(kind, TextEmbedding)
+    fits = len({own.on(own.examples[:1]).embeddings().shape for own in (base, tuned)}) == 1
+    after = {"ranks": kind.ranks(tuned, base)} if fits else None
+    part = replace(task, name=f"{task.name} (new queries, old index)")
+    return find(part, role, before, after, limit if kind.keeps_index else None)
 
 
 def find_per_base_token(task: Task, role: str, before: Predictions, after: Predictions, limit: float) -> list[Finding]:

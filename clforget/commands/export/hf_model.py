@@ -1,13 +1,15 @@
 """A backbone and a head, put together again as one of transformers' own classes."""
 
 import copy
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import nn
 
-from clforget.kinds.base import TaskKind
+from clforget.kinds import TextEmbedding
 from clforget.models.base import Pretrained
 from clforget.models.head import Head
 from clforget.models.hf.architectures import DUAL_FAMILIES, HeadLayout
@@ -18,8 +20,13 @@ from clforget.models.hf.encoder import AnyTextModel
 from clforget.models.hf.seq2seq import Seq2SeqModel
 from clforget.models.hf.tracing import sides
 from clforget.models.hf.vision import AnyImageModel, ImageModel, resampled_positions
+from clforget.models.loading.sentence_config import SentenceConfig, write_sentence_config
+from clforget.models.text.base import TokenModel
+from clforget.models.text.words import head_layers
 from clforget.runner.exportable import last_token_output
+from clforget.tasks.task import Task
 
+SENTENCE_TRANSFORMER = "SentenceTransformer"
 _SEQ2SEQ = HeadLayout((nn.Dropout, "classification_head.dense"), "classification_head.out_proj")
 
 
@@ -29,24 +36,35 @@ class Assembled(NamedTuple):
     auto_class: str
     #: The modules that hold the task's head, unless the model's own answers.
     head_modules: list[str]
+    #: For sentence-transformers, what follows the model.
+    sentence_config: SentenceConfig | None = None
+
+    def save(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+        if self.sentence_config:
+            write_sentence_config(self.sentence_config, self.model.config.get_text_config().hidden_size, folder)
 
 
 def assemble(
-    pretrained: Pretrained, backbone: Any, kind: TaskKind, head: Head | None, labels: list[str], padding_id: int | None
+    pretrained: Pretrained, backbone: Any, task: Task, head: Head | None, labels: list[str], padding_id: int | None
 ) -> Assembled:
     """`padding_id` is how a causal classifier finds a text's last token."""
+    if isinstance(pretrained, TokenModel) and pretrained.embeds(task):
+        return _sentence_encoder(pretrained, backbone, task, head, labels)
     if head is None:
         own = {CausalModel: "AutoModelForCausalLM", Seq2SeqModel: "AutoModelForSeq2SeqLM", DualEncoder: "AutoModel"}
         return Assembled(backbone, own.get(type(pretrained), "AutoModelForMaskedLM"), [])
     images = isinstance(pretrained, ImageModel | DualEncoder)
-    auto_class = "AutoModelForImageClassification" if images else "AutoModelForSequenceClassification"
+    auto_class = (
+        f"AutoModelFor{'Image' if images else 'Token' if task.kind.labels_tokens else 'Sequence'}Classification"
+    )
     config = copy.deepcopy(backbone.config)
     config.num_labels, config.id2label = len(labels), dict(enumerate(labels))
     config.label2id = {label: output for output, label in config.id2label.items()}
     if config.model_type == "timm_wrapper":  # which saves these in place of id2label
         config.label_names = labels
     config.problem_type = None
-    kind.configure_export(config)
+    task.kind.configure_export(config)
     if isinstance(pretrained, CausalModel):
         config.pad_token_id = config.get_text_config().pad_token_id = padding_id
     model = getattr(transformers, auto_class).from_config(config, dtype=torch.float32).eval()
@@ -56,16 +74,42 @@ def assemble(
         model.load_state_dict(backbone.state_dict(), strict=False)
     else:
         model.base_model.load_state_dict(backbone.base_model.state_dict(), strict=False)
-    layout = _head_layout(pretrained, config)
+    if task.kind.labels_tokens:
+        *before, last = head_layers(model)
+        layout = HeadLayout(tuple(before), last)
+    else:
+        layout = _head_layout(pretrained, config)
     layers = head.body if isinstance(head.body, nn.Sequential) else ()
     body = {part: layer for part, layer in zip(layout.body, layers, strict=False) if isinstance(part, str)}
     for path, layer in body.items():
         model.get_submodule(path).load_state_dict(layer.state_dict())
-    blocks = [block.state_dict() for block in head.blocks]
-    model.get_submodule(layout.output).load_state_dict({n: torch.cat([b[n] for b in blocks]) for n in blocks[0]})
+    model.get_submodule(layout.output).load_state_dict(_last_layer(head))
     paths = [path for path, layer in body.items() if layer.state_dict()] + [layout.output]
     roots = [path if path.startswith(f"{model.base_model_prefix}.") else path.split(".")[0] for path in paths]
     return Assembled(model, auto_class, list(dict.fromkeys(roots)))
+
+
+def _sentence_encoder(
+    pretrained: TokenModel, backbone: Any, task: Task, head: Head | None, labels: list[str]
+) -> Assembled:
+    """A head is its last dense layer, so that `encode` gives the logits."""
+    config, classifier = pretrained.sentence_config, None
+    prompts = dict(config.prompts)
+    if isinstance(task.kind, TextEmbedding):
+        prompts |= {role: task.kind.prompt_for(pretrained, role) for role in ("query", "document")}
+    if head is not None:
+        classifier = nn.Linear(pretrained.representation_size, len(labels))
+        classifier.load_state_dict(_last_layer(head))
+    model = transformers.AutoModel.from_config(copy.deepcopy(backbone.config), dtype=torch.float32).eval()
+    model.load_state_dict(backbone.base_model.state_dict(), strict=False)  # a pooler, which it never reads, stays new
+    dense, limit = copy.deepcopy(config.dense).cpu(), pretrained.token_limit(task)
+    config = replace(config, dense=dense, max_length=limit, prompts=prompts, labels=labels, classifier=classifier)
+    return Assembled(model, SENTENCE_TRANSFORMER, [], config)
+
+
+def _last_layer(head: Head) -> dict[str, torch.Tensor]:
+    blocks = [block.state_dict() for block in head.blocks]
+    return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
 
 
 def fit_positions(model: Any, shapes: set[tuple[int, int]], *, in_weights: bool) -> bool:

@@ -14,7 +14,10 @@ from clforget.tracking.results import Results, RunResult
 def model_card(results: Results, run: RunResult, about: Mapping[str, Any]) -> str:
     """`about` is the content of `clforget.json`, with the details for the code."""
     learnt = about["tasks"]
-    front = {"library_name": "peft" if about["adapter"] else "transformers", "tags": ["clforget", "continual-learning"]}
+    library = (
+        "peft" if about["adapter"] else "sentence-transformers" if about["card"] == "sentences" else "transformers"
+    )
+    front = {"library_name": library, "tags": ["clforget", "continual-learning"]}
     if not about["base"]["local"]:  # the hub refuses a folder here
         front["base_model"] = about["base"]["id"]
     rows = []

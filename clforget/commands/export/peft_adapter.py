@@ -23,6 +23,7 @@ from clforget.models.layers.target_modules import adaptable, is_transposed
 ROUNDING = 5e-7
 TASK_TYPES = {
     "AutoModelForSequenceClassification": "SEQ_CLS",
+    "AutoModelForTokenClassification": "TOKEN_CLS",
     "AutoModelForCausalLM": "CAUSAL_LM",
     "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM",
 }

@@ -12,6 +12,7 @@ from clforget.commands.export.hf_model import assemble, fit_positions
 from clforget.commands.export.peft_adapter import save_adapter
 from clforget.commands.export.tokenizer import tokenizer_for
 from clforget.commands.export.usage_code import BASE_CONFIG
+from clforget.errors import UserError
 from clforget.models.head import Head
 from clforget.models.hf.causal_lm import CausalModel
 from clforget.models.hf.generation import GenerativeModel
@@ -23,6 +24,7 @@ from clforget.runner.merged_backbone import folded_backbone
 from clforget.tasks.labels import number_of
 from clforget.tasks.task import Task
 from clforget.training.learner import Learner
+from clforget.utils.extras import require
 
 
 class Scored(NamedTuple):
@@ -53,9 +55,13 @@ def save_model(
     with scored.learner.scoring(task) as network:
         head = network.head(task.head)
         labels = _labels(scored, head)
-        tuned = assemble(pretrained, backbone, task.kind, head, labels, padding_id)
+        tuned = assemble(pretrained, backbone, task, head, labels, padding_id)
+        if tuned.sentence_config:
+            if adapter:
+                raise UserError("a sentence encoder is exported whole. Export it without --adapter.")
+            require("sentence")  # with which the export is checked
         if adapter:
-            base = assemble(pretrained, fp32_copy(pretrained.backbone), task.kind, head, labels, padding_id)
+            base = assemble(pretrained, fp32_copy(pretrained.backbone), task, head, labels, padding_id)
             base.model.config.to_json_file(folder / BASE_CONFIG)
             rounded = _quantized_layers(pretrained.backbone, base.model)
             save_adapter(base, tuned, network.backbone, folder, origin["base"])
@@ -68,7 +74,7 @@ def save_model(
         if part is not None:
             part.save_pretrained(folder)
     if not adapter:
-        tuned.model.save_pretrained(folder)
+        tuned.save(folder)
     remove_paths(folder)
     asked, asking = asking_of(pretrained, task, scored.asking)
     about = {
@@ -84,7 +90,7 @@ def save_model(
         **asked,
     }
     details = {
-        "card": task.kind.card,
+        "card": "sentences" if tuned.sentence_config else task.kind.card,
         "answer_code": task.kind.answer_code(),
         "served_code": task.kind.served_code(),
         "asking": asking,

@@ -56,7 +56,9 @@ def shared_source(source: dict[str, Any], fingerprint: str) -> dict[str, Any]:
     """The base model as an export names it. Of a folder it gives the name alone, in a form that is no hub id."""
     named = {"id": f"./{PureWindowsPath(source['id']).name}" if is_local(source) else source["id"]}
     kept: dict[str, Any] = {
-        key: source[key] for key in ("revision", "dtype", "modality", "image_size", "quantize") if key in source
+        key: source[key]
+        for key in ("revision", "dtype", "modality", "image_size", "quantize", "pooling")
+        if key in source
     }
     return {**named, **kept, "local": is_local(source), "fingerprint": fingerprint}
 

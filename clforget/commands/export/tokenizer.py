@@ -25,6 +25,8 @@ def tokenizer_for(pretrained: Pretrained, task: Task) -> tuple[Any, int | None]:
         tokenizer.padding_side = "right" if pretrained.pads else tokenizer.padding_side
         if isinstance(pretrained, CausalModel):
             padding_id = _pad_with_what_ends_no_text(tokenizer, pretrained.backbone)
+    elif isinstance(pretrained, TokenModel) and pretrained.embeds(task):
+        tokenizer.padding_side = "right"  # or a model with absolute positions would embed a padded text otherwise
     elif isinstance(pretrained, CausalModel) and task.kind.card in PROMPTED_CARDS:
         tokenizer.padding_side = "left"
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

@@ -20,9 +20,12 @@ from clforget.commands.export.save import Scored
 from clforget.commands.export.usage_code import definitions
 from clforget.data.image_transforms import parse_transform
 from clforget.data.images import as_rgb
+from clforget.data.queries import Query
 from clforget.data.templates import Template
 from clforget.errors import UserError, cause_of
 from clforget.evaluation import inference
+from clforget.evaluation.predictor import Predictor
+from clforget.kinds import TextEmbedding
 from clforget.runner.merged_backbone import agree
 from clforget.tasks.prompt import ASSISTANT, USER, Prompt, Turn
 from clforget.tasks.task import Example
@@ -30,6 +33,7 @@ from clforget.utils.logs import errors_only
 
 #: Past this limit, no text is made that is too long. Up to it, such a text is tokenised and not run.
 LONGEST_TEXT = 2**17
+LONGEST_RUN = 1024
 NEW_TOKENS = 4
 ORIENTATION = 0x0112
 
@@ -41,7 +45,8 @@ class _Differs(Exception):
 def check_export(scored: Scored, about: Mapping[str, Any], folder: Path) -> None:
     names: dict[str, Any] = {}
     try:
-        with torch.no_grad(), errors_only("clforget.models"):  # it would warn of the texts that are made too long
+        # They would warn of the texts that are made too long, and of a default prompt.
+        with torch.no_grad(), errors_only("clforget.models"), errors_only("sentence_transformers"):
             exec(definitions(about, str(folder), scored.source["id"]), names)
             _Trial(scored, about, SimpleNamespace(**names)).run()
     except Exception as error:
@@ -68,7 +73,28 @@ class _Trial:
         texts = [" ".join(islice(cycle(words), length, 2 * length)) for length in lengths]
         if self._about["asking"]:
             return self._prompts(texts, words)
-        return self._language(texts) if self._about["card"] == "language" else self._texts(texts)
+        trials = {"language": self._language, "tokens": self._tokens, "sentences": self._sentences}
+        return trials.get(self._about["card"], self._texts)(texts)
+
+    def _tokens(self, texts: list[str]) -> None:
+        for text in texts[:2]:
+            words = [*text.split(), "unheard-of"]
+            (example,) = self._examples([" ".join(words)], ("O",) * len(words))
+            (scored,) = inference.token_outputs(self._learner, self._task, [example])
+            self._same_outputs("a text", scored, self._card.logits(words)[0])
+
+    def _sentences(self, texts: list[str]) -> None:
+        """A text that is too long is only run if that takes little time."""
+        model, texts = self._card.model, texts[: 2 + (self._about["limit"] <= LONGEST_RUN)]
+        if not isinstance(self._task.kind, TextEmbedding):
+            found = model.encode(texts, convert_to_tensor=True)
+            self._same_outputs("a text", self._logits(self._examples(texts)), found)
+            return self._same_answer(self._card.logits(texts[0]), self._card.answer(texts[0]))
+        examples = self._examples([Query.of(text, text) for text in texts])
+        scored = Predictor(self._learner, self._task, examples).embeddings(2).unbind(1)
+        for own, encode in zip(scored, (model.encode_query, model.encode_document), strict=True):
+            self._same_outputs("a text", own, encode(texts, convert_to_tensor=True, normalize_embeddings=True))
+        return None
 
     def _images(self) -> None:
         files, pixels = _image_files(), []

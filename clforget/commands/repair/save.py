@@ -19,7 +19,7 @@ def save(network: Network, tasks: Sequence[Task], evaluation: Evaluation, folder
     task = next((task for task in tasks if not task.uses_pretrained_head), None)
     head = network.head(SHARED_HEAD) if task else None
     padding_id = getattr(network.backbone.config, "pad_token_id", None)
-    saved = assemble(tuned, network.backbone, (task or tasks[0]).kind, head, head.labels if head else [], padding_id)
+    saved = assemble(tuned, network.backbone, task or tasks[0], head, head.labels if head else [], padding_id)
     if head is None and getattr(tuned, "base_generation_config", None):
         saved.model.generation_config = copy.deepcopy(vars(tuned)["base_generation_config"])
     if evaluation.config.modality == "image":
@@ -27,7 +27,8 @@ def save(network: Network, tasks: Sequence[Task], evaluation: Evaluation, folder
         processor = load_processor(place.id, place.revision, place.image_size)
         fit_positions(saved.model, shapes_made(processor), in_weights=True)
     with silenced():
-        for part in filter(None, [saved.model, tuned.tokenizer, processor]):
+        saved.save(folder)
+        for part in filter(None, [tuned.tokenizer, processor]):
             part.save_pretrained(folder)
     remove_paths(folder)
     return saved.auto_class

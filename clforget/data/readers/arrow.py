@@ -18,11 +18,15 @@ def from_arrow(table: pa.Table, origin: str) -> Table:
     from datasets import ClassLabel, Features
 
     # Only whole numbers can be classes, and the library fails on some other types of column.
-    integers = pa.schema([column for column in table.schema if pa.types.is_integer(column.type)], table.schema.metadata)
-    features = Features.from_arrow_schema(integers)
+    numbers = [
+        column for column in table.schema if pa.types.is_integer(getattr(column.type, "value_type", column.type))
+    ]
+    features = Features.from_arrow_schema(pa.schema(numbers, table.schema.metadata))
     names = {name: feature.names for name, feature in features.items() if isinstance(feature, ClassLabel)}
+    items = {name: getattr(feature, "feature", None) for name, feature in features.items()}
+    item_names = {name: item.names for name, item in items.items() if isinstance(item, ClassLabel)}
     columns = {name: _ArrowColumn(table[name]) for name in table.column_names}
-    return Table(origin, columns, range(len(table)), names)
+    return Table(origin, columns, range(len(table)), names, item_names=item_names)
 
 
 def read_saved(folder: Path, origin: str) -> Table:

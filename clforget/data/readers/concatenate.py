@@ -32,7 +32,10 @@ def joined(tables: Sequence[Table], wanted: Sequence[str]) -> Table:
         columns[name] = _Chain([cells for cells, _ in parts])
     places = [f"{file}:{place}" for file, table in zip(files, tables, strict=True) for place in table.places]
     notes = [f"{file}: {note}" for file, table in zip(files, tables, strict=True) for note in table.notes]
-    return Table(str(root), columns, places, class_names, notes)
+    for table in tables:
+        if any(table.item_names.get(n) != tables[0].item_names.get(n) for n in names if fold(n) in map(fold, wanted)):
+            raise UserError(f"{table.origin} and {tables[0].origin} number their classes differently. Save both alike.")
+    return Table(str(root), columns, places, class_names, notes, tables[0].item_names)
 
 
 def _check_columns(tables: Sequence[Table], wanted: Sequence[str]) -> None:

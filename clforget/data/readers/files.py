@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from clforget.data.readers import conll
 from clforget.data.readers.arrow import from_arrow, read_arrow, read_parquet, read_saved
 from clforget.data.readers.compression import format_of, read_bytes
 from clforget.data.readers.csv import parse_delimited
@@ -41,6 +42,10 @@ def read_file(path: Path, wanted: Sequence[str], data: DataConfig, split: str) -
         text = decode(read_bytes(path), origin, data.encoding)
         if ending in JSON:
             return _json(text, origin)
+        if ending in conll.ENDINGS or (
+            ending in (".txt", ".tsv") and len(wanted) > 1 and data.has_words and conll.looks_like_conll(text)
+        ):
+            return conll.parse_conll(text, origin, wanted, data.columns)
         if ending == ".txt" and len(wanted) == 1 and not data.columns:
             return _lines(text, origin, wanted[0])
         return parse_delimited(text, origin, wanted, data.columns)

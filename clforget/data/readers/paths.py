@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from clforget.data.readers import conll
 from clforget.data.readers.compression import format_of, is_hidden
 from clforget.data.readers.image_formats import is_picture
 from clforget.errors import UserError, unknown, within
@@ -19,7 +20,7 @@ SPLIT_WORDS = {
 }
 JSON = (".jsonl", ".ndjson", ".json")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-TABLES = (".parquet", ".arrow", ".csv", ".tsv", *JSON, *WORKBOOKS)
+TABLES = (".parquet", ".arrow", ".csv", ".tsv", *JSON, *WORKBOOKS, *conll.ENDINGS)
 #: What `datasets`, Spark and the hub write beside the rows.
 NOT_ROWS = re.compile(r"_.*|cache-.*\.arrow|(dataset_infos?|dataset_dict|state|config)\.json|(?i:readme|licen[cs]e).*")
 

@@ -25,7 +25,7 @@ from clforget.scenario.default_probe import DRIFT
 from clforget.scenario.loader import ScenarioSource, load_scenario
 from clforget.scenario.schema import AuditScenario, ModelConfig, Scenario
 from clforget.tasks.labels import match_labels
-from clforget.tasks.task import SHARED_HEAD, VALUE, Task
+from clforget.tasks.task import EMBEDDING_HEAD, SHARED_HEAD, VALUE, Task
 from clforget.tracking.atomic_io import absolute_if_folder
 from clforget.training.learner import Learner
 
@@ -77,7 +77,8 @@ class Evaluation:
 
     def tuned_evaluator(self, name: str, device: torch.device) -> "Evaluator":
         """It reads through its own tokenizer or image processor, and through the base's if it has none."""
-        needs_it = any(entry.config.uses_pretrained_head for entry in self._prepared.entries)
+        configs = [entry.config for entry in self._prepared.entries]
+        needs_it = any(config.uses_pretrained_head and config.head_name != EMBEDDING_HEAD for config in configs)
         tuned = load_tuned(name, self.base, self._source, needs_head=needs_it)
         lost_its_head = self.base.head_paths and (tuned.missing or not tuned.head_paths)
         if lost_its_head and needs_it and (backbone := in_shape_of(self.base, tuned)):

@@ -17,7 +17,7 @@ from clforget.models.hf.encoder import TextModel
 from clforget.models.loading.hub_files import from_pretrained, loading
 from clforget.models.loading.saved_model import READER_FILES, Adapter, Location, adapter_at, based_on, location_for
 from clforget.models.loading.weight_check import listed
-from clforget.models.text.base import load_tokenizer, outside_base_model
+from clforget.models.text.base import TokenModel, load_tokenizer, outside_base_model
 from clforget.runner.model_loading import load_source
 
 
@@ -31,6 +31,8 @@ def load_tuned(name: str, base: Pretrained, source: dict[str, Any], *, needs_hea
         place = {"id": merged or name, "revision": None, "dtype": dtype}
         tuned = load_source(source | place, tokenizer)
         tuned.name = name
+        if isinstance(tuned, TokenModel):
+            tuned.location = Location(name)  # a merged copy does not last
         if needs_head and isinstance(tuned, TextModel) and base.head_paths and not tuned.head_paths:
             _take_masked_head(tuned, place)
     # Only a model that says it was saved for another task may have dropped the head, and be given the base model's.

@@ -16,6 +16,7 @@ from clforget.models.loading.hub_files import from_pretrained, loading
 from clforget.models.loading.trial_pass import ignores_later_tokens, mark_uncalled
 from clforget.models.text.base import load_tokenizer
 from clforget.models.text.causal_prompting import CausalPrompting
+from clforget.models.text.sentences import encode_sentences
 from clforget.models.text.tokenized import Encoded, TokenSequence, tokens
 from clforget.tasks.prompt import Prompt
 from clforget.tasks.task import LENGTHS, Task
@@ -56,6 +57,8 @@ class CausalModel(GenerativeModel):
             return cls(hf_model, tokenizer or load_tokenizer(model_id, revision), missing, classifier)
 
     def encode(self, task: Task, inputs: Sequence[Any]) -> list[Encoded]:
+        if self.pools_sentences:
+            return encode_sentences(self, task, inputs, self.sentence_config.prompt_for("any"))
         rows = self._tokenized(inputs, task)
         return in_vocabulary(
             self, [Encoded((TokenSequence(tokens(row["input_ids"])),), cut=row["cut"]) for row in rows]

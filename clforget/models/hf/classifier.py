@@ -102,7 +102,7 @@ def in_vocabulary(model: Any, encoded: list[Encoded]) -> list[Encoded]:
 def head_of(config: Any, body: nn.Module, output: nn.Module) -> Head:
     """The trained head that a checkpoint came with."""
     head, names = Head(body), [config.id2label[index] for index in range(config.num_labels)]
-    head.grow([VALUE] if len(names) == 1 else names, output)
+    head.grow([VALUE] if len(names) == 1 and config.problem_type != "multi_label_classification" else names, output)
     return head
 
 

@@ -1,6 +1,6 @@
 """Dual encoders, such as CLIP and SigLIP, which classify an image by comparing it with a prompt for each label."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -76,6 +76,9 @@ class DualEncoder(Pretrained):
             list(task.class_prompts), padding=self._family.padding, truncation=True, max_length=longest
         )["input_ids"]
         return _WithPrompts(images, {task.head: torch.tensor(ids)})
+
+    def with_pixels(self, encoded: Prompted, change: Callable[[Tensor], Tensor]) -> Prompted:
+        return encoded._replace(pixels=change(encoded.pixels))
 
     def stored_input(self, encoded: Prompted) -> dict[str, Any]:
         return encoded._asdict()

@@ -18,6 +18,7 @@ from clforget.models.hf.tracing import trace_text_head
 from clforget.models.loading.hub_files import from_pretrained, loading
 from clforget.models.text.base import TokenModel, load_tokenizer, outside_base_model
 from clforget.models.text.max_length import positions
+from clforget.models.text.sentences import encode_sentences
 from clforget.models.text.tokenized import Encoded, TokenSequence, tokens
 from clforget.tasks.task import Task
 from clforget.utils.hashing import digest
@@ -34,6 +35,8 @@ class TextModel(ClassifierModel, TokenModel):
         """With `masked`, the same checkpoint as an `AutoModelForMaskedLM`, that is the backbone."""
         config = hf_model.config
         head = head or TEXT_HEADS[config.model_type]
+        weights, inner = hf_model.state_dict(), f"{hf_model.base_model_prefix}."
+        self.head_weights = {n: w for n, w in weights.items() if not n.startswith(inner) and n not in missing}
         super().__init__(hf_model, head, missing)
         if masked is not None:
             self.backbone, self.head_paths = masked.eval(), outside_base_model(masked)
@@ -50,6 +53,8 @@ class TextModel(ClassifierModel, TokenModel):
             self._find_linear_head()
 
     def encode(self, task: Task, inputs: Sequence[Any]) -> list[Encoded]:
+        if self.pools_sentences:
+            return encode_sentences(self, task, inputs, self.sentence_config.prompt_for("any"))
         return self._encoded(task, inputs, masked=False)
 
     def encode_for_language_modeling(self, task: Task, texts: Sequence[Any]) -> list[Encoded]:
@@ -103,7 +108,7 @@ class AnyTextModel(TextModel):
     Only texts of one length are read together, since padding may change what it computes.
     """
 
-    pads = False
+    pads = shows_token_states = False
 
     def use_family(self, family: ModelFamily) -> None:
         super().use_family(replace(family, packs=False))

@@ -32,7 +32,7 @@ class Seq2SeqModel(GenerativeModel):
     kind = "encoder-decoder"
     precision_without_bf16 = "fp32"  # T5's activations overflow in fp16
     _padding_side = "right"
-    _attends_by_text = False
+    _attends_by_text = shows_token_states = False
     prompting: Seq2SeqPrompting
 
     def __init__(self, hf_model: Any, tokenizer: Any) -> None:
@@ -150,7 +150,7 @@ class Seq2SeqModel(GenerativeModel):
         sequence = TokenSequence(self.prompting.shifted(answer.tolist()), np.array([1, 3]), answer[1::2], source=source)
         inputs = self.collate([Encoded((sequence,))], pack=False, few_shapes=False)
         with suppress(RuntimeError, ValueError, TypeError, AttributeError, IndexError):
-            found = whole(self._run_backbone(self.backbone, inputs, (), block_mask=False).logits[TOKEN_HEAD])
+            found = whole(self._run_backbone(self.backbone, inputs, [TOKEN_HEAD], block_mask=False).logits[TOKEN_HEAD])
             expected = self.backbone(input_ids=inputs["source_ids"], decoder_input_ids=inputs["input_ids"]).logits
             expected = expected[0, 1::2]
             tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2

@@ -28,6 +28,7 @@ READER_FILES = {
     "AutoTokenizer": ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt"),
     "AutoImageProcessor": ("preprocessor_config.json", "processor_config.json"),
     "GenerationConfig": ("generation_config.json",),
+    "SentenceTransformer": ("modules.json",),
 }
 
 

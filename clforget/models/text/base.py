@@ -3,10 +3,11 @@
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,20 +16,38 @@ from torch import Tensor, nn
 
 from clforget.errors import UserError
 from clforget.models import chunked_logits
-from clforget.models.base import BackboneOutput, ModelInput, Pretrained
+from clforget.models.base import BackboneOutput, HeadMaker, ModelInput, Pretrained
 from clforget.models.chunked_logits import ChunkedLogits, Logits, map_rows
 from clforget.models.fast import last_block
 from clforget.models.fast.segment_attention import SegmentMask
 from clforget.models.fast.switch import patches_enabled
 from clforget.models.hf.family import ModelFamily
-from clforget.models.loading.hub_files import from_pretrained
+from clforget.models.loading.hub_files import from_pretrained, loading
+from clforget.models.loading.saved_model import Location, location_for
+from clforget.models.loading.sentence_config import SentenceConfig, read_sentence_config
 from clforget.models.loading.trial_pass import linear_head_of
 from clforget.models.output import sums_by
 from clforget.models.text import packing
 from clforget.models.text.max_length import limit_for, tokenized
+from clforget.models.text.sentences import SentenceHeads
 from clforget.models.text.tokenized import Encoded, TokenSequence, restored, stored, tokens
-from clforget.tasks.task import ABSENT, CHOICE_HEAD, LENGTHS, TEACHER_LOGITS, TEACHER_TOKENS, TOKEN_HEAD, Example, Task
+from clforget.models.text.words import TokenHeads
+from clforget.tasks.task import (
+    ABSENT,
+    CHOICE_HEAD,
+    EMBEDDED_TEXTS,
+    EMBEDDING_HEAD,
+    LENGTHS,
+    TEACHER_LOGITS,
+    TEACHER_TOKENS,
+    TOKEN_HEAD,
+    Example,
+    Task,
+)
 from clforget.utils.device import autocast_type
+
+if TYPE_CHECKING:
+    from clforget.kinds.base import TaskKind
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +63,14 @@ class TokenModel(Pretrained):
     family: ModelFamily
     #: Padding on the right changes none of its outputs.
     pads = True
+    #: Its last hidden state has a vector for each of a text's tokens, to label or to pool.
+    shows_token_states = True
+    #: A new head reads a text as a sentence encoder pools it, and not as transformers' classifier does.
+    pools_sentences = False
+    #: Where it was loaded from.
+    location: Location | None = None
+    #: The trained weights that its classifier has outside the backbone.
+    head_weights: Mapping[str, Tensor] = MappingProxyType({})
     #: The token of a text that a classification head reads.
     _summary_position = 0
     #: It reads the mean of all tokens instead.
@@ -72,9 +99,37 @@ class TokenModel(Pretrained):
         # Our own mask would replace that of a sliding window, which a short trial cannot show.
         self.packs = family.packs and not getattr(config, "sliding_window", None) and self._packing_is_exact()
 
+    @property
+    def hidden_size(self) -> int:
+        config: Any = self.backbone.config
+        return config.get_text_config().hidden_size
+
+    @cached_property
+    def sentence_config(self) -> SentenceConfig:
+        """Its own, or else that of the model that it was tuned from, or else sentence-transformers' default."""
+        if self.location:
+            with loading(self.location.id):
+                if own := read_sentence_config(location_for("SentenceTransformer", *self.location)):
+                    self.replayable &= not own.dense  # those layers go to the device within a step
+                    return own
+        if isinstance(self.tuned_from, TokenModel):
+            return self.tuned_from.sentence_config
+        return SentenceConfig("lasttoken" if self.kind == "causal" else "mean")
+
+    def heads_for(self, kind: "TaskKind") -> HeadMaker:
+        if kind.labels_tokens:
+            return TokenHeads(self)
+        return SentenceHeads(self.representation_size) if self.pools_sentences else self
+
+    def embeds(self, task: Task) -> bool:
+        """Whether it reads the task's texts as a sentence encoder."""
+        classifies = not (task.uses_pretrained_head or task.kind.labels_tokens)
+        return task.head == EMBEDDING_HEAD or (self.pools_sentences and classifies)
+
     def token_limit(self, task: Task) -> int:
         """The length at which the task's texts are cut."""
-        return limit_for(task.settings.max_length, self._most_tokens, self.tokenizer)
+        wanted = task.settings.max_length or (self.sentence_config.max_length if self.embeds(task) else None)
+        return limit_for(wanted, self._most_tokens, self.tokenizer)
 
     def with_token_targets(self, encoded: Encoded) -> Encoded:
         sequence = encoded.sequences[0]
@@ -160,7 +215,7 @@ class TokenModel(Pretrained):
     def _run_backbone(
         self, backbone: Any, inputs: dict[str, Tensor], heads: Sequence[str], *, block_mask: bool
     ) -> BackboneOutput:
-        states = {}
+        states, predicted = {}, len(inputs["reads"]) if TOKEN_HEAD in heads or CHOICE_HEAD in heads else 0
 
         def keep_what_is_read(trunk: nn.Module, arguments: Any, output: Any) -> None:
             # The model's pre-trained head, whatever its architecture, then computes logits at the target tokens alone.
@@ -171,24 +226,32 @@ class TokenModel(Pretrained):
                 sizes = sums_by(owners, hidden.new_ones(len(owners), 1, dtype=torch.float32), count)
                 states["summaries"] = sums_by(owners, hidden.float(), count)[1:] / sizes[1:]  # 0 owns the padding
             is_target = inputs["owners"] < len(inputs["summaries"])  # a filler passes no gradient back
-            output.last_hidden_state = (states["reads"] * is_target[:, None])[None]
+            output.last_hidden_state = (states["reads"] * is_target[:, None])[None, :predicted]
 
         trunk = self._trunk(backbone)
         with (
             last_block.only_where_read(trunk, self.family.last_block, inputs),
             trunk.register_forward_hook(keep_what_is_read),
-            self._chunking(backbone, len(inputs["reads"])) as chunked,
+            self._chunking(backbone, predicted) as chunked,
         ):
             output = self._run(backbone, inputs, block_mask=block_mask)
-        if not len(inputs["reads"]):
-            return BackboneOutput(states["summaries"])
-        owners, summaries = inputs["owners"], states["summaries"].float()
-        totals = sums_by(owners, states["reads"].float(), len(summaries))
-        counts = sums_by(owners, summaries.new_ones(len(owners), 1), len(summaries))
-        logits: dict[str, Logits] = {TOKEN_HEAD: chunked[0] if chunked else output.logits[0].float()}
-        if CHOICE_HEAD in heads:
+        representation, read, owners = states["summaries"], states["reads"].float(), inputs["owners"]
+        logits: dict[str, Logits] = {}
+        if len(read):
+            means, counts = _means_by(owners, read, len(representation))
+            representation = torch.where(counts > 0, means, representation.float())
+        if predicted:
+            logits[TOKEN_HEAD] = chunked[0] if chunked else output.logits[0].float()
+        if predicted and CHOICE_HEAD in heads:
             logits[CHOICE_HEAD] = _choice_logits(logits[TOKEN_HEAD], inputs)
-        return BackboneOutput(torch.where(counts > 0, totals / counts.clamp_min(1), summaries), logits)
+        if EMBEDDING_HEAD in heads:
+            texts = owners * EMBEDDED_TEXTS + inputs["choices"].clamp_max(EMBEDDED_TEXTS - 1)
+            means, counts = _means_by(texts, read, len(representation) * EMBEDDED_TEXTS)
+            embeddings = self.sentence_config.project(means).float() * (counts > 0)
+            logits[EMBEDDING_HEAD] = embeddings.view(len(representation), -1)
+        if self.pools_sentences:
+            representation = self.sentence_config.project(representation.float())
+        return BackboneOutput(representation, logits, read)
 
     @contextmanager
     def _chunking(self, backbone: nn.Module, targets: int) -> Iterator[list[ChunkedLogits]]:
@@ -270,6 +333,12 @@ def outside_base_model(model: Any) -> tuple[str, ...]:
 def compute_dtype(backbone: Any) -> torch.dtype:
     device_type = autocast_type(backbone.device)
     return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else backbone.dtype
+
+
+def _means_by(owners: Tensor, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The mean of the rows of each of `count` owners, or 0, and their number."""
+    counts = sums_by(owners, rows.new_ones(len(owners), 1), count)
+    return sums_by(owners, rows, count) / counts.clamp_min(1), counts
 
 
 def _choice_logits(token_logits: Logits, inputs: dict[str, Tensor]) -> Tensor:

@@ -19,7 +19,7 @@ class TokenSequence(NamedTuple):
     #: The positions that predict a token, and those tokens.
     reads: np.ndarray = tokens()
     targets: np.ndarray = tokens()
-    #: In multiple choice, the choice that each target belongs to.
+    #: In multiple choice, the choice that each target belongs to. For an embedding, which of the example's texts it is.
     choices: np.ndarray | int = 0
     types: np.ndarray | int = 0
     #: What the encoder of an encoder-decoder reads.
@@ -38,7 +38,7 @@ class Teacher(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """An example's input. Only multiple choice has several sequences."""
+    """An example's input. Only multiple choice and embeddings have several sequences."""
 
     sequences: tuple[TokenSequence, ...]
     #: The tokens from which an answer is generated.
@@ -50,10 +50,21 @@ class Encoded(NamedTuple):
     #: Whether its text was too long. Unlike a sequence's, this is no part of a checkpoint's key.
     cut: bool = False
     teacher: Teacher | None = None
+    #: Where tokens are labelled: for each word, which of the `reads` is its first token, or -1 if it has none.
+    word_starts: np.ndarray = tokens()
+    #: What a query is to search.
+    corpus: "Corpus | None" = None
 
     @property
     def lost_tokens(self) -> bool:
         return self.cut or any(sequence.cut for sequence in self.sequences)
+
+
+class Corpus(NamedTuple):
+    #: By its text, each document's position in `documents`.
+    positions: dict[str, int]
+    documents: list[Encoded]
+    fingerprint: str
 
 
 #: From a key in a checkpoint to the field that it holds. In this order, they are also hashed into checkpoints' keys.

@@ -18,7 +18,7 @@ from clforget.utils.rng import RngStream
 LONGEST_SHOWN = 400
 THUMBNAIL = (64, 64)
 #: A prediction in any other form is right or wrong.
-GRADED = ("number", "likelihood", "text")
+GRADED = ("number", "likelihood", "text", "ranks")
 
 
 def changes(task: Task, before: Predictions, after: Predictions, most_shown: int) -> dict[str, Any]:
@@ -66,6 +66,8 @@ def _qualities(task: Task, predictions: Predictions) -> np.ndarray:
         return np.array([_plain(target) == _plain(answer) for target, answer in pairs], dtype=float)
     if form == "number":
         return np.array([-abs(target - answer) for target, answer in pairs])
+    if form == "ranks":  # the gain of the first ten, so that a move far down the list is none
+        return np.array([sum(1 / np.log2(1 + rank) for rank in sorted(ranks) if rank <= 10) for _, ranks in pairs])
     if form == "likelihood":
         return np.array([-answer["nll"] / max(1, answer["tokens"]) for _, answer in pairs])
     # An exact match counts too, since ROUGE ignores letter case and punctuation.

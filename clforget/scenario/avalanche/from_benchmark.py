@@ -196,6 +196,7 @@ def _hashable(encoded: Any) -> bytes | torch.Tensor:
         return torch.as_tensor(getattr(encoded, "pixels", encoded))
     values = (value for sequence in encoded.sequences for value in stored_parts(sequence).values())
     parts = [value.tobytes() if isinstance(value, np.ndarray) else b"%d" % value for value in values]
+    parts += [encoded.corpus.fingerprint.encode()] if encoded.corpus else []
     return b"".join([repr(([*map(len, parts)], getattr(encoded.original, "choices", ()))).encode(), *parts])
 
 

@@ -4,12 +4,13 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from clforget.errors import UserError
-from clforget.tasks.metrics import text_scores
+from clforget.tasks.metrics import ranking, several_labels, text_scores
 
 UNIT_SCALE = "1 is perfect"
 INVERSE_SCALE = "its inverse is at most 1"
@@ -114,11 +115,34 @@ def _of_text(name: str, description: str, score: Callable[..., float], *more: An
     return Metric(name, lambda targets, outputs: score(targets, outputs, *more), description, form="text", scale=scale)
 
 
+def _multi_label_f1(average: str, description: str) -> Metric:
+    return Metric(f"f1_{average}", partial(several_labels.multi_label_f1, average), description, form="labels")
+
+
+def _of_entities(name: str, description: str, function: str, average: str = "micro") -> Metric:
+    return Metric(name, partial(several_labels.entity_score, function, average), description, form="entities")
+
+
+def _of_ranks(name: str, depth: int, description: str, function: str) -> Metric:
+    score = partial(ranking.mean_score, function, depth)
+    return Metric(f"{name}_{depth}", score, f"{description}, in the first {depth}", form="ranks")
+
+
+#: What `f1_macro` means where a text has several labels.
+MULTI_LABEL_F1_MACRO = _multi_label_f1("macro", "mean F1 over the task's labels")
 _BUILT_IN = [
     Metric("accuracy", _accuracy, "share of examples answered rightly"),
     Metric("f1", _f1, "F1 of the second label when there are two; otherwise f1_macro", needs_labels=True),
     Metric("f1_macro", _f1_macro, "mean F1 over the task's labels", needs_labels=True),
     Metric("mcc", _mcc, "Matthews correlation; 0 for constant answers"),
+    _multi_label_f1("micro", "F1 over all of the labels of all texts"),
+    _of_entities("entity_f1", "F1 over all entities", "f1_score"),
+    _of_entities("entity_f1_macro", "mean F1 over the types of entity", "f1_score", "macro"),
+    _of_entities("entity_precision", "share of the entities found that are right", "precision_score"),
+    _of_entities("entity_recall", "share of the entities that are found", "recall_score"),
+    _of_ranks("ndcg", 10, "normalised discounted cumulative gain", "retrieval_normalized_dcg"),
+    _of_ranks("mrr", 10, "mean reciprocal rank of the first relevant document", "retrieval_reciprocal_rank"),
+    *(_of_ranks("recall", depth, "share of the relevant documents", "retrieval_recall") for depth in (1, 10, 100)),
     Metric("pearson", _pearson, "linear correlation; 0 for constant answers", form="number"),
     Metric("spearman", _spearman, "rank correlation; 0 for constant answers", form="number"),
     Metric("mse", _mse, "mean squared error", form="number", lower_is_better=True),

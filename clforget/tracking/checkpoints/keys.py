@@ -11,7 +11,7 @@ from clforget.hookspecs import PROJECT
 from clforget.kinds.base import TaskKind
 from clforget.migrations import FORMAT_1_METRICS, FORMAT_1_SETTINGS
 from clforget.tasks.config import Decoding, TrainSettings
-from clforget.tasks.metrics.scores import METRICS, Metric
+from clforget.tasks.metrics.scores import METRICS, MULTI_LABEL_F1_MACRO, Metric
 from clforget.tasks.task import Task
 from clforget.utils.code_hashing import call_of, source_of
 from clforget.utils.hashing import digest
@@ -64,7 +64,7 @@ def _without_new_defaults(settings: TrainSettings | Decoding) -> dict[str, Any]:
 
 
 def _code_of(metric: Metric) -> str:
-    if metric is METRICS.get(metric.name):
+    if metric is METRICS.get(metric.name) or metric is MULTI_LABEL_F1_MACRO:
         return FORMAT_1_METRICS
     return digest(getattr(metric.compute, "cache_key", None) or call_of(metric.compute), metric.scale)
 

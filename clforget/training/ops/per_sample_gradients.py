@@ -18,7 +18,7 @@ from torch.func import functional_call, grad, vmap
 from clforget.models.fast.cpu_matmul import fast_matmul
 from clforget.models.network import Network, precision
 from clforget.models.output import Output
-from clforget.tasks.task import CHOICE_HEAD, Batch, Example
+from clforget.tasks.task import CHOICE_HEAD, EMBEDDING_HEAD, Batch, Example
 from clforget.training import cuda_graphs
 from clforget.training.ops.covariance import own_chunks
 from clforget.utils import distributed
@@ -77,8 +77,10 @@ def batching_is_exact(network: Network, weights: Sequence[nn.Parameter], example
     def objective(output: Output) -> Tensor:
         return output.map_logits(lambda logits, _: logits[:, 0])
 
-    if len(examples) < 2 or examples[0].task.head == CHOICE_HEAD:  # its rows depend on the choices in a batch
+    if len(examples) < 2 or examples[0].task.head in (CHOICE_HEAD, EMBEDDING_HEAD):  # an example has several rows
         return False
+    if examples[0].task.kind.labels_tokens and any(weight in set(weights) for weight in network.heads.parameters()):
+        return False  # the rows of that head are tokens
     _add_singly(network, expected, examples, objective, 2)
     try:
         _add_batched(network, found, examples, objective, 2)

@@ -39,8 +39,8 @@ def fit_head(pretrained: Pretrained, reference: Task, device: torch.device) -> H
         examples = [reference.train[index] for index in torch.randperm(len(reference.train))[:MOST_EXAMPLES]]
     with torch.no_grad():
         batches = [network.collate(examples[start : start + size]) for start in range(0, len(examples), size)]
-        features = torch.cat([network(replace(batch, heads=())).representation for batch in batches])
-    targets = torch.cat([batch.targets for batch in batches])
+        features = torch.cat([network(replace(batch, heads=())).read_by(reference.kind) for batch in batches])
+    targets = torch.cat([reference.kind.logit_targets(batch, batch.targets) for batch in batches])
     head = network.head(reference.head)
     assert head is not None
     optimizer = torch.optim.Adam(head.eval().parameters(), lr=RATE)
