@@ -31,6 +31,7 @@ class Analytic(LoRA):
     checkpoint_version = 1
     protects = True
     anchored = True
+    replayable = True
 
     targets: list[str] | str | None = option("all-linear", 'layer names, or "all"; None is query and value')
     scale: float = option(5.0, "what cosines are multiplied by in training", above=0, search=(2, 16))

@@ -66,6 +66,10 @@ def decide(results: Results, comparison: Comparison) -> Decision:
             for place, (metric, top) in enumerate(zip(criteria, tops, strict=True))
         ]
         return Decision(None, "The scores cannot be averaged, and no strategy leads on all.", leaders + passed_over)
+    if steadier := _as_good_without_drift(results, comparison, candidates, criteria):
+        passed_over.append(f"{best.strategy} does no worse on the tasks, but it has drifted from the base model.")
+        candidates.sort(key=lambda own: own is not steadier)
+        best = steadier
     reasons = list(_results_of(results, best, criteria))
     if len(candidates) == 1:
         alone = len(comparison.standings | comparison.failures) == 1
@@ -108,6 +112,24 @@ def _validated(comparison: Comparison, standing: Standing, metric: str) -> float
     name = metric.partition("/")[2]
     mean = mean_of_all(run.validation_scores.get(name) for run in standing.runs if name in run.order)
     return mean and _sign(comparison, metric) * mean
+
+
+def _as_good_without_drift(
+    results: Results, comparison: Comparison, candidates: Sequence[Standing], criteria: Sequence[str]
+) -> Standing | None:
+    """If the first candidate has drifted notably: the best that has not, and whose tasks' scores are level with its."""
+
+    def drifted(standing: Standing) -> bool:
+        return any(comparison.scales[name].name == KL for name in _forgotten(comparison, standing))
+
+    if not drifted(candidates[0]):
+        return None
+    against = compare(results, baseline=candidates[0].strategy).standings
+    for own in (own for own in candidates if not drifted(own)):
+        gaps = against[own.strategy].differences
+        if all(metric in gaps and _sign(comparison, metric) * _side(gaps[metric]) >= 0 for metric in criteria):
+            return own
+    return None
 
 
 def _against_rivals(

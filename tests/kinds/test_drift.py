@@ -66,6 +66,19 @@ def test_a_generative_run_gets_it_by_default_and_keeps_its_other_scores():
     assert "But it forgot much of drift" in page and "<h4>drift</h4>" in page
 
 
+def test_of_two_that_are_level_on_the_task_the_report_takes_the_one_that_has_not_drifted():
+    scenario = chats.scenario(probes=[chats.PROBE])
+    scenario["tasks"][0]["metrics"] = ["exact_match"]
+    results = clforget.run(scenario, strategies=["naive+train(lr=3e-2)", "naive+train(lr=1e-6)"], quiet=True)
+    rough, gentle = results.runs
+    assert (
+        rough.scores["drift"][-1] > 0.1 > gentle.scores["drift"][-1]
+        and rough.scores["labels"] == gentle.scores["labels"]
+    )
+    page = clforget.report(results).read_text()
+    assert f"<h2>Take {gentle.strategy}" in page and "but it has drifted from the base model" in page
+
+
 def test_the_questions_halves_share_none():
     test, validation = (set(table.columns["text"]) for table in questions().values())
     assert len(test) == len(validation) == 48 and not test & validation

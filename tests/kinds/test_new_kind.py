@@ -114,11 +114,7 @@ def test_every_strategy_runs_on_it_or_refuses_it(plugin, heads):
         except UserError:
             refused.add(name)
     assert refused == {
-        "asft",
-        "eaft",
-        "ranpac",
-        "rehearse",
-        "scl",
+        *("analytic", "asft", "eaft", "er_ace", "extendner", "ncm", "ranpac", "rehearse", "scl", "zscl"),
         *({"isolated", "nullspace"} if heads == "shared" else ()),
     }
 

@@ -46,7 +46,7 @@ def test_every_strategy_trains_a_model_that_is_stored_in_bf16(tmp_path, family):
     model = tiny.load(tmp_path, family)
     model.backbone.bfloat16()
     for strategy in [*Registry().strategies, "lora+r3f", "vefa+freelb", "bitfit+wise_ft"]:
-        if strategy == "rehearse" and family != "gpt2":
+        if strategy in ("er_ace", "extendner", "zscl") or (strategy == "rehearse" and family != "gpt2"):
             continue
         learner = tiny.learner_for(model, strategy.replace("ranpac", "ranpac(features=8)"))
         for name in "ab":

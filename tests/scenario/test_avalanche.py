@@ -142,7 +142,10 @@ def test_every_strategy_runs_on_a_stock_benchmark(setting, head):
     model = PlainModel(mlp(), head, torch.zeros(6))
     reader = BenchmarkReader(benchmark, model, {"updates": 4, "lr": 1e-2}, shared_head=head is None)
     tasks = reader.task_sequence().tasks
-    for name in (name for name in BUILT_IN if name != "rehearse"):  # which needs a model that writes
+    unfit = {"rehearse", "extendner", "zscl"}  # which need texts
+    unfit |= {"er_ace"} if tasks[0].head != "shared" else set()
+    unfit |= {"analytic", "ncm"} if head is None else set()  # which solve for a last layer
+    for name in (name for name in BUILT_IN if name not in unfit):
         learner = tiny.learner_for(model, "ranpac(features=20)" if name == "ranpac" else name)
         if name == "isolated" and setting != "task":
             with pytest.raises(UserError, match="by the task's id"):

@@ -7,13 +7,17 @@ from tape import Tapes
 
 from clforget import Strategy, hookimpl
 from clforget.evaluation import inference
+from clforget.kinds import KINDS
 from clforget.plugin_system.registry import BUILT_IN, Registry
+from clforget.testing import tiny_models
 from clforget.training import cuda_graphs
 
 pytestmark = pytest.mark.parametrize("device", tiny.DEVICES)
 STRATEGIES = [name for name, origin in Registry().strategies.origins.items() if origin == BUILT_IN]
 assert STRATEGIES, "install clforget first"
 DIFFERS = "does not do what the eager step does"
+#: These take no classifier with a head for each task, train nothing, or read their step's examples.
+ELSEWHERE = ("rehearse", "er_ace", "extendner", "zscl", "ncm", "derpp")
 OPTIONS = {"ranpac": "(features=32)", "ewc": "(samples=4)", "mas": "(samples=4)", "vera": "(rank=4)"}
 
 
@@ -53,7 +57,7 @@ def assert_the_same_replayed(device, monkeypatch, model, text, *extra, **setting
     torch.testing.assert_close(*ends, atol=0 if device == "cpu" else 2e-3, rtol=0 if device == "cpu" else 2e-2)
 
 
-@pytest.mark.parametrize("name", [name for name in STRATEGIES if name != "rehearse"])
+@pytest.mark.parametrize("name", [name for name in STRATEGIES if name not in ELSEWHERE])
 def test_every_strategy_ends_with_the_same_weights_with_dropout_on(device, captures, monkeypatch, bert, name):
     optimizer = {} if device == "cpu" else {"optimizer": "sgd"}  # Adam would magnify rounding
     assert_the_same_replayed(device, monkeypatch, bert, name + OPTIONS.get(name, ""), **optimizer)
@@ -66,6 +70,7 @@ def test_every_strategy_ends_with_the_same_weights_with_dropout_on(device, captu
         ("bert", "lora+coai", {"accumulate": 2, "batch_size": 2, "optimizer": "sgd", "momentum": 0.9}),
         ("gpt2", "vefa+lwf+ewc(samples=4)", {"kind": "text-generation", "lr": 1e-4}),
         ("llama", "lora+rehearse(every=1)", {"kind": "text-generation", "epochs": 3}),
+        ("bert", "er_ace", {"head": "shared", "lr": 1e-4}),
         ("t5", "naive", {"kind": "text-generation", "lr": 1e-4}),
         ("resnet", "coai", {"lr": 1e-4}),
     ],
@@ -161,3 +166,19 @@ def test_the_fisher_and_the_scores(device, captures, tmp_path, family, kind):
     assert len(captures) >= 2
     for replayed, plain in zip(*found, strict=True):
         assert (replayed - plain).norm() <= (1e-5 if device == "cpu" else 5e-2) * plain.norm()
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [("token-classification", "extendner"), ("text-embedding", "zscl"), ("multi-label-classification", "lwf")],
+)
+def test_the_kinds_with_several_answers(device, captures, monkeypatch, kind, text):
+    ends, kind = [], KINDS[kind]
+    for most in (cuda_graphs.MOST_GRAPHS, 0):
+        monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", most)
+        learner = learner_on(device, tiny_models.model_for(kind), text)
+        for number in range(2):
+            learner.learn(tiny_models.task_for(kind, number, "shared", {"epochs": 4, "optimizer": "sgd"}))
+        ends.append(tiny.weights_of(learner))
+    torch.testing.assert_close(*ends, atol=0 if device == "cpu" else 2e-3, rtol=0 if device == "cpu" else 2e-2)
+    assert captures
