@@ -42,8 +42,8 @@ CIFAR = {
 SETTINGS = {
     "banking77-minilm": Setting(MINILM, BANKING, 77, 7, (5e-5, 1e-4, 2e-4)),
     "hwu64-minilm": Setting(MINILM, HWU, 64, 8, (5e-5, 1e-4, 2e-4)),
-    "banking77-distilbert": Setting(DISTILBERT, BANKING, 77, 7, (5e-5, 1e-4, 2e-4)),
-    "hwu64-distilbert": Setting(DISTILBERT, HWU, 64, 8, (5e-5, 1e-4, 2e-4)),
+    "banking77-distilbert": Setting(DISTILBERT, BANKING, 77, 7, (1e-4, 2e-4)),
+    "hwu64-distilbert": Setting(DISTILBERT, HWU, 64, 8, (1e-4, 2e-4)),
     "cifar100-dinov2": Setting(
         {"id": "facebook/dinov2-small", "image_size": 56}, CIFAR, 100, 5, (3e-6, 1e-5, 3e-5), (18, 4)
     ),

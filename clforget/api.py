@@ -173,7 +173,7 @@ def _resume(
         starts = find_starts(start, strategies, seeds, after)
         failures, pairs = failed_before(start, starts if strategies else None), []
         for found in starts:
-            (spec,) = parse_specs(found.strategy, request.config, request.registry)
+            (spec,) = parse_specs(found.strategy, request.config, request.registry, resumed=True)
             spec = spec.with_defaults(found.checkpoint.about()["options"])
             pairs.append((found, replace(spec, tuned_from=found.tuned_from)))
     check_ours(request.folder, [FILE, PLOT])

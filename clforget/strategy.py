@@ -40,6 +40,8 @@ class Strategy:
     keeps_examples: ClassVar[bool] = False
     #: It trains on earlier tasks' rows again, so they count as data that it keeps.
     rereads_tasks: ClassVar[bool] = False
+    #: It reads its `references` in the first task alone, and keeps none of their rows, so it resumes without them.
+    reads_references_once: ClassVar[bool] = False
     #: For built-in strategies alone: checkpoints go by this number, not by the source. Raise it when results change.
     checkpoint_version: ClassVar[int | None] = None
 

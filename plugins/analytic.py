@@ -30,11 +30,12 @@ class Analytic(LoRA):
     name = "analytic"
     checkpoint_version = 1
     protects = True
+    reads_references_once = True
     anchored = True
     replayable = True
 
     targets: list[str] | str | None = option("all-linear", 'layer names, or "all"; None is query and value')
-    scale: float = option(5.0, "what cosines are multiplied by in training", above=0, search=(2, 16))
+    scale: float = option(8.0, "what cosines are multiplied by in training", above=0, search=(2, 16))
     prior: float = option(3.0, "the covariance is shrunk by this many rows for each feature", above=0, search=(0.1, 10))
     ridge: float = option(1.0, "penalty on the map that follows the features; more moves the statistics less", above=0)
     protect: str | None = option(None, "a reference set with rows of the classes that the model's head came with")

@@ -23,6 +23,7 @@ class NCM(Strategy):
     name = "ncm"
     checkpoint_version = 1
     protects = True
+    reads_references_once = True
     selects_weights = True
     trains_later_tasks = False
     replayable = True
@@ -55,7 +56,7 @@ class NCM(Strategy):
         head: Any = run.head(task)
         straighten(head)
         earlier = self.state.get(str(task.head))
-        examples = [*protected_rows(run, task, () if earlier else self.references), *task.train]
+        examples = [*protected_rows(run, task, () if self.state else self.references), *task.train]
         features, outputs = features_of(run, task, examples)
         # The head's hidden layer may move the origin, from which angles are measured.
         origin = head.body(torch.zeros(1, run.representation_size, device=run.device))[0].double()

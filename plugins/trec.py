@@ -1,10 +1,14 @@
 """The source `trec`: a test collection as TREC publishes one, in a file each of documents, topics and judgements."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from clforget import Source, UserError, hookimpl, option
+
+#: These files are SGML, in which a text may say x<y.
+NO_TAG = re.compile(rb"<(?![/?!]?[\w-][^<>]*>)")
 
 
 class Trec(Source):
@@ -21,16 +25,18 @@ class Trec(Source):
         documents = dict(_records(folder / self.documents, "doc", "docno", "text"))
         topics = _records(folder / self.topics, "top", "num", "title")
         queries = {str(n) if self.by_position else key: text for n, (key, text) in enumerate(topics, 1)}
-        pairs = []
+        judged = []
         for number, line in enumerate((folder / self.qrels).read_text("utf-8-sig", "replace").splitlines(), 1):
             match line.split():
                 case []:
                     continue
                 case [topic, _, document, grade] if topic in queries and grade.removeprefix("-").isdecimal():
-                    if int(grade) > 0 and documents.get(document):
-                        pairs.append({"query": queries[topic], "document": documents[document]})
+                    if document not in documents:
+                        raise UserError(f"{self.qrels}: line {number} judges {document}, which {self.documents} lacks.")
+                    judged += [(queries[topic], documents[document])] * (int(grade) > 0)
                 case _:
                     raise UserError(f"{self.qrels}: line {number} is not a known topic, 0, a document and a number.")
+        pairs = [{"query": query, "document": document} for query, document in judged]
         return {"train": pairs, "corpus": {"document": list(documents.values())}}
 
 
@@ -38,13 +44,13 @@ def _records(file: Path, tag: str, key: str, content: str) -> list[tuple[str, st
     from bs4 import BeautifulSoup  # slow to import
 
     def text(record: Any, name: str) -> str:
-        if (found := record.find(name)) is None:
+        if not (found := record.find_all(name)):
             raise UserError(f"{file.name}: a <{tag}> has no <{name}>.")
         # In TREC's own topics no field is closed, so each holds the next.
-        parts = found.find_all(string=True, recursive=tag == "doc")
-        return " ".join(" ".join(parts).split()).removeprefix("Number: ")
+        parts = (part for field in found for part in field.find_all(string=True, recursive=tag == "doc"))
+        return " ".join(" ".join(parts).split()).removeprefix("Number: ").removeprefix("Topic: ")
 
-    records = BeautifulSoup(file.read_bytes(), "html.parser").find_all(tag)
+    records = BeautifulSoup(NO_TAG.sub(b"&lt;", file.read_bytes()), "html.parser").find_all(tag)
     return [(text(record, key), text(record, content)) for record in records]
 
 

@@ -57,7 +57,7 @@ def task_of(name: str, rows: pandas.DataFrame) -> dict[str, Any]:
 def main() -> None:
     felt, named = task_of("emotions", emotions()), task_of("mentions", mentions())
     seen = {"kind": "image-classification", "data": {"hub": "uoft-cs/cifar10"}, "input": "img"}
-    settings = {
+    settings: dict[str, Any] = {
         "emotions": ({"id": MINILM, "pooling": "sentence"}, felt),
         "mentions": ({"id": MINILM, "pooling": "sentence"}, named),
         "cifar10": (

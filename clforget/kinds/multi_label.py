@@ -16,6 +16,7 @@ from clforget.data.labels import BETWEEN_TAGS
 from clforget.data.table import Table
 from clforget.kinds.several_labels import SeveralLabels
 from clforget.options import option
+from clforget.tasks.labels import label_key
 from clforget.tasks.metrics.scores import MULTI_LABEL_F1_MACRO, Metric
 from clforget.tasks.task import Example
 
@@ -25,6 +26,19 @@ if TYPE_CHECKING:
 
 #: The target of an output that belongs to another task.
 UNMARKED = -1
+#: Lists of these that all have one length mark their labels by position.
+FLAGS = {"0": False, "1": True, "false": False, "true": True}
+QUOTED = re.compile(r"""(?:np\.\w+\()?(['"])(.*)\1\)?|np\.\w+\((.*)\)""")
+
+
+def _unwrapped(labels: list[str]) -> list[str]:
+    """Of a cell such as [a, b], ('a', 'b') or {a,b}, once it is split at its commas."""
+    if labels == ["set()"]:
+        return []
+    if not labels or labels[0][:1] + labels[-1][-1:] not in ("[]", "()", "{}"):
+        return labels
+    inner = map(str.strip, "\0".join(labels)[1:-1].split("\0"))
+    return [(found[2] or found[3] or "") if (found := QUOTED.fullmatch(label)) else label for label in inner]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +57,12 @@ class MultiLabelClassification(SeveralLabels):
         return super().metrics_for(config, {**known, MULTI_LABEL_F1_MACRO.name: MULTI_LABEL_F1_MACRO})
 
     def lists(self, table: Table, column: str) -> list[list[str]]:
-        cells = lists_in(table, column, re.escape(self.separator) if self.separator else BETWEEN_TAGS)
-        lengths, values = set(map(len, cells)), {label for cell in cells for label in cell}
-        if len(lengths) == 1 and values <= {"0", "1"} and any(len(set(cell)) < len(cell) for cell in cells):
-            return [[str(place) for place, flag in enumerate(cell) if flag == "1"] for cell in cells]  # multi-hot
-        return [list(filter(None, cell)) for cell in cells]
+        separator = re.escape(self.separator) if self.separator else BETWEEN_TAGS
+        cells = [list(filter(None, _unwrapped(cell))) for cell in lists_in(table, column, separator)]
+        lengths = {len(cell) for cell in cells if cell}
+        if len(lengths) == 1 and min(lengths) > 1 and all(label_key(own) in FLAGS for cell in cells for own in cell):
+            return [[str(place) for place, flag in enumerate(cell) if FLAGS[label_key(flag)]] for cell in cells]
+        return cells
 
     def read_targets(self, table: Table, column: str) -> Sequence[Any]:
         return [tuple(sorted(set(cell))) for cell in self.lists(table, column)]

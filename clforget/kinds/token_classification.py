@@ -5,8 +5,8 @@ A word's first token answers for it. Its further tokens learn I-PER too, so that
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from clforget.data.cells import lists_in
+from clforget.data.entity_tags import OUTSIDE, as_iob2, check_tags, inside, parts_of
 from clforget.data.table import Row, Table
 from clforget.errors import UserError
 from clforget.kinds.language_modeling import relative_length
@@ -28,30 +29,14 @@ if TYPE_CHECKING:
     from clforget.evaluation.predictor import Predictor
     from clforget.scenario.task_schema import TaskConfig
 
-OUTSIDE = "O"
-#: IOB, IOBES and BILOU. A bare type, as in the IO scheme, goes on with an entity or begins one.
-TAG = re.compile(r"(?:([BIESLU])[-_])?(.+)", re.IGNORECASE | re.DOTALL)
 #: A probe's fresh head is fitted to no more words than this.
 MOST_PROBED_WORDS = 8000
 
 
-def as_iob2(tags: Sequence[str]) -> list[str]:
-    converted, open_type = [], None
-    for tag in tags:
-        prefix, name = _parts(tag)
-        goes_on = name is not None and prefix in ("I", "E", "L", "") and label_key(name) == open_type
-        converted.append(OUTSIDE if name is None else f"{'I' if goes_on else 'B'}-{name}")
-        open_type = None if name is None or prefix in ("E", "S", "L", "U") else label_key(name)
-    return converted
-
-
-def _parts(tag: str) -> tuple[str, str | None]:
-    found = TAG.fullmatch(tag)
-    return ("", None) if found is None or tag.upper() == OUTSIDE else ((found[1] or "").upper(), found[2])
-
-
-def _inside(tag: str) -> str:
-    return tag if tag == OUTSIDE else f"I{tag[1:]}"
+@lru_cache(maxsize=64)
+def _unmarked(own: tuple[str, ...], outputs: tuple[str, ...]) -> list[int]:
+    types = {label_key(parts_of(label)[1] or OUTSIDE) for label in own}
+    return [label_key(parts_of(label)[1] or OUTSIDE) not in types for label in outputs]
 
 
 class TokenClassification(SeveralLabels, SoftmaxKind):
@@ -73,34 +58,29 @@ class TokenClassification(SeveralLabels, SoftmaxKind):
         return lists_in(table, column, r"\s+")
 
     def read_rows(self, table: Table, config: TaskConfig, warn: Callable[[str], None]) -> list[Row]:
-        rows, (column,) = [], self.input_columns(config)
-        for index, (words, tags) in enumerate(
-            zip(*(self.lists(table, c) for c in (column, config.target)), strict=True)
-        ):
-            if len(words) != len(tags):
-                raise UserError(f"row {table.places[index]} has {len(words)} words and {len(tags)} tags.")
-            if number := next((tag for tag in tags if re.fullmatch(r"-?\d+", tag)), None):
-                raise UserError(
-                    f"row {table.places[index]} has the tag {number}. Say what the numbers stand for, as in "
-                    "labels: {0: O, 1: B-PER, 2: I-PER}."
-                )
+        rows, sentences, tagged = (
+            [],
+            *(self.lists(table, name) for name in (*self.input_columns(config), config.target)),
+        )
+        check_tags(table, sentences, tagged)
+        for index, (words, tags) in enumerate(zip(sentences, tagged, strict=True)):
             # A word with spaces in it becomes several.
             pairs = zip(words, as_iob2(tags), strict=True)
-            parts = [(part, _inside(tag) if n else tag) for word, tag in pairs for n, part in enumerate(word.split())]
+            parts = [(part, inside(tag) if n else tag) for word, tag in pairs for n, part in enumerate(word.split())]
             if parts:
                 target = tuple(as_iob2([tag for _, tag in parts]))
                 rows.append(Row(index, target, text=" ".join(part for part, _ in parts)))
         return rows
 
     def class_name(self, label: str) -> str | None:
-        return _parts(label)[1]
+        return parts_of(label)[1]
 
     def renamed_label(self, label: str, names: Mapping[str, str]) -> str:
         """By the whole tag, or by its type. A type that is renamed to O is no longer marked."""
-        prefix, name = _parts(label)
+        prefix, name = parts_of(label)
         if label_key(label) in names or name is None or label_key(name) not in names:
             return super().renamed_label(label, names)
-        return OUTSIDE if (new := names[label_key(name)]) == OUTSIDE else f"{prefix}-{new}"
+        return OUTSIDE if (new := names[label_key(name)]) == OUTSIDE else f"{prefix}-{new}" if prefix else new
 
     def labels_in(self, target: Sequence[str]) -> Sequence[str]:
         return [OUTSIDE, *(f"{prefix}-{name}" for name in self.classes_among(sorted(set(target))) for prefix in "BI")]
@@ -115,7 +95,7 @@ class TokenClassification(SeveralLabels, SoftmaxKind):
         encoded = []
         for own, tags in zip(encode_words(model, task, list(inputs)), targets, strict=True):
             (sequence,), labels = own.sequences, list(self.labels_in(tags))
-            ids = np.array([labels.index(_inside(tags[word])) for word in sequence.targets], dtype=np.int32)
+            ids = np.array([labels.index(inside(tags[word])) for word in sequence.targets], dtype=np.int32)
             for tag, start in zip(tags, own.word_starts, strict=True):
                 if start >= 0:
                     ids[start] = labels.index(tag)
@@ -124,8 +104,8 @@ class TokenClassification(SeveralLabels, SoftmaxKind):
 
     def encode_target(self, example: Example, labels: Sequence[str]) -> list[list[int]]:
         """The output of each of `labels_in`, and for each output whether the task leaves its entities as O."""
-        outputs, marked = [labels.index(label) for label in self.labels_in(example.target)], set(example.task.labels)
-        return [outputs + [0] * (len(labels) - len(outputs)), [label not in marked for label in labels]]
+        outputs = [labels.index(label) for label in self.labels_in(example.target)]
+        return [outputs + [0] * (len(labels) - len(outputs)), _unmarked(example.task.labels, tuple(labels))]
 
     def example_weight(self, model: Any, example: Example) -> float:
         return relative_length(model, example)
@@ -148,7 +128,10 @@ class TokenClassification(SeveralLabels, SoftmaxKind):
     def predict_split(self, predictor: Predictor, form: str) -> list[Any] | None:
         if (labels := predictor.labels()) is None:
             return None
-        return self._by_word(predictor, [self.predict(logits, labels) for logits in predictor.token_outputs()])
+        tags = _by_word(predictor, [self.predict(logits, labels) for logits in predictor.token_outputs()])
+        # A head that came with the model may have another scheme.
+        is_iob = all(label == OUTSIDE or label[:2] in ("B-", "I-") for label in labels)
+        return self.of_own_classes(predictor, tags if is_iob else list(map(as_iob2, tags)))
 
     def predict_with_fresh_head(self, predictor: Predictor) -> list[Any]:
         rows, states, tags = predictor.task.train, [], []
@@ -158,10 +141,10 @@ class TokenClassification(SeveralLabels, SoftmaxKind):
         asked, stride = predictor.token_outputs(), -(-len(tags) // MOST_PROBED_WORDS)
         features, queries = (torch.cat(parts).double().numpy() for parts in (states, asked))
         answers = iter(linear_probe.predict_labels(features[::stride], tags[::stride], queries))
-        return self._by_word(predictor, [[next(answers) for _ in own] for own in asked])
+        return self.of_own_classes(predictor, _by_word(predictor, [[next(answers) for _ in own] for own in asked]))
 
-    def _by_word(self, predictor: Predictor, by_token: Sequence[Sequence[str]]) -> list[Any]:
-        """A word that the length limit cut off is answered with O."""
-        pairs = zip(predictor.examples, by_token, strict=True)
-        tags = [[own[start] if start >= 0 else OUTSIDE for start in row.input.word_starts] for row, own in pairs]
-        return self.of_own_classes(predictor, tags)
+
+def _by_word(predictor: Predictor, by_token: Sequence[Sequence[str]]) -> list[list[str]]:
+    """A word that the length limit cut off is answered with O."""
+    pairs = zip(predictor.examples, by_token, strict=True)
+    return [[own[start] if start >= 0 else OUTSIDE for start in row.input.word_starts] for row, own in pairs]

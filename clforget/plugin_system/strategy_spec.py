@@ -26,7 +26,9 @@ class StrategySpec:
     tuned_from: str | None = None
 
     @classmethod
-    def parse(cls, text: str, known: NameTable[type[Strategy]], references: Collection[str] = ()) -> "StrategySpec":
+    def parse(
+        cls, text: str, known: NameTable[type[Strategy]], references: Collection[str] = (), *, resumed: bool = False
+    ) -> "StrategySpec":
         if not isinstance(text, str):
             raise UserError("a strategy is text, such as 'lora+mine(strength=1)'. Pass its class as plugins=[Mine].")
         parts, train = [], {}
@@ -41,10 +43,14 @@ class StrategySpec:
                     parts.append((known[name], complete_options(known[name], options)))
             spec = cls(text, parts, train)
             check_combination(spec.instantiate())
-            for name in spec.references():
-                if name not in (*references, SELF):
-                    raise UserError(f"{unknown('reference', name, references)} They are listed under references.")
+            spec.check_references(references, resumed=resumed)
         return spec
+
+    def check_references(self, present: Collection[str], *, resumed: bool) -> None:
+        for strategy in self.instantiate():
+            for name in () if resumed and strategy.reads_references_once else strategy.references:
+                if name not in (*present, SELF):
+                    raise UserError(f"{unknown('reference', name, present)} They are listed under references.")
 
     def with_defaults(self, options: Mapping[str, Mapping[str, Any]]) -> "StrategySpec":
         """`options`, by strategy, hold wherever the text is silent."""

@@ -165,7 +165,9 @@ class History:
 
     def _plan_of(self, run: RunResult) -> Plan:
         study = self._study
-        spec = StrategySpec.parse(run.strategy, study.registry.strategies, study.references)
+        spec = StrategySpec.parse(
+            run.strategy, study.registry.strategies, study.references, resumed=bool(self._plans[0].start)
+        )
         check_origins(vars(run), study.registry, spec.options())
         start = Start.at_end_of(run, self._out) if self._plans[0].start else None
         spec = spec.with_defaults(run.options) if start else spec

@@ -259,7 +259,9 @@ def distinct_seeds(seeds: Iterable[int]) -> list[int]:
     return distinct
 
 
-def parse_specs(texts: str | Sequence[str] | None, config: Scenario | None, registry: Registry) -> list[StrategySpec]:
+def parse_specs(
+    texts: str | Sequence[str] | None, config: Scenario | None, registry: Registry, *, resumed: bool = False
+) -> list[StrategySpec]:
     known = registry.strategies
     for task in config.tasks if config else []:
         with within(f"{task.name}: options"):
@@ -267,7 +269,7 @@ def parse_specs(texts: str | Sequence[str] | None, config: Scenario | None, regi
                 checked_options(known[name], options, f"{name} option")
     references = [reference.name for reference in config.references] if config else []
     if texts:
-        return [StrategySpec.parse(text, known, references) for text in distinct_texts(texts)]
+        return [StrategySpec.parse(text, known, references, resumed=resumed) for text in distinct_texts(texts)]
     if config is None:
         raise UserError("an Avalanche benchmark needs strategies=.")
     with within(config.origin):

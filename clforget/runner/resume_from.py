@@ -11,7 +11,7 @@ from clforget.errors import UserError, unknown
 from clforget.plugin_system.registry import Registry
 from clforget.scenario.avalanche.from_benchmark import TaskSequence
 from clforget.tasks.labels import match_labels
-from clforget.tasks.task import Task
+from clforget.tasks.task import SHARED_HEAD, Task
 from clforget.tracking.checkpoints.schema import TaskInfo
 from clforget.tracking.checkpoints.serialization import MANIFEST
 from clforget.tracking.checkpoints.store import Checkpoint
@@ -82,6 +82,8 @@ def continued(sequence: TaskSequence, start: Start, known: Registry, *, numbered
         if numbered_heads and task.has_task_id and not task.uses_pretrained_head:
             task.head = str(len(tasks))
         tasks.append(task)
+    if len(sharing := {task.kind.name for task in tasks if task.head == SHARED_HEAD}) > 1:
+        raise UserError(f"{' and '.join(sorted(sharing))} cannot share a head. Give the checkpoint's kind.")
     if clash := {probe.name for probe in sequence.probes} & {task.name for task in learnt}:
         raise UserError(f"the checkpoint has a task called {min(clash)}. List it under tasks, or rename the probe.")
     return replace(sequence, tasks=tasks)

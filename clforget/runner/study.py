@@ -26,6 +26,7 @@ from clforget.runner.failures import Failure, attempt
 from clforget.runner.resume_from import Start
 from clforget.runner.single_run import SequenceRun
 from clforget.scenario.avalanche.from_benchmark import BenchmarkReader, TaskSequence
+from clforget.tasks.task import SELF
 from clforget.tracking.checkpoints.keys import boundary_keys
 from clforget.tracking.checkpoints.store import Checkpoint
 from clforget.tracking.mlflow.outbox import Outbox
@@ -163,7 +164,10 @@ class Study:
     def plan_from(self, starts: Sequence[tuple[Start, StrategySpec]]) -> list[Plan]:
         """Each resumes in the scenario's order of the same name, or else in its first."""
         first, out = starts[0][0].checkpoint, self.out
+        present = self.references
         for start, spec in starts:
+            with within(f"strategy {spec.text!r}"):
+                spec.check_references(present, resumed=True)  # their files may be gone
             restoring.check_origins(start.checkpoint.about(), self.registry, spec.options())
         for seed, about in {start.seed: start.checkpoint.about() for start, _ in starts}.items():
             restoring.check_same_model(self.for_seed(seed).model, about)
@@ -213,7 +217,9 @@ class Study:
     def _check_plans(self, plans: Sequence[Plan]) -> None:
         """Runs that format 1 began resume, whatever would be refused today."""
         for plan in {(plan.spec.text, plan.order): plan for plan in plans if not self.began_in_format_1}.values():
-            check_plan(self.model, plan.spec, self.sequence(plan))
+            # One that resumes without its references was checked when it had them.
+            if set(plan.spec.references()) <= {*self.references, SELF}:
+                check_plan(self.model, plan.spec, self.sequence(plan))
 
     def _try_out(self, plans: Sequence[Plan]) -> None:
         """So that a misspelt target, or a task that a strategy cannot learn, is reported before anything trains."""

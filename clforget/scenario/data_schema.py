@@ -62,6 +62,7 @@ class DataConfig(Section):
     validation: Paths | None = None
     test: Paths | None = None
     corpus: Paths | None = None
+    corpus_columns: Names | None = None
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     columns: Names | None = None
     sheet: Annotated[dict[Split, Name], BeforeValidator(_for_each_split)] = {}
@@ -79,7 +80,9 @@ class DataConfig(Section):
     def of_corpus(self) -> Self:
         """With the corpus as its test split."""
         named = {"train": None, "validation": None, "test": self.corpus}
-        return self.model_copy(update=named if self.named_sources else named | {"columns": None, "sheet": {}})
+        return self.model_copy(
+            update=named if self.named_sources else named | {"columns": self.corpus_columns, "sheet": {}}
+        )
 
     @property
     def plugin(self) -> Source | None:

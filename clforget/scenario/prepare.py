@@ -109,9 +109,12 @@ def prepare(
     folder = data_root if data_root and Path(scenario.origin) in bundled().values() else scenario.folder
     with within(scenario.origin):
         left = [_what_is_left(config, folder, learnt) for config in scenario.tasks]
+        gone = [config for config in scenario.references if learnt and "train" in config.data.lost_splits(folder)]
+        warnings += [f"the files of the reference {config.name} are gone, so it is left out" for config in gone]
+        kept = [config for config in scenario.references if config not in gone]
         read = [
             [_read(config, folder, data_root, warnings.append, sides()) for config in filter(None, configs)]
-            for configs in (left, scenario.probes, scenario.references, scenario.pretraining)
+            for configs in (left, scenario.probes, kept, scenario.pretraining)
         ]
         check_scored_labels(scenario, [*read[0], *read[3]], read[1], inherits_head=bool(learnt))
         tasks, probes, references, pretraining = (

@@ -197,7 +197,7 @@ class TaskConfig(Section):
         """For a task that needs no more training. None if nothing is left to score it on."""
         data = self.data
         gone = data.lost_splits(folder)
-        if "test" in gone or ("train" in gone and not data.test):
+        if "test" in gone or ("train" in gone and not data.test) or data.of_corpus.lost_splits(folder):
             return None
         left = self.model_copy(update={"data": data.model_copy(update=dict.fromkeys(gone))})
         left._lost_training_rows = "train" in gone

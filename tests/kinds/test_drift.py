@@ -68,7 +68,7 @@ def test_a_generative_run_gets_it_by_default_and_keeps_its_other_scores():
 
 def test_of_two_that_are_level_on_the_task_the_report_takes_the_one_that_has_not_drifted():
     scenario = chats.scenario(probes=[chats.PROBE])
-    scenario["tasks"][0]["metrics"] = ["exact_match"]
+    scenario["tasks"][0] |= {"metrics": ["bleu"]}  # which is 0 for answers of one word
     results = clforget.run(scenario, strategies=["naive+train(lr=3e-2)", "naive+train(lr=1e-6)"], quiet=True)
     rough, gentle = results.runs
     assert (

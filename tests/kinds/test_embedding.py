@@ -101,6 +101,24 @@ def test_an_encoder_that_cannot_be_run_is_refused(keys, message):
         clforget.run({"model": save_encoder(**keys), "tasks": [retrieval()]})
 
 
+def test_the_length_limit_is_the_encoders_own():
+    encoder = SentenceTransformer(save_encoder())
+    encoder.max_seq_length = 8
+    encoder.save("short", create_model_card=False)
+    assert load("short").token_limit(Task("a", KIND, EMBEDDING_HEAD)) == 8
+
+
+def test_a_corpus_may_have_no_header_and_may_go_with_the_training_rows(bert_folder):
+    task = retrieval()
+    Path("collection.tsv").write_text("".join(f"{number}\t{text}\n" for number, text in enumerate(TEXTS)))
+    expected = clforget.run({"model": bert_folder, "tasks": [task]}, out="plain").runs[0].scores
+    task["data"] |= {"corpus": "collection.tsv", "corpus_columns": ["id", "text"]}
+    assert clforget.run({"model": bert_folder, "tasks": [task]}, out="first").runs[0].scores == expected
+    Path("collection.tsv").unlink()
+    later = clforget.run({"model": bert_folder, "tasks": [task, retrieval("next")]}, start="first", out="later")
+    assert later.runs[0].trained_tasks == ["next"]
+
+
 def test_a_chat_model_becomes_a_sentence_encoder():
     results = clforget.run({"model": exports.text_model("llama"), "tasks": [retrieval()]}, strategies=["lora"])
     encoder = SentenceTransformer(str(clforget.export(results, to="export")))
@@ -181,15 +199,16 @@ def test_held_out_queries_keep_their_documents_and_search_the_whole_file():
 
 def test_a_trec_collection_is_read():
     Path("documents.xml").write_text(
-        "<DOC><DOCNO> a </DOCNO><TEXT>one\n <P>two</P></TEXT></DOC><doc><docno>b</docno><text>three</text></doc>"
+        "<DOC><DOCNO> a </DOCNO><TEXT>one\n <P>two</P></TEXT></DOC>"
+        "<doc><docno>b</docno><text>x<y and</text><text>z</text></doc>"
     )
     Path("topics.xml").write_text(
-        "<top><num> Number: 7 <title> first <desc> long </top><top><num>9</num><title>second</title></top>"
+        "<top><num> Number: 7 <title> Topic: first <desc> long </top><top><num>9</num><title>second</title></top>"
     )
     Path("qrels.txt").write_text("7 0 a 2\n7 0 b -1\n\n9 0 b 1\n")
     source = clforget.plugin_system.registry.Registry().sources["trec"]
-    pairs = [{"query": "first", "document": "one two"}, {"query": "second", "document": "three"}]
-    assert source().read(Path()) == {"train": pairs, "corpus": {"document": ["one two", "three"]}}
+    pairs = [{"query": "first", "document": "one two"}, {"query": "second", "document": "x<y and z"}]
+    assert source().read(Path()) == {"train": pairs, "corpus": {"document": ["one two", "x<y and z"]}}
     with pytest.raises(UserError, match="line 1 is not a known topic"):
         source(by_position=True).read(Path())
 

@@ -15,8 +15,8 @@ import transformers
 
 import clforget
 from clforget import UserError
+from clforget.data.entity_tags import as_iob2
 from clforget.kinds import KINDS
-from clforget.kinds.token_classification import as_iob2
 from clforget.scenario.loader import load_scenario
 from clforget.scenario.prepare import prepare
 from clforget.tasks.config import TrainSettings
@@ -68,6 +68,7 @@ def task_of(model, name, rows):
         "B-PER E-PER O S-LOC S-LOC",
         "b_PER l_PER o u_LOC u_LOC",
         "PER PER O LOC B-LOC",
+        "B-PER M-PER O S-LOC S-LOC",
     ],
 )
 def test_every_scheme_becomes_iob2(tags):
@@ -81,6 +82,62 @@ def test_conll_files_are_read_however_they_are_written(name, between, ending):
     lines = ["-DOCSTART- -X- -X- O", "", "# sent_id = 1", *blocks[0], "", " ", *blocks[1]]
     Path(name).write_bytes(ending.join(lines).encode("utf-8-sig"))
     assert read(name) == (WORDS, TAGS)
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "line"),
+    [
+        ("universal.iob2", "# newdoc\n# text: Ann left\n", "{n}\t{word}\t{tag}\t-\t-"),
+        ("tag-first.bio", "", "{tag}\t{word}"),
+        ("header.conll", "word\ttag\n", "{word}\t{tag}"),
+        ("header.tsv", "tokens\tlabel\n", "{word}\t{tag}"),
+    ],
+)
+def test_the_words_and_tags_are_found_in_other_layouts(name, header, line):
+    words = [["Ann", "Lee", "left", "now"], WORDS[1]]
+    rows = (enumerate(zip(*row, strict=True), 1) for row in zip(words, TAGS, strict=True))
+    Path(name).write_text(
+        header + "\n\n".join("\n".join(line.format(n=n, word=w, tag=t) for n, (w, t) in row) for row in rows)
+    )
+    assert read(name) == (words, TAGS)
+
+
+def test_bare_types_and_a_table_without_a_header_are_read():
+    Path("io.txt").write_text("Ann PER\nLee PER\nleft O\n")
+    assert read("io.txt", labels={"PER": "name"})[1] == [["B-name", "I-name", "O"]]
+    Path("rows.tsv").write_text("".join(f"{' '.join(w)}\t{' '.join(t)}\n" for w, t in zip(WORDS, TAGS, strict=True)))
+    assert read("rows.tsv", data={"columns": ["tokens", "label"]}) == (WORDS, TAGS)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "data", "message"),
+    [
+        ("a.conll", "Ann NNP B-PER\nleft VBD O", {"columns": ["tokens", "label"]}, "data.columns names 2"),
+        ("a.conll", "Ann NNP\nleft VBD", {}, "has the tag 'NNP'"),
+        ("a.conll", "in O\nto O\nNew York B-LOC", {}, "line 3 has 3 fields"),
+        ("a.csv", "tokens,label\nAnn,B-PER\nLee,I-PER", {}, "each row has one word"),
+    ],
+)
+def test_what_would_be_misread_is_refused(name, text, data, message):
+    Path(name).write_text(text)
+    with pytest.raises(UserError, match=message):
+        read(name, data=data)
+
+
+def test_a_head_in_another_scheme_is_scored_by_its_entities(bert_folder):
+    labels = ["O", "B-PER", "I-PER", "L-PER", "U-PER"]
+    model = transformers.AutoModelForTokenClassification.from_pretrained(bert_folder, id2label=dict(enumerate(labels)))
+    model.classifier.bias.data[4] = 100
+    model.save_pretrained("bilou")
+    transformers.AutoTokenizer.from_pretrained(bert_folder).save_pretrained("bilou")
+    task = {"kind": KIND.name, "data": {"test": write("all.conll", [(["w0", "w1", "w0"], ["U-PER"] * 3)])}}
+    assert clforget.audit({"model": "bilou", "tasks": [task]}, tuned="bilou").findings[0].tuned == 1
+
+
+def test_a_checkpoints_head_is_not_shared_with_another_kind(scenario):
+    clforget.run(scenario | {"heads": "shared", "probes": []}, strategies=["frozen"], out="first")
+    with pytest.raises(UserError, match="cannot share a head"):
+        clforget.run(scenario | {"heads": "shared", "probes": [], "tasks": [entry("new")]}, start="first")
 
 
 def test_columns_of_words_and_tags_are_read_from_every_format():

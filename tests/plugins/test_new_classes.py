@@ -158,6 +158,10 @@ def test_a_deployed_classifier_gains_classes_from_a_few_rows_of_its_own(bert_fol
     protecting = [f"{strategy}(protect='few')"]
     run = clforget.run(scenario | {"references": [month("few", "abc", 5)]}, strategies=protecting, out="b").runs[0]
     assert run.scores["golden"][-1] > 0.6 and run.scores["new"][-1] > 0.2
+    later = scenario | {"references": [month("few", "abc", 5)], "tasks": [month("later", "fg")]}
+    Path("few-train.csv").unlink()
+    assert clforget.run(later, start="b", out="d").runs[0].scores["golden"][-1] > 0.5
+    assert (clforget.export("d", to="export") / "model.safetensors").exists()
     with pytest.raises(clforget.UserError, match="'c' has none"):
         clforget.run(scenario | {"references": [month("few", "ab", 5)]}, strategies=protecting, out="c")
 

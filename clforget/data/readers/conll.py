@@ -1,41 +1,68 @@
 """CoNLL files: a word and its tag on each line, and an empty line after each sentence."""
 
 import io
+import re
+from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, islice
 
 from clforget.data.table import Table
 from clforget.errors import UserError
+from clforget.tasks.labels import fold
 
 ENDINGS = (".conll", ".iob", ".iob2", ".bio")
-PREFIXES = [f"{letter}-" for letter in "BIESLU"]
+TAG = re.compile(r"O|[BIMESLU][-_]\S+", re.IGNORECASE)
+TAG_HEADINGS = {"tag", "tags", "label", "labels", "ner", "ner_tags"}
+LINES_SNIFFED = 200
+
+Line = tuple[int, list[str]]
 
 
 def parse_conll(text: str, origin: str, wanted: Sequence[str], columns: Sequence[str] | None) -> Table:
-    """The first field is the word and the last its tag, unless `columns` names them all."""
-    lines = [(number, line.strip()) for number, line in enumerate(io.StringIO(text, None), 1)]
-    fields = [
-        (number, line.split("\t") if "\t" in line else line.split()) for number, line in lines if not _is_note(line)
-    ]
-    sentences = [list(own) for filled, own in groupby(fields, lambda line: bool(line[1])) if filled]
-    if not sentences:
+    """`wanted` begins with the names of the words' column and the tags'. `columns` names all fields."""
+    lines = [(number, _fields(line)) for number, line in enumerate(io.StringIO(text, None), 1)]
+    filled = [fields for _, fields in lines if fields and not fields[0].startswith(("#", "-DOCSTART-"))]
+    if not filled:
         raise UserError("the file is empty.")
-    for number, own in (line for sentence in sentences for line in sentence):
-        if len(own) < max(2, len(columns or ())):
-            raise UserError(f"line {number} has {len(own)} fields, and needs {' '.join(columns or ['word', 'tag'])}.")
-    places = (
-        {name: place for place, name in enumerate(columns)} if columns else dict(zip(wanted, (0, -1), strict=False))
-    )
-    cells = {name: [[own[place] for _, own in sentence] for sentence in sentences] for name, place in places.items()}
+    width = len(columns) if columns else max(2, Counter(map(len, filled)).most_common(1)[0][0])
+    header = filled.pop(0) if {*TAG_HEADINGS, *map(fold, wanted[1:2])} & set(map(fold, filled[0][1:])) else None
+    if header and set(map(fold, wanted)) <= set(map(fold, header)):
+        columns = columns or header
+    known = {field for fields in filled for field in fields[1:]}
+
+    def is_note(fields: list[str]) -> bool:
+        """# is a word too, if the line goes on as the others do."""
+        goes_on = len(fields) == width and any(TAG.fullmatch(field) or field in known for field in fields[-1:])
+        return fields is header or fields[0].startswith("-DOCSTART-") or (fields[0].startswith("#") and not goes_on)
+
+    kept = [(number, fields) for number, fields in lines if not (fields and is_note(fields))]
+    sentences = [list(own) for has_word, own in groupby(kept, lambda line: bool(line[1])) if has_word]
+    for number, fields in kept:
+        if fields and len(fields) != width:
+            expected = f"data.columns names {width}" if columns else f"{width} are expected"
+            raise UserError(f"line {number} has {len(fields)} fields, and {expected}. Tabs or spaces part them.")
+    places = zip(columns, range(width), strict=True) if columns else zip(wanted, _find(sentences, width), strict=False)
+    cells = {name: [[fields[place] for _, fields in sentence] for sentence in sentences] for name, place in places}
     return Table(origin, cells, [sentence[0][0] for sentence in sentences])
 
 
 def looks_like_conll(text: str) -> bool:
-    """For a .txt file: whether its first lines end in tags, as no header does."""
-    lines = [line.split() for line in text[:2000].splitlines()[:-1] if line.strip() and not _is_note(line)][:5]
-    return bool(lines) and all(len(own) > 1 and (own[-1] == "O" or own[-1][:2] in PREFIXES) for own in lines)
+    """As against a table with a sentence in each row, whose lines differ in their number of words."""
+    lines = [
+        line.split() for line in islice(io.StringIO(text, None), LINES_SNIFFED) if not line.startswith(("#", "-DOC"))
+    ]
+    counts = Counter(len(fields) for fields in lines if fields)
+    width, count = counts.most_common(1)[0] if counts else (0, 0)
+    return width > 1 and count >= 0.9 * counts.total()
 
 
-def _is_note(line: str) -> bool:
-    """The word # has a tag after it, and a comment has more."""
-    return line.startswith("-DOCSTART-") or (line.startswith("# ") and (" = " in line or line.startswith("# id ")))
+def _fields(line: str) -> list[str]:
+    return [field.strip() for field in line.strip().split("\t")] if "\t" in line.strip() else line.split()
+
+
+def _find(sentences: Sequence[Sequence[Line]], width: int) -> tuple[int, int]:
+    """The words are the first field that is no line number. The tags are the last field that has nothing else."""
+    fields = [[own[place] for sentence in sentences for _, own in sentence] for place in range(width)]
+    tags = max((place for place in range(width) if all(map(TAG.fullmatch, set(fields[place])))), default=width - 1)
+    others = [place for place in range(width) if place != tags]
+    return next((place for place in others if not all(map(str.isdecimal, fields[place]))), others[0]), tags

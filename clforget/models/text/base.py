@@ -128,7 +128,9 @@ class TokenModel(Pretrained):
 
     def token_limit(self, task: Task) -> int:
         """The length at which the task's texts are cut."""
-        wanted = task.settings.max_length or (self.sentence_config.max_length if self.embeds(task) else None)
+        wanted = task.settings.max_length
+        if self.embeds(task):  # later releases of sentence-transformers keep its limit in the tokenizer
+            wanted = wanted or self.sentence_config.max_length or int(self.tokenizer.model_max_length)
         return limit_for(wanted, self._most_tokens, self.tokenizer)
 
     def with_token_targets(self, encoded: Encoded) -> Encoded:

@@ -1,6 +1,5 @@
 """Scores of the kinds whose target has several labels. Their libraries are slow to import, and so are imported late."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -25,7 +24,4 @@ def entity_score(name: str, average: str, targets: Labels, predictions: Labels) 
 
     if average == "macro" and all(tag == "O" for tags in [*targets, *predictions] for tag in tags):
         return 0.0
-    with warnings.catch_warnings(action="ignore"):  # of a head's tags in another scheme
-        return getattr(metrics, name)(
-            [*map(list, targets)], [*map(list, predictions)], average=average, zero_division=0
-        )
+    return getattr(metrics, name)([*map(list, targets)], [*map(list, predictions)], average=average, zero_division=0)
