@@ -2,12 +2,13 @@
 
 1. A LoRA draws each of a task's features towards its class's mean, by a softmax over the cosines with the task's means.
 2. A linear map from the task's features before to those after moves the earlier classes' statistics along.
-3. The head's last layer is solved by linear discriminant analysis, at a temperature that is cross-validated.
+3. The head's last layer is solved by linear discriminant analysis, with its shrinkage and temperature cross-validated.
 
 It is kin to streaming LDA (Hayes and Kanan, 2020) and to learnable drift compensation (Gomez-Villa et al., 2024).
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from ._solved_head import check_protected, check_solvable, features_of, protecte
 from .lora import LoRA
 
 FOLDS = 5
+#: The shrinkage of the covariance, as rows for each feature, and the temperatures that are tried.
+PRIORS = [0.1, 0.3, 1.0, 3.0, 10.0]
 TEMPERATURES = [2 ** (step / 4) for step in range(-8, 41)]
 
 
@@ -36,7 +39,7 @@ class Analytic(LoRA):
 
     targets: list[str] | str | None = option("all-linear", 'layer names, or "all"; None is query and value')
     scale: float = option(8.0, "what cosines are multiplied by in training", above=0, search=(2, 16))
-    prior: float = option(3.0, "the covariance is shrunk by this many rows for each feature", above=0, search=(0.1, 10))
+    decay: float = option(1.0, "task t trains at lr / t^decay, since each moves all that came before", at_least=0)
     ridge: float = option(1.0, "penalty on the map that follows the features; more moves the statistics less", above=0)
     protect: str | None = option(None, "a reference set with rows of the classes that the model's head came with")
 
@@ -62,6 +65,11 @@ class Analytic(LoRA):
         self.is_absent[run.outputs(task)] = False
         self.centre = own.means[run.outputs(task)].mean(0).float()
         self.directions = normalize(own.means.float() - self.centre)
+        run.set_rate(
+            run.trainable(head=False).values(),
+            lr=self.lr / len(run.tasks) ** self.decay,
+            weight_decay=self.weight_decay,
+        )
         self.fit = self.held_out_losses(task, head, targets)
         self.solve(head, own.merged(self.statistics(task)), self.fit)  # for early stopping to score
 
@@ -98,24 +106,27 @@ class Analytic(LoRA):
         return Statistics(*(kept[name] for name in Statistics._fields)) if kept else None
 
     def held_out_losses(self, task: Task, head: Any, targets: Tensor) -> Tensor:
-        """At each temperature, of rows that neither the head nor the backbone has seen. Earlier tasks' count less."""
+        """[priors, temperatures], of rows that neither head nor backbone has seen. Earlier tasks' count less."""
         earlier, classes = self.statistics(task), len(head.labels)
-        fit = self.state[str(task.head)]["fit"] / 2 if earlier else self.before.new_zeros(len(TEMPERATURES))
+        fit = (
+            self.state[str(task.head)]["fit"] / 2 if earlier else self.before.new_zeros(len(PRIORS), len(TEMPERATURES))
+        )
         folds = targets.argsort(stable=True).argsort() % FOLDS
+        # As in Platt's scaling, rows that are all answered rightly do not prove that the next will be.
+        loss = partial(cross_entropy, label_smoothing=1 / (len(targets) + 2), reduction="sum")
         for held in (folds == fold for fold in range(min(FOLDS, len(targets)))):
             rest = Statistics.of(self.before[~held], targets[~held], classes).merged(earlier)
-            if (held := held & (rest.counts > 0)[targets]).any():
-                weight, bias = rest.last_layer(self.prior, bias=head.blocks[0].bias is not None)
-                logits = (self.before[held] @ weight.T + bias)[:, rest.counts > 0]
-                right = (rest.counts > 0).cumsum(0)[targets[held]] - 1
-                # As in Platt's scaling, rows that are all answered rightly do not prove that the next will be.
-                options: dict[str, Any] = {"label_smoothing": 1 / (len(targets) + 2), "reduction": "sum"}
-                fit = fit + torch.stack([cross_entropy(logits / T, right, **options) for T in TEMPERATURES])
+            known = rest.counts > 0
+            for row, prior in enumerate(PRIORS if (held := held & known[targets]).any() else ()):
+                weight, bias = rest.last_layer(prior, bias=head.blocks[0].bias is not None)
+                logits, right = (self.before[held] @ weight.T + bias)[:, known], known.cumsum(0)[targets[held]] - 1
+                fit[row] += torch.stack([loss(logits / temperature, right) for temperature in TEMPERATURES])
         return fit
 
     def solve(self, head: Any, statistics: Statistics, fit: Tensor) -> None:
-        weight, bias = statistics.last_layer(self.prior, bias=head.blocks[0].bias is not None)
-        temperature = TEMPERATURES[int(fit.argmin())] if fit.any() else 1.0
+        row, column = divmod(int(fit.argmin()), len(TEMPERATURES))
+        prior, temperature = (PRIORS[row], TEMPERATURES[column]) if fit.any() else (1.0, 1.0)
+        weight, bias = statistics.last_layer(prior, bias=head.blocks[0].bias is not None)
         set_last_layer(head, weight / temperature, bias / temperature)
 
 

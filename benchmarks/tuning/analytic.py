@@ -15,13 +15,7 @@ import clforget
 from clforget.data.readers.conll import parse_conll
 
 FILES, OUT = Path(os.environ.get("CLFORGET_DATA_ROOT", "."), "files"), Path("runs/analytic-tuning").resolve()
-TRIALS = [
-    "analytic(lr=0)",
-    "analytic(scale=5, lr=1e-3)",
-    "analytic(scale=5, lr=5e-4)",
-    "analytic(scale=8, lr=1e-3)",
-    "analytic(scale=12, lr=1e-3)",
-]
+TRIALS = ["analytic(lr=0)", *(f"analytic(decay={decay})" for decay in (0, 0.5, 1)), "analytic(scale=5)"]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -51,20 +45,17 @@ def task_of(name: str, rows: pandas.DataFrame) -> dict[str, Any]:
     OUT.mkdir(parents=True, exist_ok=True)
     rows[place < 20].to_csv(data["train"])
     rows[place.between(20, 59)].to_csv(data["test"])
-    return {"data": data, "cut": {"classes": 4, "seed": 0}}
+    return {"data": data, "cut": {"classes": 6, "seed": 0}}
 
 
 def main() -> None:
     felt, named = task_of("emotions", emotions()), task_of("mentions", mentions())
     seen = {"kind": "image-classification", "data": {"hub": "uoft-cs/cifar10"}, "input": "img"}
+    seen |= {"cut": {"classes": 5}, "limit": {"shots": 60, "test": 140}}
     settings: dict[str, Any] = {
+        "cifar10": ({"id": "facebook/dinov2-small", "image_size": 56}, seen),
         "emotions": ({"id": MINILM, "pooling": "sentence"}, felt),
         "mentions": ({"id": MINILM, "pooling": "sentence"}, named),
-        "cifar10": (
-            {"id": "facebook/dinov2-small", "image_size": 56},
-            seen | {"cut": {"classes": 2}, "limit": {"shots": 30, "test": 300}},
-        ),
-        "distilbert": ({"id": "distilbert/distilbert-base-uncased"}, named),
     }
     for name, (model, task) in settings.items():
         scenario = {"name": name, "model": model | {"precision": "bf16"}, "heads": "shared", "train": {"epochs": 3}}
