@@ -1,6 +1,7 @@
 """The source `trec`: a test collection as TREC publishes one, in a file each of documents, topics and judgements."""
 
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,8 @@ def _records(file: Path, tag: str, key: str, content: str) -> list[tuple[str, st
         parts = (part for field in found for part in field.find_all(string=True, recursive=tag == "doc"))
         return " ".join(" ".join(parts).split()).removeprefix("Number: ").removeprefix("Topic: ")
 
-    records = BeautifulSoup(NO_TAG.sub(b"&lt;", file.read_bytes()), "html.parser").find_all(tag)
+    with warnings.catch_warnings(action="ignore"):  # it asks for a parser of XML, which unclosed fields would stop
+        records = BeautifulSoup(NO_TAG.sub(b"&lt;", file.read_bytes()), "html.parser").find_all(tag)
     return [(text(record, key), text(record, content)) for record in records]
 
 

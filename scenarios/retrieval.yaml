@@ -25,4 +25,4 @@ references:
     data: {train: files/stsb/en-train.csv, columns: [sentence1, sentence2, score]}
     target: score
     limit: {train: 1000}
-strategies: [naive, lwf, zscl(protect='sentences')]
+strategies: [naive, lwf(protect='sentences'), zscl(protect='sentences')]

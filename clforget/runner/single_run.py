@@ -26,6 +26,7 @@ from clforget.runner.check_strategy import protected
 from clforget.runner.diagnostics import Diagnosis
 from clforget.runner.exportable import export_obstacle, plugin_outputs
 from clforget.scenario.avalanche.from_benchmark import TaskSequence
+from clforget.tasks.config import TrainSettings
 from clforget.tasks.task import SHARED_HEAD, Task
 from clforget.tracking.checkpoints.keys import (
     SCORING,
@@ -302,7 +303,7 @@ def _versions() -> dict[str, str]:
 
 def _train_options(tasks: list[Task], inherited: Sequence[Checkpoint]) -> dict[str, Any]:
     """The first task's settings, and under `tasks` the ways in which later ones differ, as they were learnt."""
-    learnt = [link.about()["task"]["settings"] for link in inherited]
+    learnt = [asdict(TrainSettings()) | link.about()["task"]["settings"] for link in inherited]  # with later keys
     first, *_ = settings = learnt + [asdict(task.settings) for task in tasks[len(learnt) :]]
     differences = {
         task.name: {key: value for key, value in own.items() if value != first[key]}

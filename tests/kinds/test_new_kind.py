@@ -133,7 +133,7 @@ def test_a_probes_head_is_logistic_regression(plugin):
     [
         ({"threshold": 2}, "threshold should be less than or equal to 1"),
         ({"treshold": 0.5}, "Did you mean 'threshold'"),
-        ({"kind": "text-classification", "separator": ";"}, "separator is for kind: tags"),
+        ({"kind": "text-classification", "separator": ";"}, "separator is for kind: .* or tags"),
         ({"metrics": "accuracy"}, "accuracy cannot score tags.*These can: tag_f1"),
         ({"cut": {"classes": 2}}, "tags has no classes"),
         ({"train": {"learning_rate": 1}}, "transformers' name for 'lr'"),
