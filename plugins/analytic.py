@@ -7,7 +7,7 @@
 It is kin to streaming LDA (Hayes and Kanan, 2020) and to learnable drift compensation (Gomez-Villa et al., 2024).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from clforget import Example, Run, Step, Task, hookimpl, option
+from clforget import Run, Step, Task, hookimpl, option
 
 from ._discriminant import Statistics, drift
-from ._solved_head import check_protected, check_solvable, features_of, protected_rows, set_last_layer, straighten
+from ._solved_head import SolvesHead, features_of, set_last_layer, straighten
 from .lora import LoRA
 
 FOLDS = 5
@@ -27,13 +27,11 @@ PRIORS = [0.1, 0.3, 1.0, 3.0, 10.0]
 TEMPERATURES = [2 ** (step / 4) for step in range(-8, 41)]
 
 
-class Analytic(LoRA):
+class Analytic(SolvesHead, LoRA):
     """Adapt the backbone to each task, and solve the head from class statistics that follow it."""
 
     name = "analytic"
     checkpoint_version = 1
-    protects = True
-    reads_references_once = True
     anchored = True
     replayable = True
 
@@ -41,19 +39,6 @@ class Analytic(LoRA):
     scale: float = option(8.0, "what cosines are multiplied by in training", above=0, search=(2, 16))
     decay: float = option(1.0, "task t trains at lr / t^decay, since each moves all that came before", at_least=0)
     ridge: float = option(1.0, "penalty on the map that follows the features; more moves the statistics less", above=0)
-    protect: str | None = option(None, "a reference set with rows of the classes that the model's head came with")
-
-    @property
-    def references(self) -> list[str]:
-        return [self.protect] if self.protect else []
-
-    @hookimpl
-    def check_task(self, run: Run, task: Task) -> None:
-        check_solvable(run, task)
-
-    @hookimpl
-    def check_tasks(self, run: Run, tasks: Sequence[Task]) -> None:
-        check_protected(run, tasks[0], self.references)
 
     @hookimpl
     def before_task(self, run: Run, task: Task) -> None:
@@ -97,9 +82,6 @@ class Analytic(LoRA):
             assert statistics is not None
             self.state[str(earlier.head)] = {**statistics._asdict(), "fit": fit}
             self.solve(head, statistics, fit)
-
-    def rows(self, run: Run, task: Task) -> list[Example]:
-        return [*protected_rows(run, task, () if self.state else self.references), *task.train]
 
     def statistics(self, task: Task) -> Statistics | None:
         kept = self.state.get(str(task.head))

@@ -5,13 +5,13 @@ away. Replayed examples have a softmax over all classes, and their mean loss is 
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from clforget import ReplayBuffer, Run, Step, Task, UserError, hookimpl
 
+from ._old_outputs import old_outputs
 from .replay import Replay
 
 
@@ -29,10 +29,7 @@ class ERACE(Replay):
     @hookimpl
     def before_task(self, run: Run) -> None:
         super().before_task(run)
-        head: Any = run.head(run.tasks[-1])
-        learnt = {output for earlier in run.tasks[:-1] for output in run.outputs(earlier)}
-        is_old = [output in learnt or output < head.came_with for output in range(len(head.labels))]
-        self.is_old = torch.tensor(is_old, device=run.device)
+        self.is_old = torch.tensor(old_outputs(run), device=run.device)
 
     @hookimpl
     def batch_examples(self, run: Run) -> None:  # type: ignore[override]

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from clforget import Run, Step, Strategy, Task, UserError, hookimpl, option
 
+from ._old_outputs import old_outputs
+
 
 class ExtendNER(Strategy):
     """Have the previous model label the entities that the new rows leave out."""
@@ -32,12 +34,10 @@ class ExtendNER(Strategy):
 
     @hookimpl
     def before_task(self, run: Run, task: Task) -> None:
-        head = run.head(task)
-        assert head is not None
-        learnt = {output for earlier in run.tasks[:-1] for output in run.outputs(earlier)} | {*range(head.came_with)}
-        self.is_old = torch.tensor([output in learnt for output in range(len(head.labels))], device=run.device)
+        is_old = old_outputs(run)
+        self.is_old = torch.tensor(is_old, device=run.device)
         self.outside = run.outputs(task)[task.labels.index("O")]
-        self.teacher = {name: weight.detach().clone() for name, weight in run.trainable().items() if learnt}
+        self.teacher = {name: weight.detach().clone() for name, weight in run.trainable().items() if any(is_old)}
 
     @hookimpl
     def loss_weights(self, step: Step) -> Tensor | None:

@@ -9,42 +9,26 @@ from typing import Any
 import torch
 from torch.nn.functional import normalize, pad
 
-from clforget import Example, Run, Strategy, Task, hookimpl, option
+from clforget import Example, Run, Strategy, Task, hookimpl
 
-from ._solved_head import check_protected, check_solvable, features_of, protected_rows, set_last_layer, straighten
+from ._solved_head import SolvesHead, features_of, set_last_layer, straighten
 
 #: A logit is about this many times its cosine.
 SCALE = 16.0
 
 
-class NCM(Strategy):
+class NCM(SolvesHead):
     """Train nothing, and answer with the class whose mean is nearest."""
 
     name = "ncm"
     checkpoint_version = 1
-    protects = True
-    reads_references_once = True
     selects_weights = True
     trains_later_tasks = False
     replayable = True
 
-    protect: str | None = option(None, "a reference set with rows of the classes that the model's head came with")
-
-    @property
-    def references(self) -> list[str]:
-        return [self.protect] if self.protect else []
-
     @hookimpl
     def adapt_model(self, run: Run) -> None:
         run.backbone.requires_grad_(False)
-
-    @hookimpl
-    def check_task(self, run: Run, task: Task) -> None:
-        check_solvable(run, task)
-
-    @hookimpl
-    def check_tasks(self, run: Run, tasks: Sequence[Task]) -> None:
-        check_protected(run, tasks[0], self.references)
 
     @hookimpl
     def task_examples(self) -> Sequence[Example]:
@@ -56,8 +40,7 @@ class NCM(Strategy):
         head: Any = run.head(task)
         straighten(head)
         earlier = self.state.get(str(task.head))
-        examples = [*protected_rows(run, task, () if self.state else self.references), *task.train]
-        features, outputs = features_of(run, task, examples)
+        features, outputs = features_of(run, task, self.rows(run, task))
         # The head's hidden layer may move the origin, from which angles are measured.
         origin = head.body(torch.zeros(1, run.representation_size, device=run.device))[0].double()
         sums = features.new_zeros(len(head.labels), len(origin)).index_add(0, outputs, features - origin)

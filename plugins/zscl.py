@@ -36,7 +36,8 @@ class ZSCL(Strategy):
 
     @hookimpl
     def before_task(self, run: Run) -> None:
-        self.state.setdefault("base", run.snapshot())
+        if "base" not in self.state:
+            self.state["base"] = run.snapshot()
 
     @hookimpl
     def batch_examples(self, run: Run) -> None:

@@ -55,7 +55,8 @@ def read_sentence_config(location: Location) -> SentenceConfig | None:
     normalizes = names[-1] == "Normalize"
     if names[:2] != ["Transformer", "Pooling"] or set(names[2 : len(names) - normalizes]) - {"Dense"}:
         raise UserError(f"{location.id} is made of {', '.join(names)}. Only Pooling, Dense and Normalize can be run.")
-    if "message" in location.json(TRANSFORMER).get("modality_config", ()):
+    transformer = location.json(TRANSFORMER)
+    if "message" in transformer.get("modality_config", ()):
         raise UserError(f"{location.id} embeds a text through its chat template, and only plain text can be run.")
     pooling, settings = location.json(f"{modules[1][1]}/config.json"), location.json(SETTINGS)
     modes = pooling.get("pooling_mode") or [key for key, on in pooling.items() if key.startswith("pooling_mode") and on]
@@ -69,8 +70,8 @@ def read_sentence_config(location: Location) -> SentenceConfig | None:
         mode,
         nn.Sequential(*dense).requires_grad_(False),
         normalizes,
-        location.json(TRANSFORMER).get("max_seq_length"),
-        location.json(TRANSFORMER).get("do_lower_case", False),
+        transformer.get("max_seq_length"),
+        transformer.get("do_lower_case", False),
         settings.get("prompts") or {},
         settings.get("default_prompt_name"),
         pooling.get("include_prompt", True),
