@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from clforget.errors import RunsFailed, UserError
     from clforget.hookspecs import hookimpl
     from clforget.integrations.adapters import adapt, merge
+    from clforget.integrations.protection.plain_loop import Protection, remember
+    from clforget.integrations.protection.trainer import protect
     from clforget.integrations.trainer_callback import ProbeCallback
     from clforget.kinds.base import TaskKind
     from clforget.kinds.classification import Classification
@@ -54,6 +56,8 @@ _HOMES = {
     "errors": ["RunsFailed", "UserError"],
     "hookspecs": ["hookimpl"],
     "integrations.adapters": ["adapt", "merge"],
+    "integrations.protection.plain_loop": ["Protection", "remember"],
+    "integrations.protection.trainer": ["protect"],
     "integrations.trainer_callback": ["ProbeCallback"],
     "models.layers.wrapper": ["LayerWrapper"],
     "training.replay_buffer": ["ReplayBuffer"],
@@ -86,6 +90,7 @@ __all__ = [
     "ModelFamily",
     "Output",
     "ProbeCallback",
+    "Protection",
     "Regression",
     "ReplayBuffer",
     "Results",
@@ -113,6 +118,8 @@ __all__ = [
     "new_plugin",
     "new_scenario",
     "option",
+    "protect",
+    "remember",
     "repair",
     "report",
     "run",

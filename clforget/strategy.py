@@ -20,6 +20,8 @@ class Strategy:
     name: ClassVar[str]
     #: Its step hooks read no value back from the device and never branch on one.
     replayable: ClassVar[bool] = False
+    #: It works on weights that FSDP has sharded: it adds none, replaces none in a pass, and calls no `autograd.grad`.
+    shardable: ClassVar[bool] = False
     #: It decides which of the backbone's weights train. Two such strategies cannot be joined.
     selects_weights: ClassVar[bool] = False
     #: It sets trained weights back between tasks, so it cannot be joined with an anchored strategy.

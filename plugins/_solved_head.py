@@ -86,13 +86,3 @@ def features_of(run: Run, task: Task, examples: Sequence[Example]) -> tuple[Tens
     pairs = [(head.body(run.forward(batch).representation), batch.targets) for batch in batches]
     features, targets = map(torch.cat, zip(*pairs, strict=True))
     return features.double(), targets.long()
-
-
-@torch.no_grad()
-def set_last_layer(head: Any, weight: Tensor, bias: Tensor | None = None) -> None:
-    first = 0
-    for block in head.blocks:
-        outputs = slice(first, first := first + block.out_features)
-        block.weight.copy_(weight[outputs])
-        if block.bias is not None:
-            block.bias.copy_(bias[outputs] if bias is not None else torch.zeros(()))

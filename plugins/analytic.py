@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy, normalize
 from clforget import Run, Step, Task, hookimpl, option
 
 from ._discriminant import Statistics, drift
-from ._solved_head import SolvesHead, features_of, set_last_layer, straighten
+from ._solved_head import SolvesHead, features_of, straighten
 from .lora import LoRA
 
 FOLDS = 5
@@ -109,7 +109,7 @@ class Analytic(SolvesHead, LoRA):
         row, column = divmod(int(fit.argmin()), len(TEMPERATURES))
         prior, temperature = (PRIORS[row], TEMPERATURES[column]) if fit.any() else (1.0, 1.0)
         weight, bias = statistics.last_layer(prior, bias=head.blocks[0].bias is not None)
-        set_last_layer(head, weight / temperature, bias / temperature)
+        head.set_output_layer(weight / temperature, bias / temperature)
 
 
 @hookimpl

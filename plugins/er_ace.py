@@ -20,6 +20,7 @@ class ERACE(Replay):
 
     name = "er_ace"
     checkpoint_version = 1
+    shardable = False
 
     @hookimpl
     def check_task(self, task: Task) -> None:

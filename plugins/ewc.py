@@ -32,6 +32,10 @@ class EWC(Strategy):
     protect: str | None = option(None, "a reference set, treated as a task that came first")
 
     @property
+    def shardable(self) -> bool:  # type: ignore[override]
+        return self.fisher != "batched"
+
+    @property
     def references(self) -> list[str]:
         return [self.protect] if self.protect else []
 

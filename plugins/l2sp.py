@@ -12,6 +12,7 @@ class L2SP(Strategy):
     checkpoint_version = 1
     acts_on = "backbone"
     replayable = True
+    shardable = True
     anchored = True
 
     strength: float = option(0.1, "λ", at_least=0, search=(1e-3, 100))

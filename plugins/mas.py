@@ -20,6 +20,7 @@ class MAS(Strategy):
     protects = True
     acts_on = "shared"
     replayable = True
+    shardable = True
     anchored = True
 
     strength: float = option(2.0, "λ", at_least=0, search=(0.01, 100))

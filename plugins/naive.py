@@ -11,6 +11,7 @@ class Naive(Strategy):
     name = "naive"
     checkpoint_version = 1
     replayable = True
+    shardable = True
 
 
 @hookimpl

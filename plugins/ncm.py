@@ -11,7 +11,7 @@ from torch.nn.functional import normalize, pad
 
 from clforget import Example, Run, Strategy, Task, hookimpl
 
-from ._solved_head import SolvesHead, features_of, set_last_layer, straighten
+from ._solved_head import SolvesHead, features_of, straighten
 
 #: A logit is about this many times its cosine.
 SCALE = 16.0
@@ -48,7 +48,7 @@ class NCM(SolvesHead):
             sums += pad(earlier["sums"], (0, 0, 0, len(sums) - len(earlier["sums"])))
         self.state[str(task.head)] = {"sums": sums}
         weight = SCALE * normalize(sums) / (features - origin).norm(dim=1).mean()
-        set_last_layer(head, weight, -weight @ origin)
+        head.set_output_layer(weight, -weight @ origin)
 
 
 @hookimpl

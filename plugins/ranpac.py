@@ -13,8 +13,6 @@ from torch.nn.functional import one_hot, pad
 
 from clforget import Classification, Example, Regression, Run, Strategy, Task, UserError, hookimpl, option
 
-from ._solved_head import set_last_layer
-
 #: The values of λ that are tried, as multiples of the mean of G's diagonal.
 PENALTIES = [10.0**power for power in range(3, -5, -1)]
 
@@ -88,7 +86,7 @@ class RanPAC(Strategy):
         scale = float(G.diagonal().mean()) or 1.0
         penalty = min((scale * multiple for multiple in PENALTIES), key=held_out_error) if len(held_out) else scale
         self.state[str(task.head)] = {"G": G + G_held, "C": C + C_held, "penalty": penalty}
-        set_last_layer(head, ridge(G + G_held, C + C_held, penalty).T)
+        head.set_output_layer(ridge(G + G_held, C + C_held, penalty).T)
 
 
 def ridge(G: Tensor, C: Tensor, penalty: float) -> Tensor:

@@ -31,6 +31,7 @@ class Rehearse(Strategy):
     checkpoint_version = 1
     acts_on = "backbone"
     replayable = True
+    shardable = True
 
     strength: float = option(3.0, "λ", at_least=0, search=(0.3, 10))
     share: float = option(0.3, "tokens rehearsed, as a share of each batch's", above=0, search=[0.3, 0.6, 1.0])

@@ -13,6 +13,7 @@ class Replay(Strategy):
     protects = True
     keeps_examples = True
     replayable = True
+    shardable = True
 
     size: int = option(500, "examples kept, over all tasks", at_least=1)
     per_batch: int = option(8, "kept examples added to each batch", at_least=0, search=[4, 8, 16])

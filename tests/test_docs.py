@@ -95,6 +95,10 @@ def users_folder(mirror, bert_folder, dinov2_folder, monkeypatch):
     shutil.copytree(ROOT / "benchmarks", "benchmarks")
     monkeypatch.syspath_prepend("benchmarks")
     monkeypatch.setattr("clforget.scenario.avalanche.from_benchmark.TrainSettings", partial(TrainSettings, updates=2))
+    for name, labels in {"january": "ab", "february": "cd", "tickets": "ab"}.items():
+        tiny.write_csv(Path(f"{name}.csv"), tiny.text_rows(8, labels))
+    tiny.write_csv(Path("pairs.csv"), [(text, text[3:]) for text, _ in tiny.text_rows(8, "ab")], ("one", "other"))
+    Path("general.txt").write_text("\n".join(tiny.WORDS))
     for split, count in {"train": 40, "test": 10}.items():
         rows = tiny.text_rows(count, ["billing", "faults", "other"], count)
         tickets = [("w1", text, queue, ["north", "south"][row % 2]) for row, (text, queue) in enumerate(rows)]
@@ -152,7 +156,7 @@ def test_the_examples_run(page, users_folder, cli, monkeypatch):
         elif language == "sh":
             for line in code.replace("\\\n", " ").splitlines():
                 run_line(shortened(line), cli, monkeypatch)
-        elif not file:
+        elif not file or file[1].startswith("tune_"):
             exec(code, namespace)
 
 

@@ -1,17 +1,16 @@
 """An adapter for someone else's training loop, such as transformers' `Trainer`."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from clforget.errors import UserError, within
 from clforget.migrations import LATEST_DEFAULTS
-from clforget.models.external import ExternalModel, kind_of
 from clforget.models.fast.bitsandbytes_import import import_bitsandbytes
-from clforget.models.hf.clip import DualEncoder
-from clforget.models.layers.merge_adapters import adapted, merged_weight
+from clforget.models.layers.merge_adapters import merge_into_layers
+from clforget.models.live.any_model import AnyModel
 from clforget.models.network import Network
 from clforget.plugin_system.registry import Plugin, Registry
 from clforget.plugin_system.strategy_spec import StrategySpec
@@ -46,8 +45,8 @@ def adapt(
         raise UserError("this model has an adapter already. Call clforget.merge(model) first.")
     plugins = list(plugins)
     spec = StrategySpec.parse(strategy, Registry(plugins).strategies)
-    heads, kept = _heads(model)
-    heads = [head] if isinstance(head, str) else list(head) or heads
+    view = AnyModel(model, [head] if isinstance(head, str) else head)
+    heads = list(view.trained_head)
     with within(f"strategy {strategy!r}"):
         if spec.train or any(options.keys() & {"lr", "weight_decay"} for _, options in spec.parts):
             raise UserError("your own optimiser sets the learning rate and the weight decay. Give them to it.")
@@ -58,7 +57,7 @@ def adapt(
         if missing := set(heads) - dict(model.named_modules()).keys():
             raise UserError(f"the model has no submodule {min(missing)!r} to be its head.")
         device = next(model.parameters()).device
-        run = Run(Network(ExternalModel(model, [*heads, *kept]), device, in_place=True))
+        run = Run(Network(view, device, in_place=True))
         trained = {weight: weight.requires_grad for weight in model.parameters()}
         came_with = {*model.parameters(), *model.buffers()}
         hooks = Hooks(strategies)
@@ -70,7 +69,7 @@ def adapt(
         except UserError:
             _set_trainable(trained)
             raise
-    for path in [*kept, *heads]:
+    for path in view.head_paths:
         model.get_submodule(path).requires_grad_(path in heads)
     for weight in {*model.parameters(), *model.buffers()} - came_with:
         if weight.is_floating_point():
@@ -93,15 +92,7 @@ def merge(model: Model) -> Model:
     layers, trained = getattr(model, NOTE)
     if layers is None:
         raise UserError("this adapter is not linear, so it cannot be merged. Save the model's state_dict.")
-    # All of them first, so that a refusal leaves the model as it is.
-    merged = [(path, layer, merged_weight(layer, wrapper)) for path, layer, wrapper in adapted(model, layers)]
-    for path, layer, _ in merged:
-        model.set_submodule(path, layer)
-    if any(layer.weight.dtype in (torch.bfloat16, torch.float16) for _, layer, _ in merged):
-        model.float()
-    with torch.no_grad():
-        for _, layer, weight in merged:
-            layer.weight.copy_(weight)
+    merge_into_layers(model, layers, model)
     for leftover in (NOTE, "peft_config"):
         vars(model).pop(leftover, None)
     if hasattr(config := getattr(model, "config", None), ARGUMENTS):
@@ -122,19 +113,3 @@ def _leave_the_fused_path(model: nn.Module) -> None:
 def _set_trainable(trained: dict[nn.Parameter, bool]) -> None:
     for weight, trains in trained.items():
         weight.requires_grad_(trains)
-
-
-def _heads(model: Any) -> tuple[list[str], Sequence[str]]:
-    """Of the parts that follow the last hidden state: those that train, and those that stay as they came."""
-    if not hasattr(model, "base_model_prefix"):
-        return [], ()
-    if kind_of(model) == "dual-encoder":
-        return [], [path for path, _ in model.named_modules() if path in DualEncoder.head_paths]
-    layers, base = dict(model.named_modules()), model.base_model
-    # Some models, such as T5, have no base model inside them, but an encoder and a decoder.
-    last = [model.get_output_embeddings()] if base is model else [part for part in model.children() if part is not base]
-    paths = [path for path, layer in layers.items() if layer in last or layer is getattr(base, "pooler", None)]
-    paths = [path for path in paths if next(layers[path].parameters(), None) is not None]
-    stacks = [path for path in paths if any(isinstance(part, nn.ModuleList) for part in layers[path].modules())]
-    paths = [path for path in paths if path not in stacks]
-    return (paths, ()) if model.get_output_embeddings() is None else ([], paths)

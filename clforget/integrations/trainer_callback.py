@@ -5,19 +5,22 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import mlflow
 from peft import PeftModel
 from transformers import TrainerCallback
+from transformers.integrations import MLflowCallback
 
 from clforget.errors import UserError
 from clforget.evaluation.scoring import score
 from clforget.integrations.adapters import NOTE, merge
-from clforget.integrations.external_models.evaluator import Evaluation, audited_scenario
+from clforget.integrations.external_models.evaluator import Evaluation, Evaluator, audited_scenario
+from clforget.models.live.base import LiveHead, evaluating
+from clforget.models.live.views import Unknown
 from clforget.models.loading.hub_files import silenced
 from clforget.models.loading.peft_merge import unloaded
 from clforget.plugin_system.registry import Plugin
@@ -26,14 +29,20 @@ from clforget.tracking.mlflow.environment import mlflow_settings
 from clforget.tracking.mlflow.outbox import Point, RunLog
 from clforget.tracking.mlflow.uploader import MlflowUploader
 from clforget.utils.rng import RngStream
+from clforget.utils.sharding import reshard, sharded_modules
 
 
 class ProbeCallback(TrainerCallback):
     """Scores the probes before training, after each epoch or `every` updates, and at the end.
 
     The scores go to `trainer.state.log_history` and to MLflow as `score/<name>`: into the active run, or else into
-    one of their own. A copy of the model is scored, just as `audit` would, and training goes on as it would have.
+    one of their own. The model is scored where it is, as `audit` would, and training goes on as it would have.
     """
+
+    #: The trainer's other callbacks, which then log the scores too. Only `protect` can tell us of them.
+    listeners: Sequence[TrainerCallback] = ()
+    #: A block in which the adapters of `protect` are merged.
+    merged: Any = nullcontext
 
     def __init__(
         self,
@@ -57,37 +66,41 @@ class ProbeCallback(TrainerCallback):
         self._uploader: MlflowUploader | None = None
         active = mlflow.active_run()  # now, since Trainer's own MLflow callback ends it before ours is called
         self._active = _ActiveRun(active.info.run_id) if active else None
-        self._probe(args, state, parts)
+        self._probe(args, state, control, parts)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._every and state.global_step % self._every == 0:
-            self._probe(args, state, parts)
+            self._probe(args, state, control, parts)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._every is None:
-            self._probe(args, state, parts)
+            self._probe(args, state, control, parts)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # Trainer has put the best weights back by now, and the last step's scores are not theirs.
         with self._until_the_end:
-            self._probe(args, state, parts, "best/" if args.load_best_model_at_end else "")
+            self._probe(args, state, control, parts, "best/" if args.load_best_model_at_end else "")
 
-    def _probe(self, args: Any, state: Any, parts: Mapping[str, Any], prefix: str = "") -> None:
-        if not state.is_world_process_zero or (self._scored_at == state.global_step and not prefix):
+    def _probe(self, args: Any, state: Any, control: Any, parts: Mapping[str, Any], prefix: str = "") -> None:
+        takes_part = state.is_world_process_zero or sharded_modules(parts["model"])
+        if not takes_part or (self._scored_at == state.global_step and not prefix):
             return
-        self._scored_at, model = state.global_step, parts["model"]
-        with tempfile.TemporaryDirectory() as folder, RngStream("probing", device=args.device).active():
-            with silenced():
-                _whole(model).save_pretrained(folder)
-                if hasattr(parts.get("processing_class"), "save_pretrained"):
-                    parts["processing_class"].save_pretrained(folder)
-            evaluator = self._evaluation.tuned_evaluator(folder, args.device)
+        self._scored_at = state.global_step
+        with (
+            RngStream("probing", device=args.device).active(),
+            self._evaluator(parts["model"], parts.get("processing_class"), args.device) as evaluator,
+        ):
             scores = {
                 prefix + probe.name: score(probe, probe.test, evaluator.answers(probe, shown=False))
                 for probe in evaluator.probes
             }
+        if not state.is_world_process_zero:
+            return
         firsts = {f"score/{name}": next(iter(own.values())) for name, own in scores.items()}
         state.log_history.append({**firsts, "epoch": state.epoch, "step": state.global_step})
+        for listener in self.listeners:
+            if not isinstance(listener, MLflowCallback):  # it has ended its run by the last scores, so we send those
+                listener.on_log(args, state, control, logs=dict(firsts), **parts)
         if self._active:
             self._log(RunLog(self._active.send), scores, state.global_step)
             return
@@ -96,6 +109,32 @@ class ProbeCallback(TrainerCallback):
         outbox = self._uploader.outbox(self._evaluation.config.name)
         with outbox.run(self._key, args.run_name or "Trainer", parameters, sys.maxsize) as log:
             self._log(log, scores, state.global_step)
+
+    @contextmanager
+    def _evaluator(self, model: Any, reader: Any, device: Any) -> Iterator[Evaluator]:
+        reshard(model)
+        with evaluating(model):
+            try:
+                evaluator = self._evaluation.live_evaluator(model, reader, device)
+            except Unknown:
+                if sharded_modules(model):
+                    raise
+                with self._saved_copy(model, reader) as folder:
+                    yield self._evaluation.tuned_evaluator(folder, device)
+            else:
+                head = evaluator.model.pretrained_head
+                with head.taking_any_dtype() if isinstance(head, LiveHead) else nullcontext():
+                    yield evaluator
+
+    @contextmanager
+    def _saved_copy(self, model: Any, reader: Any) -> Iterator[str]:
+        """For the few models that cannot be taken apart while they train."""
+        with tempfile.TemporaryDirectory() as folder:
+            with silenced(), self.merged():
+                _whole(model).save_pretrained(folder)
+                if hasattr(reader, "save_pretrained"):
+                    reader.save_pretrained(folder)
+            yield folder
 
     def _log(self, log: RunLog, scores: Mapping[str, Mapping[str, float | None]], step: int) -> None:
         for name, own in scores.items():

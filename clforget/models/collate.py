@@ -27,12 +27,13 @@ def collate(
     labelled: bool = True,
     bucketed: bool = False,
     sharded: bool = False,
+    shard: Sequence[int] | None = None,
     with_inputs: bool = True,
 ) -> Batch:
     """Without `labelled`, the batch is for scoring: its labels may be ones that no head has.
 
     A `bucketed` one has its target tokens filled up to a number that recurs. A `sharded` one holds the inputs of
-    this process's shard of the examples, and all else of them all.
+    this process's shard of the examples, and all else of them all. `shard` gives their positions, if it is settled.
     """
     tasks = list(dict.fromkeys(example.task for example in examples))
     heads, head_of_task = _heads_of(tasks)
@@ -47,7 +48,8 @@ def collate(
             classes[position] = labels[example.task].index(label) * len(names) + names.index(example.task.head or "")
     # Where the model's pre-trained head is one of several, a share might have nothing for it to answer.
     divisible = len(heads) == 1 or not any(map(is_pretrained_head, names))
-    shard = _local_shard(network, examples) if sharded and divisible and distributed.world_size() > 1 else None
+    if shard is None and sharded and divisible and distributed.world_size() > 1:
+        shard = _local_shard(network, examples)
     read = examples if shard is None else [examples[position % len(examples)] for position in shard]
     pack = pack and all(task.settings.packing for task in tasks)
     inputs = _inputs(network, read, pack=pack, bucketed=bucketed) if with_inputs else {}

@@ -1,6 +1,7 @@
 """A head that can grow."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,17 @@ class Head(nn.Module):
     def grow(self, labels: Sequence[str], block: nn.Module) -> None:
         self.labels += labels
         self.blocks.append(block)
+
+    @torch.no_grad()
+    def set_output_layer(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        """Give the linear `blocks` these values, which have a row for each of `labels`."""
+        blocks: list[Any] = list(self.blocks)
+        first = 0
+        for block in blocks:
+            outputs = slice(first, first := first + block.out_features)
+            block.weight.copy_(weight[outputs])
+            if block.bias is not None:
+                block.bias.copy_(bias[outputs] if bias is not None else torch.zeros(()))
 
     def forward(self, representation: Tensor) -> Tensor:
         features = self.body(representation)

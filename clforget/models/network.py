@@ -32,6 +32,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Network(nn.Module):
     """The backbone that is being trained, with its heads."""
 
+    #: FSDP shards its weights, so every process takes part in every pass.
+    is_sharded = False
+
     def __init__(
         self,
         pretrained: Pretrained,
@@ -42,14 +45,15 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.pretrained = pretrained
-        self.device = device
+        self.device, self.in_place = device, in_place
         self.backbone = pretrained.backbone if in_place else copy_on_write(pretrained.backbone, device, at_hand or {})
         self._copies = dict(zip(pretrained.backbone.parameters(), self.backbone.parameters(), strict=True))
         self.heads = nn.ModuleDict()
         #: Modules that a strategy trains for its own use.
         self.auxiliary = nn.ModuleDict()
         if pretrained.pretrained_head is not None:
-            self.heads[SHARED_HEAD] = head = copy.deepcopy(pretrained.pretrained_head).to(device)
+            head = pretrained.pretrained_head
+            self.heads[SHARED_HEAD] = head = copy.copy(head) if in_place else copy.deepcopy(head).to(device)
             head.came_with = len(head.labels)
         self._came_trainable = [weight for weight in self.backbone.parameters() if weight.requires_grad]
         #: The heads of reference sets. They never train, and so are kept out of the network's state.
@@ -124,7 +128,7 @@ class Network(nn.Module):
         spellings, head = {output: label for label, output in self.outputs(task).items()}, self.head(task.head)
         return [spellings.get(output, label) for output, label in enumerate(head.labels if head else task.labels)]
 
-    def collate(self, examples: Sequence[Example], **options: bool) -> Batch:
+    def collate(self, examples: Sequence[Example], **options: Any) -> Batch:
         return collate(self, examples, **options)
 
     def forward(self, batch: Batch) -> Output:
@@ -191,8 +195,10 @@ class Network(nn.Module):
         return {name: state[name] for name, first in self._first_names().items() if name == first}
 
     @torch.no_grad()
-    def load_distinct_state(self, state: Mapping[str, Tensor]) -> None:
+    def load_distinct_state(self, state: Mapping[str, Tensor], *, strict: bool = True) -> None:
         for name, own in self.distinct_state().items():
+            if not strict and name not in state:
+                continue
             value, is_weight = state[name], isinstance(own, nn.Parameter)
             if is_shared(own) and same_values(own, value):  # writing to it would copy it
                 continue
@@ -221,6 +227,10 @@ class Network(nn.Module):
         finally:
             self._substitutes = {}
 
+    def gradients(self, loss: Tensor, weights: Sequence[Tensor], *, retain_graph: bool) -> Sequence[Tensor | None]:
+        """Between updates. They are returned, and not added to `.grad`."""
+        return torch.autograd.grad(loss, weights, retain_graph=retain_graph, allow_unused=True)
+
     def train(self, mode: bool = True) -> "Network":
         """What is frozen computes as it does when scored: a whole backbone, or a norm that is frozen even in part."""
         super().train(mode)
@@ -236,6 +246,14 @@ class Network(nn.Module):
         """Before it is compared with a merged copy. In 16 bits, rounding alone can move a real model's logits far."""
         if not self.pretrained.quantization:
             self.float().dtype, self.mixed_precision = torch.float32, False
+
+    def prepare_weights(self, *, for_training: bool) -> None:
+        """Give the weights their dtypes and their device, whenever some may have been added."""
+        if for_training:  # a model that is only scored keeps the base model's memory
+            self.keep_fp32_where_it_trains()
+        self.keep_norms_in_fp32()
+        self.leave_casts_to_autocast()
+        self.to(self.device).eval()
 
     def keep_fp32_where_it_trains(self) -> None:
         """In 16 bits, small updates would round to nothing."""

@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 SHARED_HEAD = "shared"
 #: The reference that a generative base model writes itself, and that no scenario needs to list.
 SELF = "self"
-#: The names under which a model's pre-trained head answers: with tokens, by ranking choices, with the logits of its
-#: own `forward`, and (before a task's name) by comparing an image with prompts.
-TOKEN_HEAD, CHOICE_HEAD, LOGITS_HEAD, CLASS_PROMPTS_HEAD = "tokens", "choices", "logits", "prompts of "
+#: The names under which a model's pre-trained head answers: with tokens, by ranking choices, and (before a task's
+#: name) by comparing an image with prompts.
+TOKEN_HEAD, CHOICE_HEAD, CLASS_PROMPTS_HEAD = "tokens", "choices", "prompts of "
 #: The same for the model's sentence embeddings. An example has room for this many texts' side by side.
 EMBEDDING_HEAD, EMBEDDED_TEXTS = "embeddings", 3
 #: The name of the only output of a head for a task without labels.
@@ -39,7 +39,7 @@ ABSENT = torch.finfo(torch.float32).min
 
 
 def is_pretrained_head(name: str | None) -> bool:
-    fixed = (TOKEN_HEAD, CHOICE_HEAD, LOGITS_HEAD, EMBEDDING_HEAD)
+    fixed = (TOKEN_HEAD, CHOICE_HEAD, EMBEDDING_HEAD)
     return name in fixed or (name or "").startswith(CLASS_PROMPTS_HEAD)
 
 

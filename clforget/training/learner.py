@@ -14,6 +14,8 @@ from torch import Tensor
 
 from clforget.errors import UserError
 from clforget.models.base import Pretrained
+from clforget.models.live.base import LiveModel
+from clforget.models.live.network import LiveNetwork
 from clforget.models.network import Network
 from clforget.models.shared_weights import bytes_of, is_shared
 from clforget.strategy import Strategy
@@ -59,7 +61,8 @@ class Learner(Session):
         device: torch.device,
         references: Sequence[Task] = (),
     ) -> None:
-        super().__init__(Network(pretrained, device), strategies, LoopBackend(), seed, references)
+        network = LiveNetwork(pretrained, device) if isinstance(pretrained, LiveModel) else Network(pretrained, device)
+        super().__init__(network, strategies, LoopBackend(), seed, references)
         self._mid_task = False
 
     def learn(

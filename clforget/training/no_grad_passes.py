@@ -104,7 +104,7 @@ class FeatureCache:
         backbone, pretrained = network.backbone, network.pretrained
         # A strategy's own layers may depend on more than their weights.
         is_plain = list(map(type, backbone.modules())) == list(map(type, pretrained.backbone.modules()))
-        if is_plain and not is_watched(backbone):
+        if is_plain and not network.in_place and not is_watched(backbone):
             weights = (network.device, _signature(backbone.state_dict().values()))
             # What the main process computes alone, the others lack, and would wait for it to share in.
             kept = _kept.setdefault(pretrained, {})

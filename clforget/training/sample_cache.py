@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -32,9 +32,13 @@ class Sample(NamedTuple):
 _kept: WeakKeyDictionary[Pretrained, dict[str, list[Sample]]] = WeakKeyDictionary()
 
 
+def kept_for(model: Pretrained) -> dict[str, list[Sample]]:
+    return _kept.setdefault(model, {})
+
+
 def cached(model: Pretrained, key: str, write: Callable[[], list[Sample]], *, on_disk: bool) -> list[Sample]:
     def find() -> list[Sample]:
-        kept = _kept.setdefault(model, {})
+        kept = kept_for(model)
         if key not in kept:
             kept[key] = _from_disk(key, write) if on_disk else write()
         return kept[key]
@@ -47,7 +51,7 @@ def _from_disk(key: str, write: Callable[[], list[Sample]]) -> list[Sample]:
 
     file = Path(HF_ASSETS_CACHE, "clforget", f"samples-{FORMAT}-{key}.safetensors")
     with suppress(OSError, SafetensorError, KeyError):
-        return _load(file)
+        return from_arrays(load_file(file))
     samples = write()
     try:
         _save(samples, file)
@@ -56,24 +60,26 @@ def _from_disk(key: str, write: Callable[[], list[Sample]]) -> list[Sample]:
     return samples
 
 
-def _save(samples: list[Sample], file: Path) -> None:
-    arrays = {
-        f"{number}.{name}": array
+def as_arrays(samples: list[Sample]) -> dict[str, np.ndarray]:
+    return {
+        f"{number}.{name}": np.ascontiguousarray(array)
         for number, sample in enumerate(samples)
         for name, array in {"prompt": sample.prompt, "answer": sample.answer, **sample.teacher._asdict()}.items()
     }
-    file.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = file.with_suffix(f".{uuid.uuid4().hex}")
-    try:
-        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, unfinished)
-        unfinished.replace(file)
-    finally:
-        unfinished.unlink(missing_ok=True)
 
 
-def _load(file: Path) -> list[Sample]:
-    arrays = load_file(file)
+def from_arrays(arrays: Mapping[str, np.ndarray]) -> list[Sample]:
     return [
         Sample(arrays[f"{n}.prompt"], arrays[f"{n}.answer"], Teacher(arrays[f"{n}.tokens"], arrays[f"{n}.logits"]))
         for n in range(len(arrays) // 4)
     ]
+
+
+def _save(samples: list[Sample], file: Path) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = file.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        save_file(as_arrays(samples), unfinished)
+        unfinished.replace(file)
+    finally:
+        unfinished.unlink(missing_ok=True)

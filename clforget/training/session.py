@@ -96,21 +96,32 @@ class Session:
     def make_step(self, output: Output, share: float, terms: dict[str, Tensor]) -> Step:
         """With the loss of a micro-batch that is `share` of its update. The update's loss terms add up in `terms`."""
         step = Step(self.run, self.backend, output, share, terms)
+        self.reshape_loss(step)
+        step.log("task", step.loss)
+        self.add_extra_losses(step)
+        return step
+
+    def reshape_loss(self, step: Step) -> bool:
+        """Returns whether any strategy changed the logits or the weights of the task's loss."""
+        changed = False
         for logits in self.hooks.each("adjust_logits", step=step):
             step._replace_output(step.output._with_logits(logits))
+            changed = True
         for weights in self.hooks.call("loss_weights", step=step):
             step._replace_output(step.output._weighted(weights))
-        step.log("task", step.loss)
+            changed = True
+        return changed
+
+    def add_extra_losses(self, step: Step) -> None:
         for name, term in (item for result in self.hooks.call("extra_loss", step=step) for item in result.items()):
             step.log(name, term)
             step._extra_losses.append(term)
-        return step
 
     def backward(self, step: Step) -> None:
         """Add the gradient of the micro-batch's loss, and whatever the strategies add to it."""
         trainable = self.run.trainable()
         if self.hooks.implemented("after_backward"):
-            step._backward_in_two_parts(trainable)
+            step._backward_in_two_parts(step.loss, trainable)
         else:
             step.backward(sum(step._extra_losses, step.loss))
         for weight in trainable.values():
@@ -159,12 +170,9 @@ class Session:
         return next((task for task in self.run.tasks if task.name == name), None) or self.run.reference(name)
 
     def _register_new_weights(self) -> None:
-        if self.run.tasks:  # a model that is only scored keeps the base model's memory
-            self.network.keep_fp32_where_it_trains()
-        self.network.keep_norms_in_fp32()
-        self.network.leave_casts_to_autocast()
-        self.network.to(self.run.device).eval()
-        self.run._initial.add_new()
+        self.network.prepare_weights(for_training=bool(self.run.tasks))
+        if not self.network.in_place:  # where there is no base model beside it, they are copied only when asked for
+            self.run._initial.add_new()
 
 
 def _check_supported(strategies: Sequence[Strategy], backend: str, supported: Collection[str]) -> None:

@@ -23,9 +23,12 @@ class Step:
     update, so a strategy needs no code for gradient accumulation.
     """
 
-    def __init__(self, run: Run, backend: LoopBackend, output: Output, share: float, terms: dict[str, Tensor]) -> None:
+    def __init__(
+        self, run: Run, backend: LoopBackend, output: Output | None, share: float, terms: dict[str, Tensor]
+    ) -> None:
         self.run = run
-        self.output = output
+        if output is not None:
+            self.output = output
         self._backend = backend
         self._extra_losses: list[Tensor] = []
         self._share = share
@@ -34,9 +37,14 @@ class Step:
         self._gradient_is_reduced, self._forwarded_a_shard = distributed.world_size() == 1, False
 
     @cached_property
+    def output(self) -> Output:
+        with torch.enable_grad():  # the first to ask may be a hook that has it off
+            return self._first_pass()
+
+    @cached_property
     def loss(self) -> Tensor:
         """The task's own loss, from its kind's `losses`."""
-        with torch.enable_grad():  # the first to ask may be a hook that has it off
+        with torch.enable_grad():
             return self.output.loss
 
     @property
@@ -132,16 +140,20 @@ class Step:
         """Record a term as `loss/<name>`. It stays on the device until the loop next reads its losses."""
         self._terms[name] = self._terms.get(name, 0.0) + value.detach() * self._share
 
+    def _first_pass(self) -> Output:
+        """For a step that was given no output."""
+        raise NotImplementedError
+
     def _replace_output(self, output: Output) -> None:
         self.output = output
         vars(self).pop("loss", None)
 
-    def _backward_in_two_parts(self, trainable: Mapping[str, torch.nn.Parameter]) -> None:
+    def _backward_in_two_parts(self, loss: Tensor, trainable: Mapping[str, torch.nn.Parameter]) -> None:
         """The task's loss goes first and alone, so that its part is kept as `gradient`."""
         weights = [weight for weight in self.run._network.parameters() if weight.requires_grad]
         extras, task_gradient = [term for term in self._extra_losses if term.requires_grad], {}
-        if self.loss.requires_grad:
-            found = self._backend.gradients(self.loss, weights, retain_graph=bool(extras))
+        if loss.requires_grad:
+            found = self._backend.gradients(loss, weights, retain_graph=bool(extras))
             task_gradient = {weight: part for weight, part in zip(weights, found, strict=True) if part is not None}
         for weight, part in task_gradient.items():
             if weight.grad is None:

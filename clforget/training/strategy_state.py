@@ -16,6 +16,7 @@ from clforget.kinds.base import TaskKind
 from clforget.strategy import Strategy
 from clforget.tasks.task import Example, Task
 from clforget.training.run import Run
+from clforget.utils.sharding import is_sharded, local_shard, placed_like
 
 PLAIN = (type(None), bool, int, float, str)
 #: Training changes none of these.
@@ -134,11 +135,13 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
 
 def _memory(tensor: Tensor) -> int:
     """Not its address: asking for that would copy a weight that is shared with the base model."""
-    return tensor.untyped_storage()._cdata
+    return local_shard(tensor).untyped_storage()._cdata
 
 
 def _filled(found: Any, saved: Tensor) -> Tensor:
     if not isinstance(found, Tensor) or (found.shape, found.dtype) != (saved.shape, saved.dtype):
         return saved
+    if is_sharded(found):
+        return found.copy_(placed_like(saved, found))
     # One that has not changed may be the pre-trained model's own memory, which all runs read.
     return found if torch.equal(found, saved) else found.copy_(saved)

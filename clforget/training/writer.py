@@ -58,6 +58,8 @@ class Writer:
         self.model = generative((base and network.pretrained.tuned_from) or network.pretrained)
         #: All that its output depends on, besides what it is asked.
         self.key = digest(self.model.fingerprint, network.device.type, precision(self.model, network.device))
+        if self.model is network.pretrained and network.in_place:  # a later script has no base model to ask again
+            self.key = self.model.fingerprint
 
     @cached_property
     def _network(self) -> Network:

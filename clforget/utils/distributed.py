@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._utils import _take_tensors
 
 from clforget.errors import UserError
 
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 #: The others wait while the main process plots, or waits for another command. torchrun ends them if it dies.
 LONGEST_WAIT = timedelta(days=7)
+#: Tensors are exchanged together up to this size, since an exchange copies them.
+BUCKET_BYTES = 2**28
 
 _together = ContextVar("together", default=False)
 
@@ -47,6 +50,11 @@ def process_group(device: torch.device) -> Iterator[None]:
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=LONGEST_WAIT)
     with _distributed(under_torchrun()):
         yield
+
+
+def existing_group() -> Any:
+    """A block that the processes of a group which the user's script has made, if any, go through in step."""
+    return _distributed(dist.is_available() and dist.is_initialized())
 
 
 def single_process() -> Any:
@@ -85,11 +93,11 @@ def all_gather_dict(own: Mapping[Any, T]) -> dict[Any, T]:
 
 
 def all_reduce_sum(tensors: Sequence[Tensor], scale: float = 1.0) -> None:
-    """Each becomes `scale` times its sum over the processes, in one exchange."""
-    if world_size() > 1 and tensors:
-        flat = torch.cat([tensor.flatten() for tensor in tensors])
+    """Each becomes `scale` times its sum over the processes."""
+    for bucket in _take_tensors(tensors, BUCKET_BYTES) if world_size() > 1 else ():
+        flat = torch.cat([tensor.flatten() for tensor in bucket])
         dist.all_reduce(flat)
-        for tensor, total in zip(tensors, flat.mul_(scale).split([t.numel() for t in tensors]), strict=True):
+        for tensor, total in zip(bucket, flat.mul_(scale).split([t.numel() for t in bucket]), strict=True):
             tensor.copy_(total.view(tensor.shape))
 
 

@@ -4,12 +4,14 @@ import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 from clforget.errors import UserError, within
 from clforget.evaluation.scoring import Predictions, predict
+from clforget.integrations.external_models.in_training import view_for_probes
 from clforget.integrations.external_models.label_mapping import are_unnamed, how_to_map, outputs_for
 from clforget.integrations.external_models.loading import in_shape_of, load_tuned, tuned_from
 from clforget.kinds.prompts import Prompts
@@ -77,14 +79,29 @@ class Evaluation:
 
     def tuned_evaluator(self, name: str, device: torch.device) -> "Evaluator":
         """It reads through its own tokenizer or image processor, and through the base's if it has none."""
-        configs = [entry.config for entry in self._prepared.entries]
-        needs_it = any(config.uses_pretrained_head and config.head_name != EMBEDDING_HEAD for config in configs)
+        needs_it = self._asks_pretrained_head()
         tuned = load_tuned(name, self.base, self._source, needs_head=needs_it)
         lost_its_head = self.base.head_paths and (tuned.missing or not tuned.head_paths)
         if lost_its_head and needs_it and (backbone := in_shape_of(self.base, tuned)):
             log.warning("%s has dropped the head that reads tokens or prompts, so it is given the base's", name)
             tuned.backbone, tuned.head_paths, tuned.missing = backbone, self.base.head_paths, self.base.missing
         tuned.tuned_from = self.base
+        return self._compared(tuned, name, device)
+
+    def live_evaluator(self, model: Any, reader: Any, device: torch.device) -> "Evaluator":
+        """For a model in memory, and its tokenizer or image processor if it has one. No weight is copied."""
+        view = view_for_probes(model, reader, self.base, self._source, needs_head=self._asks_pretrained_head())
+        with TemporaryDirectory() as folder:
+            if view.kind == "image" and hasattr(reader, "save_pretrained"):  # its settings, which are read from a file
+                reader.save_pretrained(folder)
+                view.original.config.save_pretrained(folder)
+            return self._compared(view, folder, device)
+
+    def _asks_pretrained_head(self) -> bool:
+        configs = [entry.config for entry in self._prepared.entries]
+        return any(config.uses_pretrained_head and config.head_name != EMBEDDING_HEAD for config in configs)
+
+    def _compared(self, tuned: Pretrained, name: str, device: torch.device) -> "Evaluator":
         if any(isinstance(entry.config.task_kind, Prompts) for entry in self._prepared.entries):
             _check_same_tokens(self.base, tuned)
         benchmark = self._with_processor_of(name) if self.config.modality == "image" else self._benchmark

@@ -32,12 +32,8 @@ class CausalModel(GenerativeModel):
     def __init__(self, hf_model: Any, tokenizer: Any, missing: Sequence[str], classifier: Any = None) -> None:
         config = hf_model.config
         super().__init__(hf_model, CausalPrompting(config, tokenizer, getattr(hf_model, "generation_config", None)))
-        self._trunk_path = _text_tower(hf_model)
-        self.head_paths = _outside(hf_model, self._trunk_path)
+        self._find_parts(hf_model)
         mark_uncalled(hf_model)
-        if config.get_text_config() is not config:
-            head = hf_model.get_output_embeddings()
-            self.towers = tuple(path for path in self.head_paths if head not in hf_model.get_submodule(path).modules())
         self.missing = list(missing)
         if classifier is not None:
             self.pretrained_head = head_of(classifier.config, nn.Identity(), classifier.score.float())
@@ -87,6 +83,13 @@ class CausalModel(GenerativeModel):
 
     def new_outputs(self, labels: Sequence[str]) -> nn.Module:
         return fresh_linear(self.representation_size, len(labels), self.backbone.config, bias=False)
+
+    def _find_parts(self, hf_model: Any) -> None:
+        self._trunk_path = _text_tower(hf_model)
+        self.head_paths = _outside(hf_model, self._trunk_path)
+        if hf_model.config.get_text_config() is not hf_model.config:
+            head = hf_model.get_output_embeddings()
+            self.towers = tuple(path for path in self.head_paths if head not in hf_model.get_submodule(path).modules())
 
     def _modelled(self, ids: list[int]) -> TokenSequence:
         """After the token that begins a document, if there is one, so that the text's first token is predicted too."""

@@ -101,9 +101,15 @@ def in_vocabulary(model: Any, encoded: list[Encoded]) -> list[Encoded]:
 
 def head_of(config: Any, body: nn.Module, output: nn.Module) -> Head:
     """The trained head that a checkpoint came with."""
-    head, names = Head(body), [config.id2label[index] for index in range(config.num_labels)]
-    head.grow([VALUE] if len(names) == 1 and config.problem_type != "multi_label_classification" else names, output)
+    head = Head(body)
+    head.grow(labels_of(config), output)
     return head
+
+
+def labels_of(config: Any) -> list[str]:
+    """The names of a classifier's outputs."""
+    names = [config.id2label[index] for index in range(config.num_labels)]
+    return [VALUE] if len(names) == 1 and config.problem_type != "multi_label_classification" else names
 
 
 def fresh_linear(inputs: int, outputs: int, config: Any, *, bias: bool = True) -> nn.Module:

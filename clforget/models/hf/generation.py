@@ -44,13 +44,7 @@ class GenerativeModel(TokenModel):
         self.prompting, self.tokenizer = prompting, prompting.tokenizer
         self._most_tokens, self._padding_id = prompting.most_tokens, prompting.padding_id
         self.base_generation_config = getattr(hf_model, "generation_config", None)
-        # The model's own configuration may ask for sampling or penalties, and a score must not depend on those.
-        hf_model.generation_config = transformers.GenerationConfig(
-            eos_token_id=list(self.output_format.end_ids) or None,
-            stop_strings=list(prompting.stop_strings) or None,
-            pad_token_id=self._padding_id,
-            decoder_start_token_id=getattr(config, "decoder_start_token_id", None),
-        )
+        hf_model.generation_config = self._plain_generation_config()
 
     @property
     def output_format(self) -> OutputFormat:
@@ -120,6 +114,15 @@ class GenerativeModel(TokenModel):
 
     def room_to_write(self, encoded: Encoded) -> int:
         return self._most_tokens
+
+    def _plain_generation_config(self) -> Any:
+        """The model's own configuration may ask for sampling or penalties, and a score must not depend on those."""
+        return transformers.GenerationConfig(
+            eos_token_id=list(self.output_format.end_ids) or None,
+            stop_strings=list(self.prompting.stop_strings) or None,
+            pad_token_id=self._padding_id,
+            decoder_start_token_id=getattr(self.backbone.config, "decoder_start_token_id", None),
+        )
 
     def _is_thinking(self, encoded: Encoded, ids: list[int]) -> bool:
         """Whether it ran out of tokens, and reasoning took some of them."""

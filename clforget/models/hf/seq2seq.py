@@ -39,8 +39,6 @@ class Seq2SeqModel(GenerativeModel):
         super().__init__(hf_model, Seq2SeqPrompting(hf_model.config, tokenizer, hf_model.generation_config))
         self._config = hf_model.config
         self.head_paths = tuple(p for p, part in hf_model.named_modules() if part is hf_model.get_output_embeddings())
-        hf_model.generation_config.decoder_start_token_id = self.prompting.start_id
-        hf_model.generation_config.forced_bos_token_id = next(iter(self.output_format.first_ids), None)
         self.replayable = self._config.model_type in FAMILIES
         self.use_family(family_of(self._config.model_type))
         if not self.replayable:
@@ -87,6 +85,12 @@ class Seq2SeqModel(GenerativeModel):
         return [
             Encoded((TokenSequence(self.prompting.shifted(ids), source=tokens(ids)),), cut=cut) for ids, cut in rows
         ]
+
+    def _plain_generation_config(self) -> Any:
+        config = super()._plain_generation_config()
+        config.decoder_start_token_id = self.prompting.start_id
+        config.forced_bos_token_id = next(iter(self.output_format.first_ids), None)
+        return config
 
     def _lay_out(
         self, sequences: Sequence[TokenSequence], *, pack: bool, few_shapes: bool

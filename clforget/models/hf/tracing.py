@@ -27,7 +27,7 @@ class _Call(NamedTuple):
 
 def trace_text_head(hf_model: Any) -> TextHead:
     """Its head is the longest chain of layers that ends in the logits, outside the base model or in its pooler."""
-    inputs = _some_texts()
+    inputs = _some_texts(hf_model.device)
     *calls, last = _calls(hf_model, inputs, "text")
     prefix, features = f"{hf_model.base_model_prefix}.", last.input
     body: list[Any] = []
@@ -49,7 +49,7 @@ def trace_text_head(hf_model: Any) -> TextHead:
 def trace_image_head(hf_model: Any) -> ImageHead:
     """Its head is its last linear layer."""
     shape = image_shape(hf_model.config)
-    pixels = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).to(hf_model.dtype)
+    pixels = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).to(hf_model.device, hf_model.dtype)
     return ImageHead(output=_calls(hf_model, {"pixel_values": pixels}, "image")[-1].path)
 
 
@@ -66,16 +66,16 @@ def sides(size: int | Sequence[int]) -> tuple[int, int]:
     return height, width
 
 
-def _some_texts() -> dict[str, Tensor]:
-    ids = torch.arange(5, 21).view(2, 8)
+def _some_texts(device: torch.device) -> dict[str, Tensor]:
+    ids = torch.arange(5, 21, device=device).view(2, 8)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 @torch.no_grad()
 def _ignores_padding(hf_model: Any, output: nn.Module) -> bool:
     """On texts of an odd and an even length, since some models pool neighbouring tokens."""
-    ids, lengths = torch.arange(5, 31).view(2, 13), (5, 8)
-    mask = torch.arange(13) < torch.tensor(lengths)[:, None]
+    ids, lengths = torch.arange(5, 31, device=hf_model.device).view(2, 13), (5, 8)
+    mask = (torch.arange(13) < torch.tensor(lengths)[:, None]).to(ids.device)
     features: list[Tensor] = []  # a few logits of a random head may be near 0, where rounding would count
     with output.register_forward_pre_hook(lambda _, arguments: features.append(arguments[0])):
         hf_model(input_ids=ids.where(mask, hf_model.config.pad_token_id or 0), attention_mask=mask.long())

@@ -19,7 +19,7 @@ def outputs_on_text(model: Any) -> Tensor:
     """Its first output for a few tokens. Empty for a model that needs images."""
     if model.main_input_name != "input_ids" or model.config.model_type in DUAL_FAMILIES:
         return torch.empty(0)
-    inputs = {"input_ids": torch.arange(4, 12)[None]}
+    inputs = {"input_ids": torch.arange(4, 12, device=model.device)[None]}
     if model.config.is_encoder_decoder:
         inputs["input_ids"][0, -1] = model.config.eos_token_id  # where its classifier reads
         inputs["decoder_input_ids"] = inputs["input_ids"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import nn
 from clforget.errors import UserError
 from clforget.models.head import Head
 from clforget.models.hf.classifier import fresh_linear, in_vocabulary, load_hf_model
+from clforget.models.layers.target_modules import is_linear
 from clforget.models.loading.hub_files import from_pretrained, loading, silenced
 from clforget.models.text.tokenized import Encoded, TokenSequence, tokens
 from clforget.tasks.task import Task
@@ -51,10 +52,10 @@ class TokenHeads:
         return fresh_linear(self._output.in_features, len(labels), self._config, bias=self._output.bias is not None)
 
 
-def head_layers(classifier: Any) -> dict[str, Any]:
+def head_layers(classifier: Any, is_linear: Callable[[Any], bool] = is_linear) -> dict[str, Any]:
     """Those of a standard token classifier, by their paths. The last gives the logits."""
     layers = {path: layer for path, layer in classifier.named_children() if layer is not classifier.base_model}
-    last = [path for path, layer in layers.items() if isinstance(layer, nn.Linear)][-1]
+    last = [path for path, layer in layers.items() if is_linear(layer)][-1]
     return {path: layer for path, layer in layers.items() if path != last} | {last: layers[last]}
 
 

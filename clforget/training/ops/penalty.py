@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from clforget.utils import distributed
+from clforget.utils.sharding import is_sharded, local_shard
+
 #: Pieces of this many numbers stay in a CPU's cache from one operation to the next.
 PIECE = 2**20
 
@@ -27,6 +30,21 @@ def pull_towards(
 ) -> Tensor:
     """Add `scale` Ω (θ − θ*) to each weight's gradient. Returns Σ Ω (θ − θ*)²."""
     gradients: list[Any] = [weight.grad for weight in weights]
+    if not is_sharded(weights[0]):
+        return _pull_all(gradients, weights, anchors, importances, scale)
+    shards = [list(map(local_shard, tensors)) for tensors in (gradients, weights, anchors, importances or ())]
+    distance = _pull_all(shards[0], shards[1], shards[2], shards[3] or None, scale)
+    distributed.all_reduce_sum([distance])
+    return distance
+
+
+def _pull_all(
+    gradients: list[Tensor],
+    weights: Sequence[Tensor],
+    anchors: Sequence[Tensor],
+    importances: Sequence[Tensor] | None,
+    scale: float,
+) -> Tensor:
     if not weights[0].is_cpu:
         drift = torch._foreach_sub(list(weights), list(anchors))
         pull = drift if importances is None else torch._foreach_mul(drift, list(importances))
@@ -41,7 +59,7 @@ def pull_towards(
             distances.append(_pull(scale, *picked))
             whole[0].index_copy_(0, few, picked[0])
             continue
-        rows = max(1, PIECE // whole[0][0].numel())
+        rows = max(1, PIECE // whole[0].shape[1:].numel())
         distances += [_pull(scale, *pieces) for pieces in zip(*(tensor.split(rows) for tensor in whole), strict=True)]
     return torch.stack(distances).sum()
 

@@ -22,6 +22,7 @@ from clforget.tasks.task import CHOICE_HEAD, EMBEDDING_HEAD, Batch, Example
 from clforget.training import cuda_graphs
 from clforget.training.ops.covariance import own_chunks
 from clforget.utils import distributed
+from clforget.utils.sharding import local_shard
 
 EXAMPLES_AT_ONCE = 16
 #: Per-example gradients of a matrix are formed in blocks of this many numbers, which stay in a CPU's cache.
@@ -46,7 +47,7 @@ def mean_gradient_power(
     power: float,
 ) -> dict[str, Tensor]:
     if not weights or not examples:
-        return {name: torch.zeros_like(weight) for name, weight in weights.items()}
+        return {name: _zeros_like(weight) for name, weight in weights.items()}
     training, settings = network.training, examples[0].task.settings
     network.eval()
     recomputes = network.recomputes or settings.gradient_checkpointing
@@ -54,8 +55,9 @@ def mean_gradient_power(
     recorder = cuda_graphs.recorder_for(network) if replayed else None
     with torch.enable_grad(), fast_matmul(network.device), network.recomputing(recomputes):
         # Before the totals exist, since the trial takes two sets of its own.
-        batched = not (recorder or recomputes) and batching_is_exact(network, list(weights.values()), examples[:2])
-        totals: Totals = {weight: torch.zeros_like(weight) for weight in weights.values()}
+        singly = recorder or recomputes or network.is_sharded
+        batched = not singly and batching_is_exact(network, list(weights.values()), examples[:2])
+        totals: Totals = {weight: _zeros_like(weight) for weight in weights.values()}
         if recorder:
             add_one = cuda_graphs.Replayer(partial(_add_one, network, totals, objective, power), network, recorder)
             for example in examples:
@@ -71,8 +73,8 @@ def mean_gradient_power(
 
 
 def batching_is_exact(network: Network, weights: Sequence[nn.Parameter], examples: Sequence[Example]) -> bool:
-    expected: Totals = {weight: torch.zeros_like(weight) for weight in weights}
-    found: Totals = {weight: torch.zeros_like(weight) for weight in weights}
+    expected: Totals = {weight: _zeros_like(weight) for weight in weights}
+    found: Totals = {weight: _zeros_like(weight) for weight in weights}
 
     def objective(output: Output) -> Tensor:
         return output.map_logits(lambda logits, _: logits[:, 0])
@@ -90,6 +92,11 @@ def batching_is_exact(network: Network, weights: Sequence[nn.Parameter], example
     # Some gradients, such as a key bias's, are zero but for rounding, which no relative bound covers.
     noise = tolerance**3 * 1e-2 * max(float(total.mean()) for total in expected.values())
     return all(found[w].sub_(expected[w]).abs_().mean() <= tolerance * expected[w].mean() + noise for w in weights)
+
+
+def _zeros_like(weight: Tensor) -> Tensor:
+    """A sum in 16 bits would soon stop growing."""
+    return torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
 
 
 def _terms(network: Network, batch: Batch, objective: Objective) -> Sequence[Tensor]:
@@ -112,9 +119,9 @@ def _add_one(
 ) -> cuda_graphs.Outputs:
     """On a GPU, replaying this for each example beats launching a whole batch's kernels from Python."""
     for term in (terms := _terms(network, batches[0], objective)):
-        found = torch.autograd.grad(term, list(totals), retain_graph=term is not terms[-1], allow_unused=True)
+        found = network.gradients(term, list(totals), retain_graph=term is not terms[-1])
         if used := [(total, part) for total, part in zip(totals.values(), found, strict=True) if part is not None]:
-            sums, gradients = map(list, zip(*used, strict=True))
+            sums, gradients = (list(map(local_shard, tensors)) for tensors in zip(*used, strict=True))
             if power == 2:
                 torch._foreach_addcmul_(sums, gradients, gradients)
             else:

@@ -1,0 +1,1 @@
+"""Strategies in a training loop that is not ours: a `Trainer`, or a plain PyTorch loop."""
