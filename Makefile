@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint benchmark gpu installs
+.PHONY: install demo test lint figures benchmark gpu installs
 
 install: $(INSTALLED)
 
@@ -25,6 +25,9 @@ lint: install
 
 installs: install
 	bash .ci/installs
+
+figures: install
+	$(BIN)/python benchmarks/figures.py $(ONLY)
 
 benchmark: install
 	$(BIN)/python benchmarks/speed.py

@@ -1,59 +1,118 @@
-"""Split MNIST as a stock Avalanche benchmark on an MLP: five tasks of two digits, with one head and with task ids."""
+"""Split MNIST in the three settings of van de Ven et al. (2022), as Avalanche benchmarks on an MLP.
 
-import io
-import os
-from pathlib import Path
-from statistics import fmean
+The model, the training and each strategy's options are the authors', except that EWC's Fisher is of 1,000 images a
+task and not of all. As in their code, the seed also deals the digits out, and one Adam serves all tasks.
+"""
+
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 import torch
-from PIL import Image
+from record import SEEDS, Record, data_root, spread, table
 from torch import nn
 
 import clforget
 
-STRATEGIES = {
-    "one head": ["naive", "ewc", "si", "replay(per_batch=64)"],
-    "task ids": ["naive", "ewc", "si", "si(xi=0.1)"],
+SETTINGS = ("task", "domain", "class")
+PUBLISHED = {
+    "No strategy": (84.3, 60.1, 19.9),
+    "EWC": (99.1, 63.0, 20.6),
+    "LwF": (99.6, 71.2, 21.9),
+    "A-GEM": (98.5, 87.7, 65.1),
+    "Joint training": (99.7, 98.6, 98.2),
 }
-TRAIN = {"optimizer": "adam", "lr": 1e-3, "head_lr": 1e-3, "batch_size": 64, "schedule": "constant", "warmup": 0}
+EWC_STRENGTHS = {"task": 1e5, "domain": 1e10, "class": 1e9}
+LR = 1e-3
+TRAIN = {"batch_size": 128, "schedule": "constant", "warmup": 0, "clip": None}
 
 
-def split(file: Path) -> Any:
-    rows = pq.read_table(file).to_pydict()
-    pixels = np.stack([np.asarray(Image.open(io.BytesIO(image["bytes"]))) for image in rows["image"]])
-    dataset: Any = torch.utils.data.TensorDataset(torch.tensor(pixels / 255).float(), torch.tensor(rows["label"]))
-    dataset.targets = rows["label"]
-    return dataset
+class OneAdam(clforget.Strategy):
+    """It makes the updates itself, since clforget's loop starts a fresh optimiser for each task."""
+
+    name = "one_adam"
+
+    @clforget.hookimpl
+    def before_task(self, run: clforget.Run, task: clforget.Task) -> None:
+        head: Any = run.head(task)
+        if len(run.tasks) == 1:
+            self.adam = torch.optim.Adam(run.backbone.parameters(), LR, fused=True)
+        if own := list(head.parameters()):
+            self.adam.add_param_group({"params": own})
+
+    @clforget.hookimpl
+    def before_update(self) -> None:
+        self.adam.step()
+        self.adam.zero_grad()
 
 
-def averages(mirror: Path, epochs: int = 10, seeds: tuple[int, ...] = (0,)) -> dict[str, dict[str, float]]:
-    from avalanche.benchmarks import nc_benchmark
-
-    splits = [split(mirror / "ylecun" / "mnist" / f"{name}.parquet") for name in ("train", "test")]
-    torch.manual_seed(0)
-    layers = [nn.Flatten(), nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)]
-    table = {}
-    for setting, strategies in STRATEGIES.items():
-        task_ids = setting == "task ids"
-        with TemporaryDirectory() as out:
-            runs = clforget.run(
-                nc_benchmark(*splits, 5, task_labels=task_ids, shuffle=False),
-                model=nn.Sequential(*layers),
-                head="5" if task_ids else None,
-                strategies=strategies,
-                seeds=seeds,
-                train={**TRAIN, "epochs": epochs, "clip": None},
-                out=out,
-                quiet=True,
-            ).runs
-        table[setting] = {s: fmean(r.metrics["average"] or 0 for r in runs if r.strategy == s) for s in strategies}
-    return table
+def strategy_for(method: str, setting: str) -> str:
+    own = {
+        "No strategy": "naive",
+        "EWC": f"ewc(strength={EWC_STRENGTHS[setting]}, fisher='exact', samples=1000, separate=True)",
+        "LwF": "lwf",
+        "A-GEM": "agem(size=1000, samples=128)",
+        "Joint training": "joint",
+    }[method]
+    return own if method == "Joint training" else f"{own}+one_adam"
 
 
-if __name__ == "__main__":
-    for setting, by_strategy in averages(Path(os.environ["CLFORGET_DATA_ROOT"]), seeds=(0, 1, 2)).items():
-        print(setting, *(f"{strategy} {average:.1%}" for strategy, average in by_strategy.items()), sep=" | ")
+def benchmark(setting: str, seed: int) -> Any:
+    """Each experience has tensors of its own, since reading a subset of a subset would take most of a step."""
+    from avalanche.benchmarks import benchmark_from_datasets
+    from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
+
+    arrays = dict(np.load(data_root() / "files" / "mnist" / "mnist.npz"))
+    places = np.random.RandomState(seed).permutation(10) if seed else np.arange(10)
+
+    def experience(split: str, task: int) -> Any:
+        classes = places[arrays[f"y_{split}"]]
+        own = classes // 2 == task
+        images = torch.tensor(arrays[f"x_{split}"][own]).flatten(1) / 255
+        targets = (classes[own] % 2 if setting == "domain" else classes[own]).tolist()
+        task_labels = [task * (setting == "task")] * len(targets)
+        attributes = [DataAttribute(targets, "targets"), DataAttribute(task_labels, "targets_task_labels")]
+        return AvalancheDataset(
+            torch.utils.data.TensorDataset(images, torch.tensor(targets)), data_attributes=attributes
+        )
+
+    return benchmark_from_datasets(**{split: [experience(split, n) for n in range(5)] for split in ("train", "test")})
+
+
+def mlp(outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(784, 400), nn.ReLU(), nn.Linear(400, 400), nn.ReLU(), nn.Linear(400, outputs))
+
+
+def accuracy(strategy: str, setting: str, seed: int, updates: int = 2000) -> float:
+    """The mean over the five tasks, at the end."""
+    torch.set_flush_denormal(True)  # Adam's moments decay that far, and a CPU is then many times slower
+    optimizer = {"optimizer": "sgd", "lr": 0} if OneAdam.name in strategy else {"optimizer": "adam", "lr": LR}
+    with TemporaryDirectory() as out:
+        (run,) = clforget.run(
+            benchmark(setting, seed),
+            model=partial(mlp, 2 if setting == "domain" else 10),
+            head="4" if setting == "task" else None,
+            strategies=[strategy],
+            seeds=[seed],
+            train={**TRAIN, **optimizer, "updates": updates},
+            plugins=[OneAdam],
+            out=out,
+            quiet=True,
+        ).runs
+    return run.metrics["average"] or 0.0
+
+
+def tables(record: Record) -> dict[str, str]:
+    rows = []
+    for method, published in PUBLISHED.items():
+        cells = [method]
+        for setting, theirs in zip(SETTINGS, published, strict=True):
+            strategy = strategy_for(method, setting)
+            ours = [record(f"{setting} {strategy} {s}", partial(accuracy, strategy, setting, s)) for s in SEEDS]
+            cells += [spread(ours), f"{theirs:.1f}"]
+        rows.append(cells)
+    fresh = [record(f"task naive {seed}", partial(accuracy, "naive", "task", seed)) for seed in SEEDS]
+    rows.append(["No strategy, with a fresh Adam for each task", spread(fresh), *[""] * 5])
+    header = [name for setting in SETTINGS for name in (f"{setting.title()}-incremental", "Published")]
+    return {"split-mnist": table(["Accuracy, %", *header], rows)}

@@ -1,5 +1,5 @@
 import copy
-import runpy
+import importlib
 from pathlib import Path
 
 import pytest
@@ -256,8 +256,10 @@ def test_what_a_strategy_cannot_learn_is_refused_before_any_other_trains():
 
 
 @pytest.mark.skipif(not MIRROR.is_dir(), reason="needs MNIST in ../shared/data")
-def test_split_mnist_shows_the_known_pattern():
-    averages = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "split_mnist.py"))["averages"](MIRROR, 5)
-    assert max(averages["one head"]["naive"], averages["one head"]["ewc"]) < 0.3
-    assert averages["one head"]["replay(per_batch=64)"] > 0.75
-    assert min(averages["task ids"][name] for name in ("si", "si(xi=0.1)")) > 0.9
+def test_split_mnist_shows_the_known_pattern(monkeypatch):
+    monkeypatch.setenv("CLFORGET_DATA_ROOT", str(MIRROR))
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.setattr(torch, "set_flush_denormal", lambda _: None)  # it would last for the whole process
+    accuracy = importlib.import_module("split_mnist").accuracy
+    assert accuracy("naive+one_adam", "class", 0, updates=30) < 0.25
+    assert accuracy("lwf+one_adam", "task", 0, updates=30) > 0.9
