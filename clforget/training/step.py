@@ -130,8 +130,10 @@ class Step:
         self, name: str, strength: float, anchor: Mapping[str, Tensor], importance: Mapping[str, Tensor] | None = None
     ) -> None:
         """In `before_update`: add (λ/2) Σ Ω (θ − θ*)² over the anchor's weights, by its gradient λ Ω (θ − θ*)."""
+        weights, scale = self.run.trainable() if anchor else {}, strength * self._share
+        if self.run._network.in_place:  # the user's loop may have frozen a weight since
+            anchor = {key: value for key, value in anchor.items() if key in weights}
         if anchor:
-            weights, scale = self.run.trainable(), strength * self._share
             importances = None if importance is None else [importance[key] for key in anchor]
             distance = pull_towards([weights[key] for key in anchor], list(anchor.values()), importances, scale)
             self.log(name, strength / 2 * distance)

@@ -272,7 +272,7 @@ def test_it_protects_a_peft_adapter_on_4_bit_weights(strategy):
         clforget.protect(trainer, strategy, "state").train()
         trainer.save_model("adapter")
         assert codes and all(torch.equal(weight.data, before) for weight, before in codes.items())
-    assert trainer.state.log_history[1][f"loss/{strategy.partition('(')[0]}"] > 0
+    assert trainer.state.log_history[1][f"loss_{strategy.partition('(')[0]}"] > 0
 
 
 @pytest.mark.parametrize("strategy", ["nullspace(rank=4, refit=3)", "vefa+ewc", "analytic", "lwf+replay"])
@@ -359,3 +359,57 @@ clforget.protect(trainer, "ewc", "state").train()
 assert not {"avalanche", "mlflow", "dask", "distributed"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+class Failing(clforget.Strategy):
+    name = "failing"
+
+    @clforget.hookimpl
+    def after_task(self):
+        raise torch.OutOfMemoryError
+
+
+def test_a_failure_after_training_saves_the_model_and_16_bits_lose_nothing_of_an_adapter():
+    model, tokenizer = trainers.load(trainers.save_model("base"), dtype=torch.bfloat16)
+    trainer = trainers.trainer_for(model, tokenizer, trainers.rows_for(model, tokenizer))
+    with pytest.raises(torch.OutOfMemoryError, match="its model is saved in work/model-without-state"):
+        clforget.protect(trainer, "lora+failing", plugins=[Failing]).train()
+    adapted = model.bert.encoder.layer[0].attention.self.query
+    saved = trainers.load("work/model-without-state")[0].bert.encoder.layer[0].attention.self.query.weight
+    update = adapted.lora_B.default.weight @ adapted.lora_A.default.weight
+    tiny.assert_near(saved - adapted.base_layer.weight.float(), update, 0.05)
+
+
+class Unusual(transformers.Trainer):
+    def create_optimizer(self, model=None):
+        self.optimizer = torch.optim.SGD(self.model.parameters(), trainers.RATE)
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = model(**inputs).loss
+        self.accelerator.backward(loss / 2, retain_graph=True)
+        self.accelerator.backward(loss / 2)
+        return loss.detach()
+
+
+def test_a_subclass_with_its_own_optimiser_and_two_backward_passes_on_a_compiled_model():
+    folder, strategy = trainers.save_model("base"), "lora(lr=0.3)+r3f(sigma=0.3)"
+    model, tokenizer = trainers.load(folder)
+    compiled, rows = torch.compile(model, disable=False, backend="eager"), trainers.rows_for(model, tokenizer)
+    with torch.compiler.set_stance("force_eager"):
+        trainer = Unusual(compiled, trainers.arguments(remove_unused_columns=False), None, rows, None, tokenizer)
+        trainers.watched(trainer, strategy).train()
+    assert_same_gradients(trainers.seen(), in_our_loop(folder, strategy)[:2])
+
+
+def test_a_users_optimiser_gets_a_strategys_module_and_a_callback_may_freeze_weights():
+    model, tokenizer = trainers.load(trainers.save_model("base"))
+
+    class Freezing(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            model.bert.embeddings.requires_grad_(False)
+
+    optimizer, rows = torch.optim.SGD(model.parameters(), 0.1), trainers.rows_for(model, tokenizer)
+    options = {"processing_class": tokenizer, "callbacks": [Freezing()], "optimizers": (optimizer, None)}
+    trainer = transformers.Trainer(model, trainers.arguments(), train_dataset=rows, **options)
+    clforget.protect(trainer, "l2sp+coai(projector=True)").train()
+    assert [weight.shape for weight in optimizer.param_groups[1]["params"]] == [(16, 16), (16,)]

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 import trainers
 import transformers
@@ -74,6 +75,13 @@ def main():
             trainers.watched(trainer, strategy).train("work/checkpoint-1")
             found[family, strategy] += trainers.seen()
             assert all(map(is_sharded, trainer.model.parameters())) == (way == "fsdp")
+    if way == "ddp":  # it has wrapped the model before the second training's adapter is there
+        model, tokenizer = trainers.load(str(root / "bert"))
+        trainer = trainers.trainer_for(model, tokenizer, trainers.rows_for(model, tokenizer), **HALVES)
+        trainers.watched(trainer, "lora", None).train()
+        trainer.train()
+        own = tiny.joined(trainers.seen()[-1])
+        assert torch.equal(*trainer.accelerator.gather(own[None]))
     torch.save(found, root / f"found-{os.environ['RANK']}.pt")
 
 
@@ -87,7 +95,7 @@ def test_two_processes_have_the_gradients_of_our_loop_also_after_a_resume(way):
         Command(way, RANK="0", LOCAL_RANK="0", **shared) as first,
         Command(way, RANK="1", LOCAL_RANK="1", **shared) as second,
     ):
-        assert [first.wait(), second.wait()] == [0, 0], first.output + second.output
+        assert [first.wait(600), second.wait(60)] == [0, 0], first.output + second.output
     trainers.seen()
     by_rank = [torch.load(f"found-{rank}.pt") for rank in (0, 1)]
     for family, strategy in by_rank[0]:

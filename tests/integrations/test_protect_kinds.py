@@ -112,9 +112,9 @@ def test_a_strategy_sees_the_loss_of_transformers_and_protects_the_next_task(kin
         histories.append(trainer.state.log_history[:2])
     for entry, ours in zip(histories[0], SEEN, strict=True):
         assert ours == pytest.approx([entry["loss"]] * 2, rel=1e-4)
-    assert histories[1][1]["loss/ewc"] > 0
-    assert histories[1][1]["loss/lwf"] > 0
-    assert ("loss/extendner" in histories[1][1]) == bool(further)
+    assert histories[1][1]["loss_ewc"] > 0
+    assert histories[1][1]["loss_lwf"] > 0
+    assert ("loss_extendner" in histories[1][1]) == bool(further)
 
 
 def test_a_stream_is_sampled():
@@ -123,24 +123,71 @@ def test_a_stream_is_sampled():
     trainer = transformers.Trainer(model, trainers.arguments(max_steps=2, logging_steps=1), collator, stream)
     clforget.protect(trainer, "replay").train()
     trainer.train()
-    assert trainer.state.log_history[0]["loss/replayed"] > 0
+    assert trainer.state.log_history[0]["loss_replayed"] > 0
 
 
 def test_any_other_model_takes_the_strategies_that_read_no_example():
     _, tokenizer, rows = classifier("model", 0)
     rows = [row | {"start_positions": 1, "end_positions": 2} for row in rows]
 
+    seeds = iter(range(9))
+
     def trainer_for():
+        torch.manual_seed(next(seeds))  # as in a new script, the head starts from other values
         model = transformers.AutoModelForQuestionAnswering.from_pretrained("model")
-        return transformers.Trainer(model, trainers.arguments(logging_steps=1), None, rows, processing_class=tokenizer)
+        arguments = trainers.arguments(logging_steps=1, save_strategy="steps", save_steps=1)
+        return transformers.Trainer(model, arguments, None, rows, processing_class=tokenizer)
 
     with pytest.raises(UserError, match="ewc reads examples, and a BertForQuestionAnswering is none of the models"):
         clforget.protect(trainer_for(), "ewc").train()
     trainer = clforget.protect(trainer_for(), "vefa+l2sp", "state")
     head = trainer.model.qa_outputs.weight.clone()
     trainer.train()
-    assert trainer.state.log_history[1]["loss/l2sp"] > 0
+    assert trainer.state.log_history[1]["loss_l2sp"] > 0
     assert not torch.equal(trainer.model.qa_outputs.weight, head)
+    resumed = clforget.protect(trainer_for(), "vefa+l2sp", "state")
+    resumed.train("work/checkpoint-1")
+    torch.testing.assert_close(resumed.model.state_dict(), trainer.model.state_dict())
+
+
+def test_a_stream_that_would_lose_rows_or_classes_is_refused(monkeypatch):
+    model, collator, rows = labelled("bert")("model", 0)
+
+    class Once(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.rows = iter(rows)
+
+        def __iter__(self):
+            yield from self.rows
+
+    def train(strategy, stream):
+        clforget.protect(
+            transformers.Trainer(model, trainers.arguments(max_steps=1), collator, stream), strategy
+        ).train()
+
+    train("l2sp", Once())
+    with pytest.raises(UserError, match="can be read only once"):
+        train("ewc", Once())
+    for module in ("datasets", "training"):
+        monkeypatch.setattr(f"clforget.integrations.protection.{module}.MOST_STREAMED", 2)
+    with pytest.raises(UserError, match="first 2 have no 'LABEL_2'"):
+        train("analytic", Dataset.from_list(rows).to_iterable_dataset())
+
+
+def test_an_encoder_decoder_that_does_not_shift_its_labels_for_us():
+    sizes = {
+        f"{half}_{name}": 2 for half in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    dropout = dict.fromkeys(["dropout", "attention_dropout", "encoder_layerdrop", "decoder_layerdrop"], 0.0)
+    model = transformers.M2M100ForConditionalGeneration(
+        transformers.M2M100Config(vocab_size=20, d_model=8, **sizes, **dropout)
+    )
+    trainer = transformers.Trainer(
+        model, trainers.arguments(logging_steps=1), None, [{"input_ids": [4, 5], "labels": [7, 2, -100]}]
+    )
+    SEEN.clear()
+    clforget.protect(trainer, "ewc+losses", plugins=[Losses]).train()
+    assert SEEN[0] == pytest.approx([trainer.state.log_history[0]["loss"]] * 2, rel=1e-4)
 
 
 def sentence_trainer(folder, month, loss=losses.MultipleNegativesRankingLoss, columns=None, **changes):
@@ -173,7 +220,7 @@ def test_a_sentence_transformer_keeps_its_loss_and_gains_the_strategies_terms(lo
     second = sentence_trainer("model", 1, loss, columns)
     strategy = "ewc+replay+lwf+zscl(protect='general')"
     clforget.protect(second, strategy, "state", references={"general": TEXTS}).train()
-    assert all(second.state.log_history[1][f"loss/{name}"] > 0 for name in ("ewc", "replayed", "lwf", "zscl"))
+    assert all(second.state.log_history[1][f"loss_{name}"] > 0 for name in ("ewc", "replayed", "lwf", "zscl"))
 
 
 def test_a_sentence_transformer_at_a_strength_of_0_and_resumed_with_an_adapter():

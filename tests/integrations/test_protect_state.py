@@ -165,8 +165,8 @@ def test_a_reference_is_a_task_that_came_first():
     old, new = (trainers.rows_for(model, tokenizer, seed) for seed in (0, 1))
     trainer = trainers.trainer_for(model, tokenizer, new, logging_steps=1)
     clforget.protect(trainer, "ewc(protect='old')+replay(protect='old')", "state", references={"old": old}).train()
-    assert trainer.state.log_history[1]["loss/ewc"] > 0
-    assert trainer.state.log_history[0]["loss/replayed"] > 0
+    assert trainer.state.log_history[1]["loss_ewc"] > 0
+    assert trainer.state.log_history[0]["loss_replayed"] > 0
     trainer.save_model("first")
     month("first", "ewc+replay", 2, "second")  # its buffer has the reference's rows
 
@@ -193,4 +193,43 @@ def test_a_merged_peft_adapter_is_the_same_model_but_has_not_the_same_weights():
     with pytest.raises(UserError, match="ewc has statistics of"):
         clforget.protect(trainer_on("merged", 1), "ewc", "state").train()
     clforget.protect(trainer_on("merged", 1), "replay", "state").train()
+    assert versions()[2] == ["task-1", "task-2"]
+
+
+def test_on_a_frozen_backbone_the_head_tells_the_models_apart():
+    month("base", "frozen+replay", 0, "first")
+    month("first", "frozen+replay", 1, "second")
+    month("first", "frozen+replay", 2, "corrected")
+    assert [len(tasks) for _, tasks in sorted(versions().items())] == [1, 2, 2]
+
+
+@pytest.mark.parametrize("strategy", ["ewc", "l2sp"])
+def test_new_tokens_are_free_to_train(strategy):
+    month("base", strategy, 0, "first")
+    model, tokenizer = trainers.load("first")
+    model.resize_token_embeddings(50, mean_resizing=False)
+    trainer = trainers.trainer_for(model, tokenizer, trainers.rows_for(model, tokenizer, 1))
+    trainers.seen()
+    trainers.watched(trainer, strategy).train()
+    gradient = trainers.seen()[-1]["backbone.embeddings.word_embeddings.weight"]
+    assert gradient[:44].any() and not gradient[44:].any()
+
+
+def test_after_qlora_a_merged_model_goes_on_and_the_quantized_base_does_not():
+    bits = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
+
+    def trainer_on(folder, seed):
+        model, tokenizer = trainers.load(folder, **bits)
+        lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+        rows = trainers.rows_for(model, tokenizer, seed)
+        trainer = trainers.trainer_for(model, tokenizer, rows, peft_config=lora, bf16=True, learning_rate=1.0)
+        return clforget.protect(trainer, "replay", "state")
+
+    (trainer := trainer_on(trainers.save_model("chat", "llama", hidden_size=64, intermediate_size=64), 0)).train()
+    trainer.save_model("adapter")
+    peft.PeftModel.from_pretrained(trainers.load("chat")[0], "adapter").merge_and_unload().save_pretrained("merged")
+    trainer.processing_class.save_pretrained("merged")
+    with pytest.raises(UserError, match="its first training began with this one, on other data"):
+        trainer_on("chat", 1).train()
+    trainer_on("merged", 1).train()
     assert versions()[2] == ["task-1", "task-2"]

@@ -1,7 +1,9 @@
 """Adapters that strategies put on a user's model. Whatever the user saves has them merged."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from clforget.models.layers.target_modules import adaptable
 from clforget.models.layers.wrapper import LayerWrapper
 from clforget.models.live.base import HALF, shallow_copy
 from clforget.models.live.network import LiveNetwork
+from clforget.tracking.atomic_io import write_text
 from clforget.utils.device import autocast_type
 
 
@@ -57,6 +60,14 @@ class Adapters:
                 undo.callback(self._network.backbone.set_submodule, path, wrapper)
             self._view.mirror_layers()
             yield
+
+    def note_precision(self, saved: Path) -> None:
+        """In a folder that was saved while they were `merged`. Loaded in 16 bits, it would lose much of the update."""
+        if (
+            any(layer.weight.dtype in HALF for _, layer, _ in self._adapted())
+            and (file := saved / "config.json").exists()
+        ):
+            write_text(file, json.dumps(json.loads(file.read_bytes()) | {"dtype": "float32"}, indent=2) + "\n")
 
     def merge(self) -> None:
         """For good."""

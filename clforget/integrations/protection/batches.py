@@ -94,11 +94,18 @@ def _with_token_labels(model: Any, kind: str, batch: Mapping[str, Any]) -> Itera
 
 def _pairs(model: Any, batch: Mapping[str, Any]) -> Iterator[Row]:
     labels, given = _labels(batch), batch.get("decoder_input_ids")
-    shifted = model.original.prepare_decoder_input_ids_from_labels(labels) if given is None else given
+    shifted = _shifted(model.original, labels) if given is None else given
     for row, ((source, _), own, ids) in enumerate(zip(_texts(batch), _array(labels), _array(shifted), strict=True)):
         if len(reads := np.flatnonzero(own != IGNORED)):
             sequence = TokenSequence(tokens(ids[: reads[-1] + 1]), tokens(reads), tokens(own[reads]), source=source.ids)
             yield Row(Encoded((sequence,)), None, row * len(own) + np.arange(reads[-1] + 1))
+
+
+def _shifted(model: Any, labels: Tensor) -> Tensor:
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        return model.prepare_decoder_input_ids_from_labels(labels)
+    earlier = labels[:, :-1].masked_fill(labels[:, :-1] == IGNORED, model.config.pad_token_id)
+    return torch.nn.functional.pad(earlier, (1, 0), value=model.config.decoder_start_token_id)
 
 
 def _sentences(model: Any, batch: Mapping[str, Any]) -> Rows:

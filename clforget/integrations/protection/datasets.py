@@ -98,6 +98,8 @@ def _read(model: LiveModel, loader: DataLoader[Any]) -> tuple[list[int], list[Ro
             rows.append(
                 Row(None if model.kind == "image" and not streamed else row.input, row.target, row.positions[:0].copy())
             )
+    if streamed and places and ((again := iter(dataset)) is iter(dataset) or next(again, None) is None):
+        raise UserError("the stream can be read only once, and the strategy reads some of it before training.")
     if not rows:
         raise UserError("the data has no row with a label.")
     return places, rows, kind

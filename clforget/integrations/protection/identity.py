@@ -4,17 +4,21 @@ A hash would not do. The model may have been rounded to 16 bits since, had its L
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from clforget.tasks.labels import label_key
 from clforget.utils import distributed
 from clforget.utils.sharding import gathered, local_shard
 
 #: Of each weight.
 VALUES = 12
+#: Of each quantized weight.
+CODES = 2**16
+UPDATE = " update on "
 #: Twice the rounding of bf16.
 TOLERANCE = 2**-7
 #: What PEFT and FSDP's checkpointing put into a weight's name.
@@ -26,9 +30,16 @@ Identity = dict[str, list[float]]
 
 
 @torch.no_grad()
-def identity_of(backbone: nn.Module) -> Identity:
-    """With a LoRA's update in its layer's weight. On a quantized layer, the update stands alone."""
-    found = samples_of({name: weight for name, weight in backbone.named_parameters() if _is_plain(name, weight)})
+def identity_of(backbone: nn.Module, without: Sequence[str] = ()) -> Identity:
+    """With a LoRA's update in its layer's weight, and `without` the parts that a script makes afresh.
+
+    On a quantized layer the update stands alone. Its name then has a sum of all codes, since it means nothing beside
+    other ones, as after it was merged and quantized again.
+    """
+    weights = {n: w for n, w in backbone.named_parameters() if not n.startswith(tuple(f"{p}." for p in without))}
+    found = samples_of({name: weight for name, weight in weights.items() if _is_plain(name, weight)})
+    codes = [local_shard(weight.data) for weight in weights.values() if not weight.is_floating_point()]
+    signature = sum(int(own.flatten()[:CODES].sum(dtype=torch.int64)) for own in codes)
     for path, layer in backbone.named_modules():
         if (update := _lora_update(layer)) is not None:
             slack, name = TOLERANCE * float(update.abs().max()), f"{path}.base_layer.weight"
@@ -36,8 +47,16 @@ def identity_of(backbone: nn.Module) -> Identity:
                 found[name] = [*(torch.tensor(found[name][: len(update)]) + update).tolist(), slack]
             else:
                 found.pop(name, None)
-                found[f"{path}.update"] = [*update.tolist(), slack]
+                found[f"{path}{UPDATE}{signature}"] = [*update.tolist(), slack]
     return {WRAPPERS.sub("", name): values for name, values in found.items()}
+
+
+def rows_of(head: Any) -> Identity:
+    """Of a classifier's output layer, by label."""
+    if head is None:
+        return {}
+    weight = gathered(head.blocks[0].weight).detach()[:, :VALUES].tolist()
+    return {label_key(label): [*weight[row], 0.0] for label, row in zip(head.labels, head.rows, strict=True)}
 
 
 def samples_of(weights: Mapping[str, Tensor]) -> Identity:
@@ -50,7 +69,8 @@ def samples_of(weights: Mapping[str, Tensor]) -> Identity:
 
 def agree(saved: Identity, found: Identity) -> bool:
     common = saved.keys() & found.keys()
-    return 4 * len(common) >= len(saved) and all(same_values(saved[name], found[name]) for name in common)
+    enough = 4 * len(common) >= sum(UPDATE not in name for name in saved)
+    return enough and all(same_values(saved[name], found[name]) for name in common)
 
 
 def same_values(saved: list[float], found: list[float]) -> bool:

@@ -92,12 +92,8 @@ class Memory:
         used = self._check_same_weights(session)
 
         def placed(name: str, tensor: Tensor) -> Tensor:
-            if name in self.content["output_layer"] and tensor.shape[:1] == (len(self.about["head"]["rows"]),):
-                is_anchor = torch.equal(tensor.cpu(), self.content["output_layer"][name].cpu())
-                whole = gathered(live[name]).to(tensor)
-                tensor = self._widened(session, tensor, whole if is_anchor else torch.zeros_like(whole))
-            if name in live and tensor.shape == live[name].shape:
-                return placed_like(tensor, live[name])
+            if name in live and tensor.ndim == live[name].ndim > 0 and tensor.shape[1:] == live[name].shape[1:]:
+                return placed_like(self._fitted(session, name, tensor, live[name]), live[name])
             return tensor if self.about["device"] == session.run.device.type else tensor.to(session.run.device)
 
         tasks = {own["name"]: from_outline(own, settings) for own in self.about["references"]}
@@ -108,8 +104,28 @@ class Memory:
             part.state.update(
                 map_named(placed, stored_examples.restored(saved, session.network.pretrained, tasks.__getitem__))
             )
-        initial = {name: value for name, value in self.content["initial"].items() if name in used}
-        restore_base_model(session, {**self.content, "initial": map_named(placed, initial)})
+        initial = {
+            name: self._fitted(session, name, value, live[name], has_weights=True)
+            for name, value in self.content["initial"].items()
+            if name in used
+        }
+        restore_base_model(session, {**self.content, "initial": initial})
+
+    def _fitted(
+        self, session: ExternalSession, name: str, saved: Tensor, weight: Tensor, *, has_weights: bool = False
+    ) -> Tensor:
+        """For a weight that may have gained rows since: a head's, or the word embeddings.
+
+        An anchor gets the new rows as they are now, and any other statistic gets 0 for them.
+        """
+        is_output = name in self.content["output_layer"] and len(saved) == len(self.about["head"]["rows"])
+        if not is_output and len(saved) == len(weight):
+            return saved
+        then = self.about["trained"].get(name)
+        has_weights |= then is not None and same_values(then, samples_of({name: saved})[name])
+        rows = gathered(weight).detach().to(saved)
+        rows = rows if has_weights else torch.zeros_like(rows)
+        return self._widened(session, saved, rows) if is_output else torch.cat([saved[: len(rows)], rows[len(saved) :]])
 
     def _widened(self, session: ExternalSession, saved: Tensor, into: Tensor) -> Tensor:
         """`into`, with each earlier label's row of `saved` where the layer has that label now."""
@@ -127,7 +143,9 @@ class Memory:
         if adapters.fit(saved):
             adapters.load(saved)
             with adapters.merged():
-                if agree(self.about["end"], identity_of(session.network.backbone)):
+                if agree(
+                    self.about["end"], identity_of(session.network.backbone, session.network.pretrained.trained_head)
+                ):
                     return
         if name:
             raise UserError(f"{name} goes on with the state's adapter, so keep the options that it had, such as rank.")
@@ -163,9 +181,7 @@ def base_model_of(session: ExternalSession) -> dict[str, Any]:
 def restore_base_model(session: ExternalSession, content: Mapping[str, Any]) -> None:
     live, initial = dict(session.network.named_parameters()), content["initial"]
     sharded = session.network.is_sharded
-    session.run._initial.restore(
-        {n: placed_like(gathered(own), live[n]) if sharded else own.cpu() for n, own in initial.items()}
-    )
+    session.run._initial.restore({n: placed_like(own, live[n]) if sharded else own.cpu() for n, own in initial.items()})
     for key, own in content["samples"].items():
         arrays = {name: tensor.cpu().numpy() for name, tensor in own.items()}
         sample_cache.kept_for(session.network.pretrained)[key] = sample_cache.from_arrays(arrays)

@@ -7,6 +7,7 @@ from clforget.errors import UserError
 from clforget.integrations.protection.session import BATCH_HOOKS
 from clforget.plugin_system.strategy_spec import StrategySpec
 from clforget.strategy import Strategy
+from clforget.tasks.labels import label_key
 from clforget.tasks.task import EMBEDDING_HEAD, Task
 
 USE_RUN = "Use clforget.run."
@@ -14,6 +15,10 @@ USE_RUN = "Use clforget.run."
 
 def has_hook(strategy: Strategy, hooks: Iterable[str]) -> bool:
     return any(hasattr(strategy, hook) for hook in hooks)
+
+
+def reads_examples(strategy: Strategy) -> bool:
+    return bool(strategy.references) or strategy.protects or has_hook(strategy, (*BATCH_HOOKS, "task_examples"))
 
 
 def check_strategies(spec: StrategySpec, model: Any, *, sharded: bool, scaled: bool) -> None:
@@ -52,7 +57,7 @@ def check_loss(strategies: Sequence[Strategy], own_loss: str | None) -> None:
 
 def check_reads_no_examples(strategies: Sequence[Strategy], obstacle: UserError) -> None:
     for part in strategies:
-        if part.references or has_hook(part, (*BATCH_HOOKS, "task_examples")) or part.protects:
+        if reads_examples(part):
             raise UserError(f"{part.name} reads examples, and {obstacle}. l2sp and the adapters need none.")
 
 
@@ -60,6 +65,18 @@ def check_can_replay(strategies: Sequence[Strategy], task: Task) -> None:
     if task.head == EMBEDDING_HEAD and any(example.target is None for example in task.train):
         for part in (part for part in strategies if part.keeps_examples):
             raise UserError(f"{part.name} replays pairs, triplets or scored pairs, and these rows are none of those.")
+
+
+def check_has_every_class(strategies: Sequence[Strategy], task: Task, earlier: Sequence[Task]) -> None:
+    """For the first rows of a stream. What is kept by class would lose a class that comes only later."""
+    known = {label_key(label) for own in earlier for label in own.labels}
+    known |= {label_key(label) for example in task.train for label in task.kind.labels_in(example.target)}
+    absent = [label for label in task.classes if label_key(label) not in known]
+    for part in (part for part in strategies if absent and part.protects and not part.acts_on):
+        raise UserError(
+            f"{part.name} needs rows of each class, and the stream's first {len(task.train):,} have no {absent[0]!r}. "
+            "Shuffle it, or give a data set that has a length."
+        )
 
 
 def check_can_remember(strategies: Sequence[Strategy]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import torch
@@ -24,18 +25,33 @@ class StateFolder:
         self.path = Path(path).expanduser().absolute()
 
     def check_writable(self) -> None:
-        made(self.path)
+        with writing(self.path), TemporaryFile(dir=made(self.path)):
+            pass
 
-    def find(self, model: Identity, data: str | None) -> int | None:
+    def find(self, model: Identity, head: Identity, data: str | None) -> int | None:
         """The latest version that ended with this model. None if this is the first training.
 
         One that began with this model and these `data` is an earlier run of the same script, and is passed over.
         """
         abouts = {number: read_about(self.version(number)) for number in self._numbers()}
-        repeated = {n for n, about in abouts.items() if about["data"] == data and agree(about["start"], model)}
-        fitting = [n for n, about in abouts.items() if n not in repeated and agree(about["end"], model)]
-        if fitting or not abouts or any(len(abouts[number]["tasks"]) == 1 for number in repeated):
-            return max(fitting, default=None)
+        began = {number for number, about in abouts.items() if agree(about["start"], model)}
+        repeated = {number for number in began if abouts[number]["data"] == data}
+
+        def ended(about: Mapping[str, Any]) -> bool:
+            """A head with other labels is new throughout. Otherwise it tells models on a frozen backbone apart."""
+            same_head = about["end_head"].keys() != head.keys() or agree(about["end_head"], head)
+            return same_head and agree(about["end"], model)
+
+        if fitting := [number for number, about in abouts.items() if number not in repeated and ended(about)]:
+            return max(fitting, key=lambda number: (abouts[number]["end_head"].keys() <= head.keys(), number))
+        firsts = {number for number in began if len(abouts[number]["tasks"]) == 1}
+        if not abouts or firsts & repeated:
+            return None
+        if firsts:
+            raise UserError(
+                f"{self.path} belongs to another model: its first training began with this one, on other data. "
+                "To go on from there, load the model that you saved then. To begin again, name another folder."
+            )
         raise UserError(
             f"{self.path} belongs to another model: this one does not have the weights that any training there ended "
             "with. Load the model that you saved then, or name another folder."

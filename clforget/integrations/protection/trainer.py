@@ -3,6 +3,8 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,6 +25,7 @@ from clforget.plugin_system.registry import Plugin, Registry
 from clforget.plugin_system.strategy_spec import StrategySpec
 from clforget.utils import distributed
 
+RESCUED = "model-without-state"
 AnyTrainer = TypeVar("AnyTrainer")
 
 
@@ -68,6 +71,8 @@ class Protector(TrainerCallback):
         self._memory: Memory | None = None
         #: It outlasts an interruption, so that the trainer can still save and resume.
         self.training: Training | None = None
+        #: The training whose strategies' weights the optimiser has been given.
+        self.grouped: Training | None = None
         self.resumed: str | None = None
         self.micro_batches: deque[MicroBatch] = deque()
         #: By how much the trainer's gradient exceeds that of the update's mean loss. Strategies work on the latter.
@@ -82,9 +87,12 @@ class Protector(TrainerCallback):
             trainer = self._trainer
             if trainer.optimizer is self._made_optimizer and any(own.selects_weights for own, _ in self._spec.parts):
                 trainer.optimizer = None  # it has the last training's adapter
+            trainer_settings.place_model(trainer)
             training = Training(trainer_settings.setup_of(trainer, self._spec, self._folder, self._references))
             self.checkpoints = Checkpoints(training, self.resumed, self._memory)
             training.session.own_loss = trainer_settings.own_loss(trainer)
+            if trainer.model_wrapped is not trainer.model:  # by an earlier training, so DDP knows no new adapter
+                training.session.averages_gradients |= any(part.selects_weights for part in training.strategies)
             self.training = training
         return self.training
 
@@ -93,7 +101,7 @@ class Protector(TrainerCallback):
 
     def terms(self) -> dict[str, float]:
         """Their means since this was last called."""
-        means = {f"loss/{name}": float(total) / self._updates for name, total in self._sums.items()}
+        means = {f"loss_{name}": float(total) / self._updates for name, total in self._sums.items()}
         self._sums.clear()
         self._updates = 0
         return means
@@ -115,10 +123,24 @@ class Protector(TrainerCallback):
             self._sums[name] += term
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        memory = self.begin().finish()
+        try:
+            memory = self.begin().finish()
+        except Exception as error:
+            if not self._trainer.is_fsdp_enabled:  # there it takes all processes, and this may be the only one
+                self._trainer.save_model(rescued := str(Path(self._trainer.args.output_dir, RESCUED)), True)
+                error.add_note(f"Training had finished, and its model is saved in {rescued}. The state is not.")
+            raise
         self._memory = None if self._folder else memory
-        self.training, self._made_optimizer = None, self._trainer.optimizer
+        self.training, self.grouped, self._made_optimizer = None, None, self._trainer.optimizer
         del self.checkpoints
+
+
+def _own_groups(training: Training) -> list[dict[str, Any]]:
+    groups = training.param_groups()
+    taken = {weight for group in groups for weight in group["params"]}
+    if auxiliary := [weight for weight in training.session.network.auxiliary.parameters() if weight not in taken]:
+        groups.append({"params": auxiliary})
+    return groups
 
 
 class ProtectedTrainer(Trainer):
@@ -137,15 +159,17 @@ class ProtectedTrainer(Trainer):
 
     def create_optimizer(self, *arguments: Any, **options: Any) -> Any:
         is_new, training = self.optimizer is None, self._protector.training
-        optimizer = super().create_optimizer(*arguments, **options)
-        if is_new and training:
-            groups = training.param_groups()
+        super().create_optimizer(*arguments, **options)
+        optimizer: Any = self.optimizer
+        if training and self._protector.grouped is not training and (groups := _own_groups(training)):
+            if not is_new and self.lr_scheduler is not None:
+                raise UserError("a strategy has weights of its own to train, so leave the scheduler to the trainer.")
             moved = {weight for group in groups for weight in group["params"]}
             for group in optimizer.param_groups:
                 group["params"] = [weight for weight in group["params"] if weight not in moved]
-            auxiliary = [weight for weight in training.session.network.auxiliary.parameters() if weight not in moved]
-            for group in [*groups, *[{"params": auxiliary}] * bool(auxiliary)]:
+            for group in groups:
                 optimizer.add_param_group(group)
+        self._protector.grouped = training
         return optimizer
 
     def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
@@ -158,9 +182,13 @@ class ProtectedTrainer(Trainer):
     def training_step(self, model: Any, *arguments: Any, **options: Any) -> Tensor:
         session, micro_batches = self._protector.begin().session, self._protector.micro_batches
         micro_batch, accelerator, scale = micro_batches.popleft(), self.accelerator, self._protector.scale
-        session.backend.run_backward = accelerator.backward
+        plain, calls = accelerator.backward, count()
 
-        def backward(loss: Tensor) -> None:
+        def backward(loss: Tensor, **keywords: Any) -> None:
+            session.backend.run_backward = partial(plain, **keywords)
+            if next(calls):  # a subclass has a further loss, and the strategies' terms count once
+                session.backend.backward(loss / scale)
+                return
             with distributed.existing_group():
                 session.backward_with(loss / scale, micro_batch)
 
@@ -178,9 +206,11 @@ class ProtectedTrainer(Trainer):
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
         super().log(logs | self._protector.terms() if "loss" in logs else logs, *arguments, **options)
 
-    def _save(self, *arguments: Any, **options: Any) -> None:
+    def _save(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
         with self._protector.merged():
-            super()._save(*arguments, **options)
+            super()._save(output_dir, *arguments, **options)
+        if self._protector.training and self.args.should_save:
+            self._protector.training.adapters.note_precision(Path(output_dir or self.args.output_dir or ""))
 
     def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **options: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")

@@ -47,6 +47,15 @@ def check(trainer: Any, spec: StrategySpec) -> None:
             raise UserError(f"{part.name} needs the gradient of the loss alone. Set use_reentrant=False.")
 
 
+def place_model(trainer: Any) -> None:
+    """With a full evaluation in 16 bits, the trainer does this only once it has begun to train."""
+    arguments = trainer.args
+    if (arguments.fp16_full_eval or arguments.bf16_full_eval) and not (
+        trainer.is_model_parallel or trainer.is_fsdp_enabled
+    ):
+        trainer._move_model_to_device(trainer.model, arguments.device)
+
+
 def loss_owner(trainer: Any) -> type:
     return next(own for own in type(trainer).__mro__ if "compute_loss" in vars(own))
 
@@ -91,7 +100,7 @@ def _loader(trainer: Any, dataset: Any) -> DataLoader[Any]:
     """Its rows as the trainer's collator gets them."""
     if isinstance(dataset, DataLoader):
         return dataset
-    if is_sentence_transformer(trainer.model):
+    if is_sentence_transformer(getattr(trainer.model, "_orig_mod", trainer.model)):
         rows = ConcatDataset(dataset.values()) if isinstance(dataset, dict) else dataset
         return DataLoader(rows, collate_fn=trainer.data_collator)
     if hasattr(dataset, "column_names") and hasattr(dataset, "__len__"):  # a Dataset of the library datasets

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from clforget.errors import UserError, within
 from clforget.integrations.protection import refusals, state
 from clforget.integrations.protection.adapters import Adapters
-from clforget.integrations.protection.datasets import default_collator, reference_from, task_from
-from clforget.integrations.protection.identity import Identity, identity_of
+from clforget.integrations.protection.datasets import MOST_STREAMED, default_collator, reference_from, task_from
+from clforget.integrations.protection.identity import Identity, identity_of, rows_of
 from clforget.integrations.protection.kinds import LIVE_KINDS
 from clforget.integrations.protection.memory import Memory, from_outline, restore_base_model
 from clforget.integrations.protection.session import ExternalSession
@@ -51,17 +51,22 @@ class Setup:
     #: Whether the model has been trained on `data` already, and does not train now.
     remembers: bool = False
 
+    def __post_init__(self) -> None:
+        self.model = getattr(self.model, "_orig_mod", self.model)  # which torch.compile wraps
+
 
 class Training:
     """Making one reads the data, and changes nothing. `begin` then puts the strategies on the model."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.strategies = setup, setup.spec.instantiate()
-        self.device = next(setup.model.parameters()).device
+        self.device, *others = dict.fromkeys(weight.device for weight in setup.model.parameters())
+        if others:
+            raise UserError(f"the model is spread over {self.device} and {others[0]}. Use one device, DDP or FSDP2.")
         self._until_the_end = ExitStack()
         with seeded(0):
             self.view, self._loader, self.task = self._read()
-            self.start: Identity = identity_of(self.view.backbone)
+            self.start, self._start_head = self._identity(), rows_of(self.view.pretrained_head)
         self.view.precision = setup.precision or self.view.precision
         self.data = self.task.fingerprints.get("train")
 
@@ -69,7 +74,7 @@ class Training:
         if self.setup.folder is None:
             return None
         self.setup.folder.check_writable()
-        return self.setup.folder.find(self.start, self.data)
+        return self.setup.folder.find(self.start, self._start_head, self.data)
 
     def read_version(self, number: int | None) -> Memory | None:
         if number is None:
@@ -118,7 +123,8 @@ class Training:
             else:
                 self.adapters.merge()
             self._until_the_end.close()
-            memory.about |= {"start": self.start, "end": identity_of(self.view.backbone), "data": self.data}
+            head = self._start_head if self.setup.remembers else rows_of(self.view.pretrained_head)
+            memory.about |= {"start": self.start, "end": self._identity(), "end_head": head, "data": self.data}
             if self.setup.folder:
                 state.write(self.setup.folder.new_version(), memory.about, memory.content)
         return memory
@@ -136,10 +142,17 @@ class Training:
                 groups.setdefault(rate, []).append(weight)
         return [{"params": weights, **rate._asdict()} for rate, weights in groups.items()]
 
+    def _identity(self) -> Identity:
+        return identity_of(self.view.backbone, self.view.trained_head)
+
     def _read(self) -> tuple[LiveModel, Any, Task]:
         model, data, settings = self.setup.model, self.setup.data, self.setup.settings
         try:
             view = view_of(model, self.setup.tokenizer)
+            if isinstance(getattr(data, "dataset", data), IterableDataset) and not any(
+                map(refusals.reads_examples, self.strategies)
+            ):
+                raise Unknown("a stream is read only if it must be")
             loader = data if isinstance(data, DataLoader) else DataLoader(data, collate_fn=default_collator(view))
             return view, loader, task_from(view, "task-1", loader, settings)
         except Unknown as obstacle:
@@ -179,6 +192,8 @@ class Training:
         if any(part.checkpoint_version is None for part in self.strategies):
             session.run.initial_weights()  # ours ask before the first update, and another's may ask later
         refusals.check_can_replay(self.strategies, task)
+        if isinstance(getattr(self._loader, "dataset", None), IterableDataset) and len(task.train) >= MOST_STREAMED:
+            refusals.check_has_every_class(self.strategies, task, session.run.tasks)
         if list(session.begin_task(task)) != task.train:
             raise UserError("a strategy changes the task's examples, and your loop has its own. Use clforget.run.")
         self.adapters.keep_in_fp32()

@@ -32,14 +32,13 @@ def adapted(backbone: nn.Module, layers: Mapping[str, nn.Module]) -> Iterator[tu
 @torch.no_grad()
 def merge_into_layers(backbone: nn.Module, layers: Mapping[str, nn.Module], model: nn.Module) -> None:
     """Put `layers` back, with their adapters in their weights. In 16 bits, all of `model` goes to fp32 for that."""
-    # All of them first, so that a refusal leaves the model as it is.
-    merged = [(path, layer, merged_weight(layer, wrapper)) for path, layer, wrapper in adapted(backbone, layers)]
-    for path, layer, _ in merged:
-        backbone.set_submodule(path, layer)
+    # All of them first, so that a refusal or a lack of memory leaves the adapters in place.
+    merged = [(path, layer, merged_weight(layer, own).cpu()) for path, layer, own in adapted(backbone, layers)]
     if any(layer.weight.dtype in (torch.bfloat16, torch.float16) for _, layer, _ in merged):
         backbone.float()
         model.float()
-    for _, layer, weight in merged:
+    for path, layer, weight in merged:
+        backbone.set_submodule(path, layer)
         layer.weight.copy_(weight)
 
 
