@@ -159,10 +159,20 @@ def tune(
 
 
 @app.command()
-def report(folder: Folder, baseline: Baseline = None) -> None:
-    """Write a page that says which strategy to take, and the table as LaTeX and CSV."""
-    page = clforget.report(folder, baseline=baseline)
-    _say(f"Wrote {page}, with table.tex and table.csv beside it.")
+def report(
+    folder: Folder,
+    baseline: Baseline = None,
+    title: Annotated[str | None, typer.Option(help="The study's name in table.tex.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Option("--name", metavar="STRATEGY=NAME", help="A row's name in table.tex.")
+    ] = None,
+    columns: Annotated[str, typer.Option(help="Those of table.tex, such as average,forgetting,seconds.")] = "",
+    std: Annotated[bool, typer.Option("--std", help="In table.tex, ± is the standard deviation over seeds.")] = False,
+) -> None:
+    """Write a page that says which model to take, its table as LaTeX and CSV, and its plot as PDF."""
+    wanted = [column.strip() for column in columns.split(",") if column.strip()]
+    page = clforget.report(folder, baseline=baseline, title=title, names=_row_names(names), columns=wanted, std=std)
+    _say(f"Wrote {page}, with table.tex, table.csv and retention.pdf beside it.")
 
 
 @app.command()
@@ -182,7 +192,7 @@ def export(
     trust_remote_code: Trust = False,
 ) -> None:
     """Write a trained model as a folder that plain transformers loads."""
-    clforget.export(
+    written = clforget.export(
         folder,
         to=to,
         strategy=strategy,
@@ -197,7 +207,8 @@ def export(
         trust_remote_code=trust_remote_code,
         plugins=plugins or (),
     )
-    _say(f"Wrote {to}. Its README.md shows how to load it." + (f" MLflow has it as {register}." if register else ""))
+    registered = f" MLflow has it as version {written.version} of {register}." if register else ""
+    _say(f"Wrote {to}. Its README.md shows how to load it.{registered}")
 
 
 @app.command()
@@ -354,6 +365,16 @@ def _pairs(flag: str, assignments: list[str] | None) -> Iterator[tuple[str, str]
         if not equals:
             raise UserError(f"{flag} {assignment}: write KEY=VALUE, such as train.epochs=3.")
         yield key.strip(), value
+
+
+def _row_names(assignments: list[str] | None) -> dict[str, str]:
+    """A strategy may have equals signs of its own, within its brackets."""
+    names = {}
+    for assignment in assignments or []:
+        if not (found := re.fullmatch(r"((?:[^()=]|\([^()]*\))+)=(.+)", assignment)):
+            raise UserError(f"--name {assignment}: write STRATEGY=NAME, such as naive=Fine-tuning.")
+        names[found[1].strip()] = found[2].strip()
+    return names
 
 
 def _overrides(assignments: list[str] | None) -> dict[str, Any]:

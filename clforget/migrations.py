@@ -37,6 +37,8 @@ class Defaults:
     pretrained_head_apart: bool = False
     #: A plugin's strategy went by the bytes of its files, and not by their syntax tree.
     plugins_by_bytes: bool = False
+    #: A plain module's heads all started from the same rows, where their tasks number their classes alike.
+    plain_heads_alike: bool = False
     #: A GPU without bf16 computed in fp32.
     no_fp16: bool = False
     #: A generative scenario without probes had none.
@@ -51,6 +53,7 @@ DEFAULTS = {
         plain_head_apart=True,
         pretrained_head_apart=True,
         plugins_by_bytes=True,
+        plain_heads_alike=True,
         no_fp16=True,
         no_default_probe=True,
     ),
@@ -135,6 +138,11 @@ def migrated_checkpoint(about: Mapping[str, Any]) -> dict[str, Any]:
     about["record"] = {"peak_bytes": 0, "learning_rates": {}, **about["record"]}
     added = {name: own for name, own in ADDED_OPTIONS.items() if about["origins"].get(name) == BUILT_IN}
     return {**about, "options": {name: added.get(name, {}) | own for name, own in about.get("options", {}).items()}}
+
+
+def upgraded_run(run: Mapping[str, Any]) -> dict[str, Any]:
+    """A run in `results.json`, with today's keys."""
+    return {**facts_of_format_1(run["options"]), "is_upper_bound": "joint" in run["options"], **run}
 
 
 def facts_of_format_1(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -49,6 +49,8 @@ def _blank_plot(request, monkeypatch):
 
     if "clforget.runner.run_all" in sys.modules and not request.node.get_closest_marker("plots"):
         monkeypatch.setattr("clforget.runner.run_all.plot_retention", blank)
+    if "clforget.reporting.report_page" in sys.modules and not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("clforget.reporting.report_page.plot_retention", blank)
 
 
 @pytest.fixture(scope="session")

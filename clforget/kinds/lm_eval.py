@@ -15,6 +15,7 @@ from clforget.data.harness import TASK, Harness, Score
 from clforget.data.table import Row, Table
 from clforget.errors import UserError, unknown
 from clforget.kinds.language_modeling import LanguageModeling
+from clforget.models.fast.cpu_matmul import fast_matmul
 from clforget.models.text.tokenized import Encoded, TokenSequence, tokens
 from clforget.options import option
 from clforget.tasks.metrics.scores import UNIT_SCALE, Metric
@@ -80,7 +81,7 @@ class LmEval(LanguageModeling):
     def predict_split(self, predictor: Predictor, form: str) -> list[Any]:
         task, places = predictor.task, [example.id.partition(":")[2] for example in predictor.examples]
         longest = max(len(e.input.sequences[0].ids) + len(e.target) for e in predictor.examples)
-        with predictor.learner.scoring(task) as network:
+        with predictor.learner.scoring(task) as network, fast_matmul(network.device):
             tokenizer = network.pretrained.tokenizer
             if self.chat_template and not tokenizer.chat_template:
                 raise UserError(

@@ -57,6 +57,8 @@ class Pretrained(ABC):
     fingerprint: str
     #: The trained head that it came with, from which a shared head starts.
     pretrained_head: Head | None = None
+    #: A new output starts from the row that the model has for its class, unless another head has taken that.
+    has_rows_for_classes = False
     tokenizer: Any = None
     #: The weights of its own head for tokens or prompts that its checkpoint lacked, as a classifier's does.
     missing: Sequence[str] = ()

@@ -104,7 +104,11 @@ class Network(nn.Module):
         labels = task.output_labels
         known = head.outputs(labels)
         if new := [label for label in labels if label not in known]:
-            head.grow(new, standard.new_outputs(new) if body is None else nn.Linear(width, len(new), bias=False))
+            block: Any = standard.new_outputs(new) if body is None else nn.Linear(width, len(new), bias=False)
+            heads: list[Any] = list(self.heads.values())
+            if self.pretrained.has_rows_for_classes and any({*new} & {*other.labels} for other in heads):
+                block.reset_parameters()  # heads that start alike pull the same features, and forget far more
+            head.grow(new, block)
         self.heads[task.head] = head.to(self.device)
 
     def replace_heads(self, body: nn.Module, width: int) -> None:

@@ -42,6 +42,7 @@ class PlainModel(Pretrained):
 
     kind = "plain"
     replayable = False
+    has_rows_for_classes = True
     precision_without_bf16 = "fp32"
 
     def __init__(self, module: nn.Module, head: str | None, sample: Any, collator: Collator | None = None) -> None:

@@ -13,10 +13,10 @@ from clforget.tasks.metrics.scores import INVERSE_SCALE
 from clforget.tracking.results import Results
 
 
-def caption(results: Results, comparison: Comparison) -> str:
-    """How to read the table."""
+def caption(results: Results, comparison: Comparison, *, std: bool = False) -> str:
+    """How to read the table. With `std`, its ± are standard deviations."""
     standings = list(comparison.standings.values())
-    metrics = [name for name in metrics_of(standings) if any(name in own.estimates for own in standings)]
+    metrics = metrics_of(standings)
     raw = [HEADINGS[name] for name in metrics if not ScoreFormat.of(results, name).percent]
     parts = ["scores in %"] if len(raw) < len(metrics) else []
     parts += [f"{listed(raw)} in the scores' own units, with errors negated"] if raw else []
@@ -32,7 +32,8 @@ def caption(results: Results, comparison: Comparison) -> str:
     else:
         start = "and the model's starting weights" if results.seeded_model else "but not the base model's weights"
         varied = f"the order of the rows, dropout and new layers, {start}"
-        parts.append(f"± is a 95% interval over the test examples and {seeds} seeds, which vary {varied}")
+        spread = "the standard deviation over" if std else "a 95% interval over the test examples and"
+        parts.append(f"± is {spread} {seeds} seeds, which vary {varied}")
     text = "; ".join(parts)
     return f"{text[0].upper()}{text[1:]}."
 

@@ -21,6 +21,13 @@ HEADINGS = {
     "forward_transfer": "forward",
     "robustness": "robustness",
 }
+#: For each cost of a `Standing`: its heading, the unit that it is shown in, and its decimals.
+COSTS = {
+    "train_seconds": ("training (s)", 1, 0),
+    "peak_bytes": ("peak memory (MB)", 1e6, 0),
+    "state_bytes": ("stored (MB)", 1e6, 2),
+    "trainable_parameters": ("trained weights", 1, 0),
+}
 MOST_NAMED = 4
 
 
@@ -54,8 +61,18 @@ class ScoreFormat:
 
 
 def metrics_of(standings: Sequence[Standing]) -> list[str]:
-    """The columns of a table. The average always has one, so that it shows when there is none."""
-    return [name for name in HEADINGS if name == "average" or any(name in own.estimates for own in standings)]
+    """The columns of a table. A metric that no strategy has gets none, and the caveats say why."""
+    return [name for name in HEADINGS if any(name in own.estimates for own in standings)]
+
+
+def metric_label(results: Results, metric: str) -> str:
+    """A score's name, with its unit."""
+    return metric + " (%)" * (results.scales[metric] == UNIT_SCALE)
+
+
+def cost_of(standing: Standing, cost: str) -> str:
+    _, unit, decimals = COSTS[cost]
+    return f"{getattr(standing, cost) / unit:,.{decimals}f}"
 
 
 def listed(names: Sequence[str]) -> str:

@@ -1,7 +1,8 @@
 """`report.html`: from the decision down to single examples."""
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -9,40 +10,59 @@ from typing import Any
 import numpy as np
 
 from clforget.reporting.captions import caption, caveats, classes_by_tasks, failed_share
+from clforget.reporting.colours import colours_of, ink_on
+from clforget.reporting.csv_table import write_csv
 from clforget.reporting.export_advice import shipping_of
-from clforget.reporting.formatting import HEADINGS, ScoreFormat, metrics_of
+from clforget.reporting.formatting import COSTS, HEADINGS, ScoreFormat, cost_of, metric_label, metrics_of
 from clforget.reporting.html import write_page
-from clforget.reporting.latex_csv import write_csv, write_latex
+from clforget.reporting.latex import TableOptions, latex_table
 from clforget.reporting.plots import charts
+from clforget.reporting.plots.axes import LEAST_SPAN, ScoreAxes, series_of
+from clforget.reporting.plots.retention import plot_retention
 from clforget.reporting.recommendation import decide, pareto_front, ranked
+from clforget.reporting.seeds import worst_task
 from clforget.reporting.stats.comparison import Comparison, Standing, compare
 from clforget.reporting.stats.evidence_file import read_evidence
 from clforget.tasks.task import SHARED_HEAD
-from clforget.tracking.atomic_io import claimed
+from clforget.tracking.atomic_io import claimed, write_text
 from clforget.tracking.mlflow.client import MlflowStore
 from clforget.tracking.mlflow.uploader import MlflowUploader
 from clforget.tracking.ownership import writing_ours
 from clforget.tracking.results import REPORT, Results, RunResult
 
-PAGE, LATEX, CSV = REPORT
+PAGE, LATEX, CSV, PDF = REPORT
 
 
-def report(results: Results | str | Path, *, baseline: str | None = None) -> Path:
-    """Write `report.html`, `table.tex` and `table.csv` beside the results, and log them to MLflow. Returns the page.
+def report(
+    results: Results | str | Path,
+    *,
+    baseline: str | None = None,
+    title: str | None = None,
+    names: Mapping[str, str] | None = None,
+    columns: Sequence[str] = (),
+    std: bool = False,
+) -> Path:
+    """Write `report.html`, `table.tex`, `table.csv` and `retention.pdf`, and log them to MLflow. Returns the page.
 
     Args:
         results: what `run` returned, or the folder that it wrote to.
         baseline: the strategy that differences are taken from; by default the first.
+        title: the study's name in the caption of `table.tex`.
+        names: for `table.tex`, a name for each strategy's row, such as {"naive": "Fine-tuning"}.
+        columns: those of `table.tex`: metrics such as "average" and "forgetting", tasks and probes by name,
+            "difference", "seconds", "memory", "stored" or "weights". More than three span both columns of a page.
+        std: in `table.tex`, give the standard deviation over seeds in place of the interval.
     """
     if not isinstance(results, Results):
         results = Results.load(results)
     comparison = compare(results, baseline=baseline)
     standings, folder = ranked(comparison), results.folder
     content = _content(results, comparison, standings)
+    latex = latex_table(results, comparison, standings, TableOptions(title, names or {}, columns, std))
     with writing_ours(folder, REPORT):
         page = write_page(folder / PAGE, **content)
-        latex = write_latex(folder / LATEX, results, comparison, standings)
-        files = [page, latex, write_csv(folder / CSV, results, comparison, standings)]
+        files = [page, write_text(folder / LATEX, latex), write_csv(folder / CSV, results, comparison, standings)]
+        files.append(plot_retention(results, folder / PDF))
     with MlflowUploader(folder) as uploader:
         if not all(run.mlflow_run_id for run in results.runs) and uploader.drain():
             _note_late_runs(folder, uploader.store)
@@ -53,6 +73,8 @@ def report(results: Results | str | Path, *, baseline: str | None = None) -> Pat
 
 def _content(results: Results, comparison: Comparison, standings: Sequence[Standing]) -> dict[str, Any]:
     decision = decide(results, comparison)
+    by_strategy = colours_of(run.strategy for run in results.runs)
+    colours = {number: by_strategy[standing.strategy] for number, standing in enumerate(standings, 1)}
     on_head = {name: own["labels"] for name, own in results.data.items() if own["head"] == SHARED_HEAD}
     return {
         "results": results,
@@ -67,9 +89,14 @@ def _content(results: Results, comparison: Comparison, standings: Sequence[Stand
         "caveats": caveats(results, comparison),
         "classes": classes_by_tasks(on_head),
         "learning_rates": {standing.strategy: _learning_rates(standing) for standing in standings},
-        "colour": charts.colour,
-        "orders": list(_orders(results, comparison, standings)),
-        "trade_off": _trade_off(results, standings),
+        "colours": colours,
+        "ink_on": ink_on,
+        "costs": COSTS,
+        "cost_of": cost_of,
+        "label_of": partial(metric_label, results),
+        "worst_task": partial(worst_task, comparison),
+        "orders": list(_orders(results, comparison, standings, colours)),
+        "trade_off": _trade_off(results, standings, colours),
         "diagnostics": _diagnostics(standings),
         "plots": {plot: _encoded(results.folder / plot) for plot in results.plots if (results.folder / plot).exists()},
         "changes": {standing.strategy: list(_changes(results, standing)) for standing in standings},
@@ -85,20 +112,29 @@ def _note_late_runs(folder: Path, store: MlflowStore) -> None:
         results.save()
 
 
-def _orders(results: Results, comparison: Comparison, standings: Sequence[Standing]) -> Iterator[dict[str, Any]]:
+def _orders(
+    results: Results, comparison: Comparison, standings: Sequence[Standing], colours: Mapping[int, str]
+) -> Iterator[dict[str, Any]]:
+    axes = ScoreAxes(results)
     for order in comparison.orders:
         runs = {n: [run for run in s.runs if run.order_name == order] for n, s in enumerate(standings, 1)}
         first = next(own[0] for own in runs.values() if own)
         # Runs that were resumed from several checkpoints can share an order's name, and differ in their tasks.
         runs = {number: same for number, own in runs.items() if (same := [r for r in own if r.order == first.order])}
-        curves = {}
-        for name in first.scores:
-            units = ScoreFormat.of(results, f"score/{name}")
-            label = results.score_metrics[name] + " (%)" * units.percent
-            curves[name] = charts.retention_curve(name, runs, units.factor, label)
-        seen = charts.retention_curve(None, runs, 100, "accuracy (%)") if first.seen_accuracy else None
-        matrices = _matrices(runs, list(first.scores))
-        yield {"name": order, "tasks": first.order, "seen": seen, "curves": curves, "matrices": matrices}
+        curves = {name: charts.retention_curve(name, runs, colours, axes) for name in first.scores}
+        seen = charts.retention_curve(None, runs, colours, axes) if first.seen_accuracy else None
+        matrices, has_base = (
+            _matrices(runs, list(first.scores)),
+            any(own[0] is not None for own in first.scores.values()),
+        )
+        yield {
+            "name": order,
+            "tasks": first.order,
+            "seen": seen,
+            "curves": curves,
+            "matrices": matrices,
+            "has_base": has_base,
+        }
 
 
 def _matrices(
@@ -107,7 +143,7 @@ def _matrices(
     """Each cell is the mean score, and its place from 0 to 1 among all that any strategy has in that row."""
     matrices: dict[int, dict[str, Any]] = {number: {} for number in strategies}
     for name in names:
-        means = np.array([charts.series_of(runs, name).mean(0) for runs in strategies.values()])
+        means = np.array([series_of(runs, name).mean(0) for runs in strategies.values()])
         known = means[~np.isnan(means)]
         shades = (means - known.min(initial=np.inf)) / (np.ptp(known) or 1) if known.size else means
         for number, row, shade in zip(strategies, means.tolist(), shades.tolist(), strict=True):
@@ -115,7 +151,7 @@ def _matrices(
     return matrices
 
 
-def _trade_off(results: Results, standings: Sequence[Standing]) -> dict[str, Any] | None:
+def _trade_off(results: Results, standings: Sequence[Standing], colours: Mapping[int, str]) -> dict[str, Any] | None:
     """With a single task, what is forgotten is the probes."""
     means = [
         {name: own.mean * ScoreFormat.of(results, name).factor for name, own in s.estimates.items()} for s in standings
@@ -123,8 +159,10 @@ def _trade_off(results: Results, standings: Sequence[Standing]) -> dict[str, Any
     for metric, sign, lost in (("forgetting", 1, "forgetting"), ("robustness", -1, "loss on the probes")):
         known = {number: own for number, own in enumerate(means, 1) if {"learning", metric} <= own.keys()}
         if points := {number: (own["learning"], sign * own[metric]) for number, own in known.items()}:
-            front, labels = pareto_front(points), ("learning (more is better)", f"{lost} (less is better)")
-            return {"chart": charts.trade_off(points, front, labels), "front": sorted(front)}
+            unit = "in %, " * (percent := all(ScoreFormat.of(results, name).percent for name in ("learning", metric)))
+            front, labels = pareto_front(points), (f"learning ({unit}more is better)", f"{lost} ({unit}less is better)")
+            chart = charts.trade_off(points, front, labels, colours, LEAST_SPAN if percent else 1e-3)
+            return {"chart": chart, "front": sorted(front)}
     return None
 
 

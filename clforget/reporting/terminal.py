@@ -12,7 +12,8 @@ from rich.text import Text
 
 from clforget.errors import printable
 from clforget.reporting.captions import caption, caveats, failed_share
-from clforget.reporting.formatting import HEADINGS, MISSING, ScoreFormat, metrics_of
+from clforget.reporting.colours import colours_of
+from clforget.reporting.formatting import COSTS, HEADINGS, MISSING, ScoreFormat, cost_of, metric_label, metrics_of
 from clforget.reporting.stats.comparison import Comparison, compare
 from clforget.tasks.metrics.retention import mean_of_present
 from clforget.tasks.metrics.scores import UNIT_SCALE
@@ -20,6 +21,7 @@ from clforget.tracking.results import Results, RunResult
 
 MOST_LABELS_SHOWN = 6
 MOST_DIFFERENCES = 3
+SHOWN_COSTS = ("trainable_parameters", "state_bytes", "train_seconds")
 
 
 def by_order_and_strategy(results: Results) -> dict[str, dict[str, list[RunResult]]]:
@@ -35,19 +37,22 @@ def results_tables(results: Results) -> Iterator[Table]:
     The differences from the first strategy, over all orders, come last, and then what the numbers leave out.
     """
     orders, comparison = by_order_and_strategy(results), compare(results)
+    colours = colours_of(run.strategy for run in results.runs)
     for group in [orders] if results.independent else [{name: runs} for name, runs in orders.items()]:
         runs = [run for strategies in group.values() for seeds in strategies.values() for run in seeds]
         tasks = "each task alone" if results.independent else " → ".join(runs[0].order)
         failed = [failure for failure in results.failed if failure["order_name"] in group]
         part = results if results.independent else replace(results, runs=runs, failed=failed, planned_runs=0)
         compared = compare(part)
-        yield _summary_table(f"{results.scenario}: {tasks}", part, compared)
+        yield _summary_table(f"{results.scenario}: {tasks}", part, compared, colours)
         metrics = [metric for by_metric in runs[0].scores_by_metric.values() for metric in by_metric]
         plain = len(metrics) == len(runs[0].order) and all(results.scales[metric] == UNIT_SCALE for metric in metrics)
         if results.independent or not plain or not all("average" in s.estimates for s in compared.standings.values()):
             yield _scores_table(group, results)
     if len(comparison.orders) > 1 and not results.independent:
-        yield _summary_table(f"{results.scenario}: the mean of {len(comparison.orders)} orders", results, comparison)
+        yield _summary_table(
+            f"{results.scenario}: the mean of {len(comparison.orders)} orders", results, comparison, colours
+        )
     if any(standing.differences for standing in comparison.standings.values()):
         yield _differences_table(results, comparison)
     if notes := caveats(results, comparison):
@@ -58,21 +63,26 @@ def results_tables(results: Results) -> Iterator[Table]:
         yield table
 
 
-def _summary_table(title: str, results: Results, comparison: Comparison) -> Table:
+def _summary_table(title: str, results: Results, comparison: Comparison, colours: Mapping[str, str]) -> Table:
     standings = list(comparison.standings.values())
     metrics, validated = metrics_of(standings), any(s.validation_average is not None for s in standings)
     table = _table(title, "strategy")
     table.caption = _text(caption(results, comparison), "table.caption")
-    headings = [*(HEADINGS[name] for name in metrics), *["validation"] * validated, "weights", "stored MB", "seconds"]
+    headings = [*(HEADINGS[name] for name in metrics), *["validation"] * validated]
+    headings += [COSTS[cost][0] for cost in SHOWN_COSTS]
     for heading in headings + ["failed runs"] * bool(results.failed):
-        table.add_column(heading, justify="right", no_wrap=True)
+        table.add_column(heading.replace(" ", "\n"), justify="right", no_wrap=True)
     for strategy in comparison.standings | comparison.failures:
         cells = [MISSING] * len(headings)
         if own := comparison.standings.get(strategy):
             cells = [ScoreFormat.of(results, name).interval(own.estimates.get(name)) for name in metrics]
             cells += [ScoreFormat.of(results).number(own.validation_average)] * validated
-            cells += [f"{own.trainable_parameters:,}", f"{own.state_bytes / 1e6:.2f}", f"{own.train_seconds:.0f}"]
-        table.add_row(_text(strategy), *cells, *[failed_share(results, strategy)] * bool(results.failed))
+            cells += [cost_of(own, cost) for cost in SHOWN_COSTS]
+        table.add_row(
+            _text(strategy, colours.get(strategy, "")),
+            *cells,
+            *[failed_share(results, strategy)] * bool(results.failed),
+        )
     return table
 
 
@@ -108,8 +118,10 @@ def _scores_table(orders: Mapping[str, Mapping[str, Sequence[RunResult]]], resul
                     ScoreFormat(results.scales[metric] == UNIT_SCALE).number(mean_of_present(values))
                     for values in [series[:1], *ends]
                 ]
-                table.add_row(*[_text(order)] * (len(orders) > 1), _text(name), _text(metric), *cells)
-    return table
+                table.add_row(
+                    *[_text(order)] * (len(orders) > 1), _text(name), _text(metric_label(results, metric)), *cells
+                )
+    return _without_empty_columns(table)
 
 
 def check_table(report: Mapping[str, Any]) -> Table:
@@ -135,7 +147,7 @@ def check_table(report: Mapping[str, Any]) -> Table:
             owners[", ".join(["the base model"] * entry["base"] + entry["tasks"])].append(entry["label"])
         lines = [f"  in {names}: {', '.join(labels)}" for names, labels in owners.items()]
         table.caption = _text("\n".join([f"The shared head has {len(classes)} classes:", *lines]))
-    return table
+    return _without_empty_columns(table)
 
 
 def estimates_table(report: Mapping[str, Any]) -> Table:
@@ -171,6 +183,11 @@ def _table(title: str, *headings: str) -> Table:
     table.pad_edge, table.collapse_padding = False, True
     for heading in headings:
         table.add_column(heading, overflow="fold")
+    return table
+
+
+def _without_empty_columns(table: Table) -> Table:
+    table.columns[:] = [column for column in table.columns if any(cell != MISSING for cell in column.cells)]
     return table
 
 

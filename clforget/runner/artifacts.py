@@ -51,6 +51,7 @@ def describe_data(model: Pretrained, task: Task) -> dict[str, Any]:
         "test": len(task.test),
         "leaked": len(task.leaked),
         "cut": {split: fmean(map(model.was_truncated, rows)) for split, rows in splits.items() if rows},
+        "source": task.source,
         "head": task.head,
         "labels": list(task.labels),
         "head_came_with": list(model.pretrained_head.labels) if model.pretrained_head and uses_own else [],

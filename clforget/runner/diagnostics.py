@@ -65,13 +65,15 @@ class Diagnosis:
                 values |= geometry_of(task, untouched.features(_key(task)), checkpoint.features(_key(task)))
         return {name: value for name, value in values.items() if value is not None}, layers
 
-    def plot(self, untouched: Checkpoint, runs: Sequence[RunResult], out: Path, prefix: str) -> Iterator[Path]:
-        """`runs` are one order's, one for each strategy."""
+    def plot(
+        self, untouched: Checkpoint, runs: Sequence[RunResult], out: Path, prefix: str, strategies: Sequence[str]
+    ) -> Iterator[Path]:
+        """`runs` are one order's, one for each strategy. `strategies` are those of all runs."""
 
-        def drawn(plot: Callable[[Path], Path], *parts: str) -> Path:
+        def drawn(plot: Callable[..., Path], *parts: str) -> Path:
             name = f"{FOLDER}/{'-'.join(map(safe_name, filter(None, [prefix, *parts])))}.png"
-            with writing_ours(out, [name]):
-                return plot(out / name)
+            with writing_ours(out, [name, f"{name.removesuffix('png')}pdf"]):
+                return plot(out / name, strategies=strategies)
 
         by_quantity: dict[str, dict[str, Any]] = defaultdict(dict)
         for run in runs:

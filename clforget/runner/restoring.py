@@ -74,6 +74,7 @@ def under_defaults(model: Pretrained, version: int) -> Pretrained:
     if DEFAULTS[version].no_fp16:
         stored_in_bf16 = any(weight.dtype == torch.bfloat16 for weight in model.backbone.parameters())
         model.precision_without_bf16 = "bf16" if stored_in_bf16 else "fp32"
+    model.has_rows_for_classes &= not DEFAULTS[version].plain_heads_alike
     if model.pretrained_head:
         model.pretrained_head.as_in_format_1 = DEFAULTS[version].pretrained_head_apart
     return model

@@ -157,7 +157,8 @@ def _finish(study: Study, results: Results, history: History, uploader: MlflowUp
         diagnosis = seeded.diagnosis(order)
         assert diagnosis is not None
         plotted = [run for run in runs if run.seed == runs[0].seed]
-        plots = list(diagnosis.plot(seeded.base_checkpoint(), plotted, out, order * (len(orders) > 1)))
+        prefix, strategies = order * (len(orders) > 1), [run.strategy for run in results.runs]
+        plots = list(diagnosis.plot(seeded.base_checkpoint(), plotted, out, prefix, strategies))
         results.plots += [plot.relative_to(out).as_posix() for plot in plots]
         outbox.attach([run.key for run in runs], plots)
     with writing_ours(out, [PLOT]):

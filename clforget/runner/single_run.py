@@ -90,6 +90,7 @@ class SequenceRun:
             device=study.device.type,
             precision=precision(study.model, study.device),
             protected=protected(spec, sequence),
+            is_upper_bound=any(part.rereads_tasks for part, _ in spec.parts),
             origins={part.name: study.registry.strategies.origins.get(part.name, "Python") for part, _ in spec.parts},
         )
         method = digest(spec.fingerprint(study.defaults), list(map(training_key, self._references)))

@@ -1,6 +1,6 @@
 """The keys under `data`, which say where a task's rows are."""
 
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -97,6 +97,15 @@ class DataConfig(Section):
         """For each split that is given, its paths, or its one name in a named source."""
         given = {split: getattr(self, split) for split in SPLITS}
         return {split: [names] if isinstance(names, str) else names for split, names in given.items() if names}
+
+    @property
+    def description(self) -> str:
+        """For people. A file goes by its name, since its folder may say whose machine it was on."""
+        if self.hub:
+            return "/".join(filter(None, [self.hub, self.config])) + f"@{self.revision}" * bool(self.revision)
+        if self.named_sources:
+            return f"{self.named_sources[0]}: {PureWindowsPath(getattr(self, self.named_sources[0])).name}"
+        return ", ".join(dict.fromkeys(PureWindowsPath(name).name for own in self.splits.values() for name in own))
 
     def lost_splits(self, folder: Path) -> list[str]:
         """Those whose files are gone, or some of whose listed files are."""

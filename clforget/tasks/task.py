@@ -86,6 +86,8 @@ class Task:
     white_levels: dict[str, int] = field(default_factory=dict)
     #: The keys of its kind that the scenario gave, as JSON holds them.
     kind_keys: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    #: Where its rows are from, for people.
+    source: str = ""
 
     @property
     def uses_pretrained_head(self) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clforget.errors import Damaged, UserError, unknown, within
-from clforget.migrations import facts_of_format_1
+from clforget.migrations import upgraded_run
 from clforget.tracking.atomic_io import read_json, replacing, write_json
 from clforget.tracking.ownership import note_plots_of_format_1, writing_ours
 from clforget.utils.call_syntax import parse_calls
@@ -15,7 +15,7 @@ from clforget.utils.call_syntax import parse_calls
 FORMAT = 2
 FILE = "results.json"
 PLOT = "retention.png"
-REPORT = ("report.html", "table.tex", "table.csv")
+REPORT = ("report.html", "table.tex", "table.csv", "retention.pdf")
 
 
 @dataclass
@@ -64,6 +64,8 @@ class RunResult:
     export_plugins: list[str] = field(default_factory=list)
     #: A hash of the model and the tasks that it was run on, whatever the strategy and the seed.
     scenario_key: str = ""
+    #: Whether it trained on all tasks' rows together, which the other strategies may not.
+    is_upper_bound: bool = False
 
 
 @dataclass
@@ -92,8 +94,8 @@ class Results:
     #: The `strategy`, `seed`, `order_name` and `cause` of each run that failed.
     failed: list[dict[str, Any]] = field(default_factory=list)
 
-    #: For each task and probe: the counts of `test` and `leaked` rows, the share of texts `cut` by split, its `head`
-    #: and its `labels`. Format 1 has none.
+    #: For each task and probe: the counts of `test` and `leaked` rows, the share of texts `cut` by split, its `head`,
+    #: its `labels` and its `source`. Format 1 has none.
     data: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: Where examples' texts may be written: "folder", "mlflow" or "none".
     examples: str = "folder"
@@ -117,7 +119,7 @@ class Results:
             raise UserError(f"{folder} has no {FILE}. Give the folder that clforget run wrote to, such as runs/NAME.")
         content = read_json(file, FORMAT)
         try:
-            runs = [RunResult(**{**facts_of_format_1(run["options"]), **run}) for run in content["runs"]]
+            runs = [RunResult(**upgraded_run(run)) for run in content["runs"]]
             return cls(**{**content, "runs": runs}, folder=file.parent, file=file.name)
         except (TypeError, KeyError) as error:
             raise Damaged(f"{file} is damaged ({error}). The same command writes it again.") from None

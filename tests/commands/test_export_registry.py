@@ -53,3 +53,18 @@ def test_a_name_that_the_registry_refuses_leaves_the_earlier_export(scenario):
     with pytest.raises(UserError, match="registry"):
         clforget.export(results, to="model", overwrite=True, register="a/b:c")
     assert Path("model/config.json").read_text() == before
+
+
+def test_a_version_has_its_description_scores_and_data_sets_and_its_number_is_printed(scenario, cli, tmp_path):
+    (run,) = clforget.run(scenario, strategies="frozen", out="out").runs
+    assert clforget.export("out", to="one", register="described").version == 1
+    assert (
+        "as version 2 of described"
+        in cli("export", "out", "--to", "two", "--after", "first", "--register", "described").out
+    )
+    last, early = (mlflow.MlflowClient().get_model_version("described", number) for number in "12")
+    assert "by the strategy frozen with seed 0" in last.description
+    assert float(last.tags["score/second/accuracy"]) == pytest.approx(run.scores["second"][2], abs=1e-5)
+    assert float(early.tags["score/first/accuracy"]) == pytest.approx(run.scores["first"][1], abs=1e-5)
+    assert "dataset/second" not in early.tags
+    assert last.tags["dataset/first"].endswith(".csv") and str(tmp_path) not in str(last.tags)

@@ -76,9 +76,9 @@ def printed(tables):
     return " ".join(console.file.getvalue().split())
 
 
-def shown(results):
+def shown(results, **options):
     """All that a user is shown."""
-    page = unescape(clforget.report(results).read_text())
+    page = unescape(clforget.report(results, **options).read_text())
     latex, table = ((results.folder / name).read_text() for name in ("table.tex", "table.csv"))
     terminal, rows = printed(results_tables(results)), {r["strategy"]: r for r in csv.DictReader(io.StringIO(table))}
     return SimpleNamespace(page=page, terminal=terminal, latex=latex, rows=rows, all=[page, terminal, latex, table])

@@ -12,7 +12,7 @@ AWKWARD = r"_$\nonsense{$ 模型"
 
 @pytest.fixture
 def draw(monkeypatch, tmp_path):
-    """Make a plot, check that it left one picture, and give back its figure."""
+    """Make a plot, check that it left one picture and its PDF, and give back its figure."""
     figures, save = [], Figure.savefig
 
     def keep(figure, path, **_):
@@ -21,7 +21,7 @@ def draw(monkeypatch, tmp_path):
 
     def call(plot, *arguments, **options):
         path = plot(*arguments, AWKWARD, tmp_path / "plots" / "plot.png", **options)
-        assert list(path.parent.iterdir()) == [path]
+        assert sorted(path.parent.iterdir()) == [path.with_suffix(".pdf"), path]
         with Image.open(path) as picture:
             assert np.ptp(picture) > 0
         return figures[-1]

@@ -114,7 +114,7 @@ def test_lost_examples_are_those_of_the_predictions(results):
 
 
 def test_the_tables_and_the_page_are_written_and_logged(results, cli):
-    assert cli("report", results.folder, "--baseline", " Frozen()").status == 0
+    assert cli("report", results.folder, "--baseline", " Frozen()", "--columns", "difference").status == 0
     with (results.folder / "table.csv").open() as file:
         rows = {row["strategy"]: row for row in csv.DictReader(file)}
     gap = compare(results, baseline="frozen").standings[STRATEGIES[0]].differences["average"]
@@ -122,7 +122,7 @@ def test_the_tables_and_the_page_are_written_and_logged(results, cli):
     assert rows[STRATEGIES[0]]["average verdict"] == gap.verdict
     latex = (results.folder / "table.tex").read_text()
     assert r"\textless{}b\textgreater{}desk" in latex and r"95\% interval" in latex
-    assert f"{100 * gap.mean:+z.1f} \\pm {100 * gap.margin:.1f}" in latex
+    assert rf"{100 * gap.mean:+z.1f}{{\scriptstyle\,\pm\,{100 * gap.margin:.1f}}}" in latex
     logged = mlflow.MlflowClient().list_artifacts(results.runs[-1].mlflow_run_id)
     assert {"report.html", "table.csv", "table.tex"} <= {file.path for file in logged}
 

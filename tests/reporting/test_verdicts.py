@@ -97,7 +97,7 @@ def test_one_head_is_scored_over_all_rows_of_the_classes_seen():
     (run,) = results.runs
     assert run.seen_accuracy == pytest.approx([None, 0.9, 0.7375])
     by_hand = {"average": 0.825, "overall_accuracy": 0.7375, "average_incremental_accuracy": (0.9 + 0.7375) / 2}
-    seen = shown(results)
+    seen = shown(results, columns=["average", "overall", "incremental"])
     for name, value in by_hand.items():
         assert run.metrics[name] == float(seen.rows["naive"][name]) == pytest.approx(value)
         assert all(f"{100 * value:.1f}" in text for text in seen.all[:3])

@@ -41,6 +41,15 @@ def test_task_labels_get_a_head_each():
     assert (run.metrics["forgetting"], run.trainable_parameters) == (0, 0)
 
 
+def test_a_modules_row_for_a_class_goes_to_one_head_alone():
+    model = PlainModel(module := mlp(2), "2", torch.zeros(6))
+    learner, kind = tiny.learner_for(model), clforget.Classification("image-classification", "image")
+    for name in "ab":
+        learner.add_task(clforget.Task(name, kind, name, ("0", "1")))
+    first, second = (learner.network.head(name).blocks[0].weight for name in "ab")
+    assert torch.equal(first, module[2].weight) and not torch.allclose(second, first)
+
+
 def test_a_named_head_grows_past_its_width():
     (run,) = clforget.run(blobs(), model=mlp(2), head="2", strategies="joint", train=TRAIN).runs
     assert run.scores["experience-2"] == [None, None, None, 1]

@@ -8,7 +8,7 @@ from typing import Any
 from clforget import __version__
 from clforget.commands.export.destination import Destination, seal
 from clforget.commands.export.mlflow_registry import save_for_mlflow
-from clforget.commands.export.model_card import model_card
+from clforget.commands.export.model_card import description, model_card, registry_tags
 from clforget.commands.export.save import Scored, save_model
 from clforget.commands.export.select_run import finding_base, load_learner, select_run, shared_source
 from clforget.commands.export.verify import check_export
@@ -29,6 +29,11 @@ from clforget.utils.hashing import digest
 from clforget.utils.rng import RngStream
 
 
+class ExportFolder(type(Path())):  # type: ignore[misc]
+    #: Its number in MLflow's registry, if it was registered.
+    version: int | None = None
+
+
 def export(
     results: Results | str | Path,
     *,
@@ -44,8 +49,10 @@ def export(
     overwrite: bool = False,
     plugins: Iterable[Plugin] = (),
     trust_remote_code: bool = False,
-) -> Path:
-    """Write a trained model as a folder that transformers loads without clforget. Returns the folder.
+) -> ExportFolder:
+    """Write a trained model as a folder that transformers loads without clforget.
+
+    Returns the folder, as a `Path`. With `register`, its `version` is the number that MLflow gave it.
 
     Args:
         results: what `run` returned, or the folder that it wrote to.
@@ -115,11 +122,13 @@ def export(
         if register:
             packed = stack.enter_context(destination.staging())
             save_for_mlflow(*(staged(adapter=False) if adapter else (folder, about)), packed)
+        written = ExportFolder(to)
         with destination.taking(folder):
             if register and uploader:
                 uploader.drain()
-                uploader.store.register(results.scenario, run.key, packed, register)
-    return to
+                details = description(about), registry_tags(results, run, about)
+                written.version = int(uploader.store.register(results.scenario, run.key, packed, register, *details))
+    return written
 
 
 def _restored(

@@ -7,8 +7,11 @@ from typing import Any
 import yaml
 
 from clforget.commands.export.usage_code import card_code
-from clforget.reporting.formatting import ScoreFormat
+from clforget.reporting.formatting import ScoreFormat, metric_label
+from clforget.tracking.atomic_io import safe_name
 from clforget.tracking.results import Results, RunResult
+
+MOST_IN_A_TAG = 5000
 
 
 def model_card(results: Results, run: RunResult, about: Mapping[str, Any]) -> str:
@@ -24,16 +27,14 @@ def model_card(results: Results, run: RunResult, about: Mapping[str, Any]) -> st
     for name, series in run.scores.items():
         if name in learnt or name not in run.order:
             scores = map(ScoreFormat.of(results, f"score/{name}").number, series[: len(learnt) + 1])
-            metric = results.score_metrics[name] + " (%)" * ScoreFormat.of(results, f"score/{name}").percent
+            metric = metric_label(results, results.score_metrics[name])
             rows.append([escaped(name) + " (probe)" * (name not in learnt), escaped(metric), *scores])
     headings = ["", "Score", "Base model", *(f"After {escaped(name)}" for name in learnt)]
     table = [headings, ["---", "---", *["--:"] * (len(learnt) + 1)], *rows]
     parts = [
         f"---\n{yaml.safe_dump(front)}---",
         f"# {escaped(about['scenario'])}: {escaped(about['task'])}",
-        f"This is {escaped(about['base']['id'].removeprefix('./'))}, trained with clforget on "
-        f"{escaped(', then '.join(learnt))}, by the strategy {escaped(about['strategy'])} with seed "
-        f"{about['seed']}. It answers {escaped(about['task'])}.",
+        description(about),
         "## Use",
         f"```python\n{card_code(about)}```",
         "## What it retained",
@@ -41,6 +42,27 @@ def model_card(results: Results, run: RunResult, about: Mapping[str, Any]) -> st
         "\n".join(f"| {' | '.join(row)} |" for row in table),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def description(about: Mapping[str, Any]) -> str:
+    return (
+        f"This is {escaped(about['base']['id'].removeprefix('./'))}, trained with clforget on "
+        f"{escaped(', then '.join(about['tasks']))}, by the strategy {escaped(about['strategy'])} with seed "
+        f"{about['seed']}. It answers {escaped(about['task'])}."
+    )
+
+
+def registry_tags(results: Results, run: RunResult, about: Mapping[str, Any]) -> dict[str, str]:
+    """The scores are those of the exported weights, on test rows."""
+    learnt = about["tasks"]
+    tags = {"strategy": run.strategy, "seed": str(run.seed), "base_model": about["base"]["id"], "task": about["task"]}
+    for name, series in run.scores.items():
+        if name in learnt or name not in run.order:
+            if (score := series[len(learnt)]) is not None:
+                tags[f"score/{safe_name(name)}/{safe_name(results.score_metrics[name])}"] = f"{score:.6g}"
+            if source := results.data.get(name, {}).get("source"):
+                tags[f"dataset/{safe_name(name)}"] = source
+    return {key: value[:MOST_IN_A_TAG] for key, value in tags.items()}
 
 
 def escaped(text: str) -> str:

@@ -18,7 +18,7 @@ from clforget.commands.audit.pages import units_of
 from clforget.commands.export.model_card import escaped
 from clforget.commands.repair.outcome import Candidate, Repair
 from clforget.errors import printable
-from clforget.reporting.plots.charts import colour
+from clforget.reporting.colours import PALETTE
 from clforget.tracking.atomic_io import replacing, write_json
 from clforget.tracking.ownership import writing_ours
 
@@ -96,7 +96,7 @@ def _plot(found: Repair, path: Path) -> None:
         for axes, (task, probe) in zip(panels.flat, product(tasks, probes), strict=True):
             for number, (family, group) in enumerate(groupby(found.candidates, lambda own: own.family), 1):
                 points = [point(own, probe, task) for own in group]
-                axes.plot(*zip(*points, strict=True), "o-", color=colour(number), label=family)
+                axes.plot(*zip(*points, strict=True), "o-", color=PALETTE[number - 1], label=family)
             for own in found.candidates:
                 if own.passed:
                     ring = {"ms": 15, "label": "chosen"} if own.name == found.chosen else {"ms": 10, "mec": "0.6"}

@@ -18,8 +18,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from clforget.evaluation.diagnostics import geometry
+from clforget.reporting.colours import colours_of
 from clforget.reporting.plots.retention import MARKERS
-from clforget.tracking.atomic_io import replacing
+from clforget.reporting.plots.saving import save
 
 BASE_MODEL = "base model"
 GREY = "0.45"
@@ -34,14 +35,21 @@ STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "axes.titles
 
 
 def plot_layers(
-    values: Mapping[str, Mapping[str, Mapping[str, float]]], title: str, path: Path, layer_order: Sequence[str]
+    values: Mapping[str, Mapping[str, Mapping[str, float]]],
+    title: str,
+    path: Path,
+    layer_order: Sequence[str],
+    strategies: Sequence[str] = (),
 ) -> Path:
-    """`values[quantity][run][layer]`: a panel for each quantity, and in it a series for each run."""
+    """`values[quantity][run][layer]`: a panel for each quantity, and in it a series for each run.
+
+    Here and below, `strategies` are all that have run, whose order gives the colours.
+    """
     runs = list(dict.fromkeys(run for panel in values.values() for run in panel))
     measured = dict.fromkeys(layer for panel in values.values() for series in panel.values() for layer in series)
     layers = [layer for layer in dict.fromkeys([*layer_order, *measured]) if layer in measured]
-    shapes = enumerate(zip(runs, cycle(MARKERS)))
-    styles: dict[str, Any] = {run: {"color": f"C{i}", "marker": shape} for i, (run, shape) in shapes}
+    shapes = zip(colours_of([*strategies, *runs]).items(), cycle(MARKERS))
+    styles: dict[str, Any] = {run: {"color": colour, "marker": shape} for (run, colour), shape in shapes}
     step = math.ceil(len(layers) / MOST_TICKS) or 1
     with _figure(10, 2.1 * len(values) + 2.2, title, path) as figure:
         for index, (quantity, panel) in enumerate(values.items()):
@@ -60,10 +68,16 @@ def plot_layers(
 
 
 def plot_geometry(
-    before: np.ndarray, after: Mapping[str, np.ndarray], labels: Sequence[str] | None, title: str, path: Path
+    before: np.ndarray,
+    after: Mapping[str, np.ndarray],
+    labels: Sequence[str] | None,
+    title: str,
+    path: Path,
+    strategies: Sequence[str] = (),
 ) -> Path:
     """A column for each model. The row of same-label distances is left out if no two examples share a label."""
-    models = [(BASE_MODEL, before, GREY), *((run, after[run], f"C{i}") for i, run in enumerate(after))]
+    colours = colours_of([*strategies, *after])
+    models = [(BASE_MODEL, before, GREY), *((run, after[run], colours[run]) for run in after)]
     pairs = [] if labels is None else [geometry.same_label_distances(features, labels) for _, features, _ in models]
     drifts = [geometry.drift_distances(before, features) for _, features, _ in models]
     heights = [2.2, 0.9, 1.2, 1.2] if any(map(len, pairs)) else [2.2, 0.9, 1.2]
@@ -82,7 +96,12 @@ def plot_geometry(
 
 
 def plot_tsne(
-    before: np.ndarray, after: Mapping[str, np.ndarray], labels: Sequence[str] | None, title: str, path: Path
+    before: np.ndarray,
+    after: Mapping[str, np.ndarray],
+    labels: Sequence[str] | None,
+    title: str,
+    path: Path,
+    strategies: Sequence[str] = (),
 ) -> Path:
     """A panel for each run. Points take their label's colour, if the labels are few enough to tell apart."""
     names, numbers = np.unique([] if labels is None else labels, return_inverse=True)
@@ -95,7 +114,14 @@ def plot_tsne(
             axes = figure.add_subplot(rows, columns, index + 1, xticks=[], yticks=[])
             start, end = geometry.tsne([before, features])
             axes.scatter(start[:, 0], start[:, 1], 2 * size, facecolors="none", edgecolors=by_label or GREY, lw=0.5)
-            axes.scatter(end[:, 0], end[:, 1], 0.8 * size, color=by_label or f"C{index}", lw=0, alpha=0.9)
+            axes.scatter(
+                end[:, 0],
+                end[:, 1],
+                0.8 * size,
+                color=by_label or colours_of([*strategies, *after])[run],
+                lw=0,
+                alpha=0.9,
+            )
             drift = _stated("mean drift", geometry.drift_distances(before, features).mean())
             axes.set_title(f"{textwrap.fill(run, 40)}\n{drift}")
             axes.spines[:].set(visible=True, color="0.8")
@@ -112,8 +138,8 @@ def _figure(width: float, height: float, title: str, path: Path) -> Iterator[Fig
         figure = Figure(figsize=(width, height), layout="constrained")
         figure.suptitle(textwrap.fill(title, int(width * 10)), fontsize=12)
         yield figure
-        with replacing(path) as temporary:
-            figure.savefig(temporary, dpi=110)
+        save(figure, path)
+        save(figure, path.with_suffix(".pdf"))
 
 
 def _legend(figure: Figure, keys: Sequence[tuple[str, Any]]) -> None:

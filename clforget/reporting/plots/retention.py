@@ -6,19 +6,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib import colormaps, rc_context
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from clforget.reporting.captions import failed_share
-from clforget.reporting.plots.charts import NO_SCORE, SEEN, series_of
+from clforget.reporting.colours import colours_of
+from clforget.reporting.plots.axes import MOST_NAMED_TICKS, NO_SCORE, SEEN, ScoreAxes, series_of
+from clforget.reporting.plots.saving import save
 from clforget.reporting.terminal import by_order_and_strategy
-from clforget.tasks.metrics.scores import UNIT_SCALE
-from clforget.tracking.atomic_io import replacing
 from clforget.tracking.results import Results, RunResult
 
 MOST_COLUMNS = 4
-MOST_NAMED_TICKS = 10
 PANEL = 2.4
 MARKERS = "osD^vPX"
 
@@ -32,6 +31,7 @@ def plot_retention(results: Results, path: Path) -> Path:
     rows = math.ceil(len(panels) / MOST_COLUMNS)
     columns = math.ceil(len(panels) / rows)
     several_orders = len({order for order, _, _ in panels}) > 1
+    score_axes = ScoreAxes(results)
     # Names are the user's: a $ in one is not mathematics, and a script that the font lacks is no fault.
     with (
         rc_context({"text.parse_math": False}),
@@ -54,14 +54,13 @@ def plot_retention(results: Results, path: Path) -> Path:
             is_probe = name not in next(iter(strategies.values()))[0].order
             heading = SEEN if name is None else name + " (probe)" * is_probe
             axes.set_title(f"{order}: {heading}" if several_orders else heading, fontsize=11, y=1)
-            _draw(axes, name, strategies, names, results)
+            _draw(axes, name, strategies, names, score_axes)
         lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
         drawn = {label: lines[name] for name, label in zip(names, labels, strict=True) if name in lines}
         figure.legend(drawn.values(), drawn, loc="lower center", ncols=across, frameon=False)
         title = f"{results.scenario}: scores after each task (shaded where the task is trained)"
         figure.suptitle(title, y=1 - 0.1 / height, fontsize=min(12, 125 * width / len(title)))
-        with replacing(path) as temporary:
-            figure.savefig(temporary, dpi=110)
+        save(figure, path)
     return path
 
 
@@ -71,18 +70,16 @@ def _names(run: RunResult) -> list[str | None]:
 
 
 def _draw(
-    axes: Axes, name: str | None, strategies: Mapping[str, Sequence[RunResult]], names: list[str], results: Results
+    axes: Axes, name: str | None, strategies: Mapping[str, Sequence[RunResult]], names: list[str], score_axes: ScoreAxes
 ) -> None:
-    metric = "accuracy" if name is None else results.score_metrics[name]
-    percent = name is None or results.scales[metric] == UNIT_SCALE
     order = next(iter(strategies.values()))[0].order
     steps = np.arange(len(order) + 1)
     # Runs that were resumed from several checkpoints can share an order's name, and differ in their tasks.
     strategies = {text: same for text, own in strategies.items() if (same := [r for r in own if r.order == order])}
     for strategy, seeds in strategies.items():
         index = names.index(strategy)
-        scores = series_of(seeds, name) * (100 if percent else 1)
-        colour = colormaps["tab10"](index % 10)
+        scores = series_of(seeds, name) * score_axes.factor(name)
+        colour = colours_of(names)[strategy]
         axes.plot(steps, scores.mean(0), marker=MARKERS[index % len(MARKERS)], ms=4, color=colour, label=strategy)
         if len(seeds) > 1:
             axes.fill_between(steps, scores.min(0), scores.max(0), color=colour, alpha=0.15, linewidth=0)
@@ -94,6 +91,6 @@ def _draw(
     if len(order) <= MOST_NAMED_TICKS:
         axes.set_xticks(steps, ["base model", *order], rotation=30, ha="right", fontsize=8)
     axes.set_xlim(-0.3, len(order) + 0.3)
-    axes.set_ylabel(metric + (" (%)" if percent else ""))
+    axes.set(ylim=score_axes.limits(name), ylabel=score_axes.label(name))
     axes.grid(axis="y", alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

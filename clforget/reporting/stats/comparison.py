@@ -39,6 +39,8 @@ class Standing:
     runs: list[RunResult] = field(repr=False)
     #: For each golden probe: the base model's accuracy and the final one, on the classes that the head came with.
     earlier_classes: dict[str, list[float]] = field(repr=False)
+    #: For each of `estimates`: each seed's value, which is its mean over the orders.
+    by_seed: dict[str, dict[int, float]] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,10 @@ def compare(results: Results | str | Path, *, baseline: str | None = None) -> Co
             max(run.trainable_parameters for run in own),
             own,
             {name: np.mean(ends, 0).tolist() for name, ends in earlier.items()},
+            {
+                metric: {seed: float(row[0]) for seed, row in seeds.items()}
+                for metric, seeds in values[strategy].items()
+            },
         )
     one_head = list(dict.fromkeys(name for kept in evidence.values() for name in kept.one_head))
     return Comparison(baseline, orders, standings, dict(failures), scales, one_head)

@@ -157,7 +157,7 @@ class BenchmarkReader:
         task.class_prompts = tuple(about.class_prompts.values())
         task.has_task_id, task.is_reference, task.prompt = self._has_task_ids, reference, about.prompt
         task.fixed_inputs, task.transform, task.white_levels = self.is_ours, about.transform, about.white_levels
-        task.test_inputs, task.kind_keys = about.test_inputs, about.kind_keys
+        task.test_inputs, task.kind_keys, task.source = about.test_inputs, about.kind_keys, about.source
         if self.is_ours and "train" in splits:
             task.training_inputs = splits["train"].description.training_inputs
         if "test" in splits:

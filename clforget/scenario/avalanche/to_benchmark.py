@@ -42,6 +42,7 @@ class Description:
     training_inputs: Sequence[str] = ()
     test_inputs: Mapping[str, str] = field(default_factory=dict)
     transform: str = ""
+    source: str = ""
     white_levels: dict[str, int] = field(default_factory=dict)
 
 
@@ -99,6 +100,7 @@ def build_benchmarks(prepared: Prepared) -> dict[str, Any]:
                         training_inputs=task.training_inputs if split == "train" else (),
                         test_inputs=task.test_inputs if split == "test" else {},
                         transform=task.transform,
+                        source=task.config.data.description,
                         white_levels=task.white_levels,
                     )
                 )

@@ -126,7 +126,9 @@ class MlflowStore:
             for run_id in run_ids[RUNS_WITH_FILES:]:
                 self.client.set_tag(run_id, FILES_TAG, run_ids[0])
 
-    def register(self, experiment: str, key: str, model: Path, name: str) -> str:
+    def register(
+        self, experiment: str, key: str, model: Path, name: str, description: str, tags: Mapping[str, str]
+    ) -> str:
         """Log the folder of an MLflow model to the run, and return its new version in the registry."""
         place = f"model-{uuid.uuid4().hex[:8]}"  # an earlier version's files must stay as they are
         try:
@@ -135,7 +137,9 @@ class MlflowStore:
                 self.client.create_registered_model(name)
             self.client.log_artifacts(run_id, str(model), place)
             source = f"{self.client.get_run(run_id).info.artifact_uri}/{place}"
-            return str(self.client.create_model_version(name, source, run_id).version)
+            return str(
+                self.client.create_model_version(name, source, run_id, dict(tags), description=description).version
+            )
         except (MlflowException, OSError) as error:
             raise UserError(f"MLflow's registry did not take the model {name!r} ({kind_of(error)}).") from None
 

@@ -1,0 +1,54 @@
+"""What the retention curves have in common, in the plot and in the report: their series, labels and ranges."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from clforget.reporting.formatting import metric_label
+from clforget.tasks.metrics.scores import UNIT_SCALE
+from clforget.tracking.results import Results, RunResult
+
+SEEN = "all classes seen so far"
+NO_SCORE = "not scored"
+MOST_NAMED_TICKS = 10
+#: An axis in % spans at least this many points, so that noise does not fill a panel.
+LEAST_SPAN = 10.0
+MARGIN = 0.06
+
+
+def series_of(runs: Sequence[RunResult], name: str | None) -> np.ndarray:
+    """A row for each run, with the task's or probe's scores, or without a name the accuracy on the classes seen."""
+    rows = [run.seen_accuracy if name is None else run.scores.get(name) for run in runs]
+    return np.array([row or [None] * (len(run.order) + 1) for row, run in zip(rows, runs, strict=True)], dtype=float)
+
+
+class ScoreAxes:
+    """All panels in % have one range, so that equal drops look equal. Any other range includes 0."""
+
+    def __init__(self, results: Results) -> None:
+        self._results = results
+        self._values: dict[str | None, list[float]] = defaultdict(list)
+        for run in results.runs:
+            for name, series in [(None, run.seen_accuracy), *run.scores.items()]:
+                self._values[self._group(name)] += [self.factor(name) * own for own in series if own is not None]
+
+    def factor(self, name: str | None) -> int:
+        return 100 if self._group(name) is None else 1
+
+    def label(self, name: str | None) -> str:
+        return "accuracy (%)" if name is None else metric_label(self._results, self._results.score_metrics[name])
+
+    def limits(self, name: str | None) -> tuple[float, float]:
+        values = [value for value in self._values[self._group(name)] if np.isfinite(value)] or [0.0]
+        return widened(values, LEAST_SPAN) if self._group(name) is None else widened([0.0, *values], 1e-9)
+
+    def _group(self, name: str | None) -> str | None:
+        results = self._results
+        return None if name is None or results.scales[results.score_metrics[name]] == UNIT_SCALE else name
+
+
+def widened(values: Sequence[float], least_span: float) -> tuple[float, float]:
+    low, high = min(values), max(values)
+    room = max(0, least_span - (high - low)) / 2 + MARGIN * max(high - low, least_span)
+    return low - room, high + room
