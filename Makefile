@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint figures benchmark gpu installs
+.PHONY: install demo test guard lint docs figures benchmark gpu installs
 
 install: $(INSTALLED)
 
@@ -17,11 +17,18 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
+guard: install
+	$(BIN)/pytest --numprocesses 2 benchmarks/test_real_weights.py
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python docs/generate.py
+	$(BIN)/mkdocs build --strict
 
 installs: install
 	bash .ci/installs

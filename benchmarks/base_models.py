@@ -65,4 +65,5 @@ def tables(record: Record) -> dict[str, str]:
     ]:
         ours = record(name, partial(score_of, model, name))
         rows.append([model.partition("/")[2], measure, f"{100 * ours:.2f}", f"{published:.2f}"])
-    return {"base-models": table(["Model", "Score, %", "Ours", "Published"], rows, text_columns=2)}
+    scores = table(["Model", "Score, %", "Ours", "Published"], rows, text_columns=2)
+    return {"base-models": f"{scores}\n\n{record.provenance()}"}

@@ -1,6 +1,7 @@
 """Runs the measurements, and writes their tables into the docs. Stop it at any time: it goes on where it was.
 
-A measurement is a module with a function `tables(record)`. Delete its file in `results/` to measure it afresh.
+A measurement is a module with a function `tables(record)`, and `draw(record, docs)` if it has a picture. Delete its
+file in `results/` to measure it afresh.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from record import Record
 from clforget.utils.process import tune_process
 
 ROOT = Path(__file__).parents[1]
-MEASUREMENTS = ("base_models", "split_mnist", "own_trainer")
+MEASUREMENTS = ("demo", "base_models", "split_mnist", "own_trainer")
 MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end of figures -->)", re.DOTALL)
 
 
@@ -37,6 +38,8 @@ def main() -> None:
     tune_process()
     for name in parser.parse_args().names:
         tables = tables_of(name, measures=True)
+        if draw := getattr(import_module(name), "draw", None):
+            draw(Record(name), ROOT / "docs")
         for page in pages():
             if (text := filled(old := page.read_text("utf-8"), tables)) != old:
                 page.write_text(text, "utf-8")

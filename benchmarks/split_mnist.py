@@ -115,4 +115,4 @@ def tables(record: Record) -> dict[str, str]:
     fresh = [record(f"task naive {seed}", partial(accuracy, "naive", "task", seed)) for seed in SEEDS]
     rows.append(["No strategy, with a fresh Adam for each task", spread(fresh), *[""] * 5])
     header = [name for setting in SETTINGS for name in (f"{setting.title()}-incremental", "Published")]
-    return {"split-mnist": table(["Accuracy, %", *header], rows)}
+    return {"split-mnist": f"{table(['Accuracy, %', *header], rows)}\n\n{record.provenance()}"}

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from clforget.commands.clean import clean
     from clforget.commands.export.export import export
     from clforget.commands.repair.repair import repair
-    from clforget.commands.scaffold import new_plugin, new_scenario
+    from clforget.commands.scaffold import new_data, new_plugin, new_scenario
     from clforget.data.source import Source
     from clforget.errors import RunsFailed, UserError
     from clforget.hookspecs import hookimpl
@@ -52,7 +52,7 @@ _HOMES = {
     "commands.clean": ["clean"],
     "commands.export.export": ["export"],
     "commands.repair.repair": ["repair"],
-    "commands.scaffold": ["new_plugin", "new_scenario"],
+    "commands.scaffold": ["new_data", "new_plugin", "new_scenario"],
     "errors": ["RunsFailed", "UserError"],
     "hookspecs": ["hookimpl"],
     "integrations.adapters": ["adapt", "merge"],
@@ -115,6 +115,7 @@ __all__ = [
     "export",
     "hookimpl",
     "merge",
+    "new_data",
     "new_plugin",
     "new_scenario",
     "option",

@@ -338,6 +338,12 @@ def new_scenario(name: str) -> None:
     _say(f"Wrote {path}. Try it with: {shlex.join(['clforget', 'run', _as_argument(path)])}")
 
 
+@new.command("data")
+def new_data() -> None:
+    """Write the tutorial's CSV files, with three months of a shop's made-up messages."""
+    _say(f"Wrote {', '.join(map(str, clforget.new_data()))}.")
+
+
 @new.command("plugin")
 def new_plugin(name: str) -> None:
     """Write a package to ./NAME/, with a strategy called NAME and its tests."""

@@ -1,6 +1,8 @@
 """A-GEM (Chaudhry et al., 2019).
 
 With g the update's gradient and r that of a batch from the buffer: if g·r < 0, then g ← g − (g·r / r·r) r   (Eq. 11).
+
+The buffer has a fixed size, where Avalanche's grows with each task.
 """
 
 from collections.abc import Callable, Sequence

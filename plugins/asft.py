@@ -2,6 +2,8 @@
 
 A target token's loss is sg(p(y)) ℓ + λ KL(p₀ ‖ p), where p₀ is the base model and sg stops the gradient. Without the
 weight it is a plain KL anchor, and without the KL it is DFT (Wu et al., 2025).
+
+A task with a new head gets no KL.
 """
 
 from collections.abc import Callable

@@ -12,7 +12,9 @@ the loss. For batches of n examples, and each tensor t of T, with means over the
 
     ε = rise · L_ce / ‖g‖₂,      ‖θ_t − θ_pre,t‖₂ ≤ radius · mean(L_ce) / (T · mean(√n ‖g_t‖₂))
 
-docs/strategies.md gives the departures from the paper, and their reasons.
+The bound is what prevents forgetting, and `coai(gamma1=0, gamma2=0)` applies it alone, without the second pass. A
+larger `radius` learns a large task better and forgets more. An adapter may never reach the default, so lower it there.
+docs/papers.md gives the departures from the paper, and their reasons.
 """
 
 from collections.abc import Callable

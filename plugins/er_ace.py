@@ -2,6 +2,8 @@
 
 A new example's softmax leaves out the old classes that are not in its batch, so new classes do not push the old ones
 away. Replayed examples have a softmax over all classes, and their mean loss is added.
+
+The loss is twice Avalanche's, which takes the mean of the two terms.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,10 @@
 
 The loss gains (λ/2) Σ F (θ − θ*)², where θ* are the weights that an earlier task left and F is the diagonal of
 its Fisher information. The ways to compute F are named as in van de Ven (2025), arXiv:2502.11756.
+
+`sampled` draws each example's label from the model, `exact` weighs all labels by their probabilities, and `empirical`
+takes the true one. `batched` squares a batch's mean gradient, as Avalanche does, whose penalty also has no ½. The
+Fisher of whole texts is far larger than a classifier's, so lower `strength` to about 10 for a generative model.
 """
 
 import math

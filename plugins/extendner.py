@@ -2,6 +2,8 @@
 
 On a token that is tagged O, T² KL(p_previous ‖ p) takes the place of the cross-entropy. The previous model gives the
 new tags no probability, nor any other that the rows rule out.
+
+It needs a shared head, and new rows in which the old entities still occur.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,8 @@
 
 δ starts at 0, and after each pass δ ← Π(δ + α g / ‖g‖), where g = ∂L/∂δ and Π keeps ‖δ‖ ≤ ε   (Algorithm 1).
 Norms are each example's own. The weights' gradients of the K passes are averaged.
+
+Each pass draws its own dropout, and the loop's pass comes on top of the K.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""A LoRA of its own for each task, chosen by the task's id. Nothing is forgotten, and no single model is left."""
+"""A LoRA of its own for each task, chosen by the task's id. Nothing is forgotten, and no single model is left.
+
+Tasks that share a head are refused, and probes get the base model.
+"""
 
 from collections.abc import Callable
 

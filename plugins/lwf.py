@@ -2,6 +2,9 @@
 
 On the new task's inputs, the loss gains λ T² KL(p_previous ‖ p) for each earlier head, over the labels that it has
 learnt. Both are at temperature T, and T² keeps the gradient's size free of it (Hinton et al., 2015).
+
+No phase warms up the new head. For embeddings it holds each vector near the previous model's. It reads no input of a
+reference that has a head. Avalanche's loss has no T².
 """
 
 import copy

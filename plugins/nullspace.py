@@ -4,6 +4,11 @@ An update Δ changes a task's answers by about Tr(Δ C Δᵀ G), with C = E[xx�
 the gradients at its outputs. So each layer trains Δ = Q B A P, where P ∝ (I + damp · C)⁻¹, Q is the same of G, and both
 sum the earlier tasks. After a task, Δ is frozen. A shared head rehearses on representations drawn for them.
 It is kin to OWM (Zeng et al., 2019), Adam-NSCL (Wang et al., 2021) and InfLoRA (Liang and Li, 2024).
+
+C and G are the factors of K-FAC (Martens and Grosse, 2015), with answers drawn from the model. A head with many
+labels gets too few updates in one task, so its last layer gets `refit` more, on fixed features. For a shared head it
+keeps each label's mean and one covariance, as SLCA does (Zhang et al., 2023). A plain module must name that head with
+`head=`.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -2,6 +2,8 @@
 
 Before each task, a weight is split by its SVD into W = W_high + U diag(S) V. The leading directions, W_high, are
 frozen. U, S and V train, with the gradients of U and V projected away from the frozen directions.
+
+It changes the model's own weights, so it cannot be used with `quantize`.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,8 @@
 
 With H = ReLU(f R), a head sums G = HᵀH and C = HᵀY over its tasks, and its weights are (G + λ I)⁻¹ C   (Eq. 5).
 Sums forget nothing, so the head is that of all the data at once.
+
+R has 2,000 columns, where the paper has 10,000. The paper's first task trains an adapter: write `lora+ranpac`.
 """
 
 from collections.abc import Callable, Sequence

@@ -2,6 +2,11 @@
 
 The base model writes prompts (as in Magpie, Xu et al., 2024) and answers them. Each step adds λ KL(p₀ ‖ p) on a few
 of those answers. It is kin to self-synthesised rehearsal (Huang et al., 2024) and to LwF (Li and Hoiem, 2017).
+
+A chat model is given its template up to the start of the user's turn, and half of the prompts get an English first
+word. The KL is over the base model's 64 likeliest tokens and one bucket for the rest, so training holds no second
+model. For an earlier generative task it keeps the template, and each run of three tokens that three different prompts
+share, and draws new prompts from those. A task that has a head of its own is not kept; join `lwf` for that.
 """
 
 import math

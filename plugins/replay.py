@@ -1,4 +1,8 @@
-"""Experience replay (Chaudhry et al., 2019): each batch gains a few examples from a class-balanced buffer."""
+"""Experience replay (Chaudhry et al., 2019): each batch gains a few examples from a class-balanced buffer.
+
+Heads get equal shares of the buffer, and a head's labels share its part equally. With one head and many classes, make
+`per_batch` as large as the batch.
+"""
 
 from collections.abc import Callable, Sequence
 

@@ -2,6 +2,8 @@
 
 On unit representations, with s(i, j) = zᵢ·zⱼ / τ, example i has the loss −log (exp s(i, p) / Σ_{k≠i} exp s(i, k)),
 averaged over the others p with its label (Eq. 3). The term is λ times the mean over the batch.
+
+The task's loss keeps its weight of 1. It does not protect earlier tasks.
 """
 
 from collections.abc import Callable, Sequence

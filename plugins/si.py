@@ -2,6 +2,10 @@
 
 Over a task's updates, ω = −Σ g δθ is each weight's part in the fall of the loss (Eq. 3). After the task,
 Ω += ω / (Δθ² + ξ), with Δθ the weight's whole move (Eq. 5). Later tasks' loss gains (λ/2) Σ Ω (θ − θ*)².
+
+g is the task's gradient with other parts' terms, and with the penalties of parts written before it, so write `si`
+first. A negative gain counts as 0, since it would push the weight away without end. The paper's ξ, 0.1 or 1e-3, is
+for training from scratch. Avalanche adds its penalty's gradient to g, keeps negative gains, and caps Ω at 0.001.
 """
 
 from collections.abc import Callable

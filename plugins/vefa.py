@@ -2,6 +2,11 @@
 
 A frozen layer W₀ becomes W₀ (I + diag k), with one entry of k for each input feature or channel. k starts at
 0, so the model starts unchanged. The update W₀ diag k stays inside the column space of W₀.
+
+That is IA3 on inputs, except that weight decay takes VeFA back to W₀. By default it adapts every linear layer, at a
+learning rate of 2e-2 in a text encoder, 3e-2 in an encoder-decoder, and 1e-2 in any other model or with `targets` of
+your own. CLIP, SigLIP and plain modules get the paper's targets, the query and the value, which `targets=None` gives
+any model. `max_scale` is our addition.
 """
 
 from collections.abc import Callable
@@ -12,7 +17,7 @@ from torch import Tensor, nn
 
 from clforget import LayerWrapper, Run, Strategy, hookimpl, option
 
-#: The default targets and learning rate. docs/vefa-and-coai.md says how they were chosen.
+#: The default targets and learning rate. docs/papers.md says how they were chosen.
 #: A stored run records only "auto", so a change here needs a migration.
 BY_MODEL = {
     "text-encoder": ("all-linear", 2e-2),

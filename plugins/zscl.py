@@ -1,6 +1,8 @@
 """The base model's similarities, distilled as ZSCL does for CLIP (Zheng et al., 2023).
 
 Each text of a batch has a softmax over its cosines with the others. The loss gains λ KL(p_base ‖ p).
+
+The paper also averages weights, as `wise_ft` does.
 """
 
 from collections.abc import Callable, Sequence

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas
 import pytest
 import yaml
 
@@ -59,6 +60,18 @@ def test_a_mistake_exits_with_2_and_a_few_lines(cli, file, arguments, message):
     assert (done.status, done.out) == (2, "")
     assert message in done.err
     assert len(done.err.splitlines()) <= 3
+
+
+def test_new_data_gives_each_month_its_own_queues_and_replaces_no_file(cli):
+    Path("march.csv").write_text("mine")
+    refused = cli("new", "data")
+    assert (refused.status, Path("march.csv").read_text(), Path("january.csv").exists()) == (2, "mine", False)
+
+    Path("march.csv").unlink()
+    assert cli("new", "data").status == 0
+    *months, golden = (pandas.read_csv(f"{name}.csv") for name in ("january", "february", "march", "golden"))
+    assert sorted(label for month in months for label in set(month.label)) == sorted(set(golden.label))
+    assert pandas.concat([*months, golden]).text.is_unique
 
 
 def test_list_shows_options_scenarios_and_metrics(cli):

@@ -7,8 +7,8 @@ import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import fields
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import datasets
@@ -18,13 +18,10 @@ from PIL import Image
 from processes import Command
 
 import clforget
-from clforget.kinds import KINDS
-from clforget.scenario.schema import Scenario
-from clforget.scenario.task_schema import TaskConfig
-from clforget.tasks.config import Decoding, TrainSettings
+from clforget.tasks.config import TrainSettings
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TEXT_SETS = {
     "nyu-mll/glue/sst2": ["sentence"],
     "nyu-mll/glue/qqp": ["question1", "question2"],
@@ -40,13 +37,10 @@ TEXT_SETS = {
     "tuetschek/e2e_nlg": ["meaning_representation", "human_reference"],
 }
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TUNING = "clforget run benchmarks/tuning/coai-text.yaml --plugin benchmarks/tuning/training_rows.py --seeds 0,1"
 #: Added to the commands of whole studies, whose other runs would only repeat other tests.
 SHORTER = {
-    "clforget run text-sequence": "-s nullspace -s ranpac",
     "python benchmarks/nullspace.py": "benchmarks/pairs-sequence.yaml --seeds 0",
     "python benchmarks/goals.py": "vefa-text --seeds 0 --workers 1",
-    TUNING: "-s coai",
     "clforget run chat": "--set tasks.0.limit.test=4",
     f"clforget audit --base {SMOLLM} --tuned protected": "--max-drop 10",
     f"clforget repair chat --base {SMOLLM} --tuned plain --to repaired": "--max-drop 10 --set tasks.0.limit.test=4",
@@ -90,19 +84,16 @@ def users_folder(mirror, bert_folder, dinov2_folder, monkeypatch):
     shutil.copytree(dinov2_folder, "facebook/dinov2-small")
     tiny.save_generative_model("HuggingFaceTB/SmolLM2-135M-Instruct", "llama")
     tiny.save_generative_model("distilbert/distilgpt2", "gpt2")
-    tiny.save_generative_model("google-t5/t5-small", "t5")
-    tiny.save_dual_encoder("google/siglip-base-patch16-224", "siglip")
     shutil.copytree(ROOT / "benchmarks", "benchmarks")
     monkeypatch.syspath_prepend("benchmarks")
     monkeypatch.setattr("clforget.scenario.avalanche.from_benchmark.TrainSettings", partial(TrainSettings, updates=2))
-    for name, labels in {"january": "ab", "february": "cd", "tickets": "ab"}.items():
+    for name, labels in {"tickets": "ab", "questions": "cd"}.items():
         tiny.write_csv(Path(f"{name}.csv"), tiny.text_rows(8, labels))
     tiny.write_csv(Path("pairs.csv"), [(text, text[3:]) for text, _ in tiny.text_rows(8, "ab")], ("one", "other"))
     Path("general.txt").write_text("\n".join(tiny.WORDS))
     for split, count in {"train": 40, "test": 10}.items():
         rows = tiny.text_rows(count, ["billing", "faults", "other"], count)
         tickets = [("w1", text, queue, ["north", "south"][row % 2]) for row, (text, queue) in enumerate(rows)]
-        tiny.write_csv(Path(f"news-{split}.csv"), rows)
         tiny.write_csv(Path("tickets", f"{split}.csv"), tickets, ("subject", "body", "queue", "region"))
 
 
@@ -170,13 +161,23 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-def test_the_reference_has_every_key_and_the_true_defaults():
-    page, kinds = ((ROOT / "docs" / name).read_text() for name in ("scenarios.md", "kinds.md"))
-    common = {*Scenario.model_fields, *TaskConfig.model_fields}
-    assert [key for key in common if f"| `{key}` |" not in page] == []
-    assert [
-        key
-        for key in [*KINDS, *(key for kind in KINDS.values() for key in kind.keys), *vars(Decoding())]
-        if f"`{key}" not in kinds
-    ] == []
-    assert [f.name for f in fields(TrainSettings) if f"| `{f.name}` | `{f.default}` |" not in page] == []
+def test_the_reference_is_that_of_the_code():
+    generate = runpy.run_path(ROOT / "docs" / "generate.py")
+    parts, pages = generate["parts"](), {page: page.read_text() for page in generate["PAGES"]}
+    assert {page: generate["generated"](page, parts) for page in pages} == pages, "make docs writes it anew"
+    assert [name for name in parts if f"<!-- generated: {name} -->" not in "".join(pages.values())] == []
+
+
+def test_the_figures_are_those_that_were_recorded(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    figures = import_module("figures")
+    tables = {}
+    for name in figures.MEASUREMENTS:
+        tables |= figures.tables_of(name, measures=False)
+    texts = [page.read_text() for page in PAGES]
+    assert [figures.filled(text, tables) for text in texts] == texts, "make figures writes them anew"
+    assert sorted(mark[1] for text in texts for mark in figures.MARKED.findall(text)) == sorted(tables)
+
+
+def test_the_site_builds_without_a_warning(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], cwd=ROOT, check=True)

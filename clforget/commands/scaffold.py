@@ -1,5 +1,6 @@
 """Starting points that work as they are."""
 
+import csv
 from importlib import resources
 from pathlib import Path
 from string import Template
@@ -24,6 +25,22 @@ def new_scenario(name: str) -> Path:
     except OSError as error:
         raise UserError(f"{path} cannot be written: {error.strerror}. Choose another name.") from None
     return path
+
+
+def new_data() -> list[Path]:
+    """Write the tutorial's CSV files: three months of a shop's made-up messages, and a golden set of all its queues."""
+    from clforget.data.built_in_texts import tickets_by_month
+
+    files = {Path(f"{name}.csv"): rows for name, rows in tickets_by_month().items()}
+    if taken := [str(path) for path in files if path.exists()]:
+        raise UserError(f"this folder already has {', '.join(taken)}. Nothing was written; use an empty folder.")
+    for path, rows in files.items():
+        try:
+            with path.open("x", encoding="utf-8", newline="") as file:
+                csv.writer(file).writerows([("text", "label"), *rows])
+        except OSError as error:
+            raise UserError(f"{path} cannot be written: {error.strerror}.") from None
+    return list(files)
 
 
 def new_plugin(name: str) -> Path:

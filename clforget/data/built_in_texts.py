@@ -42,3 +42,11 @@ def tickets() -> Table:
     ]
     texts, queues = zip(*(rows[n] for n in np.random.RandomState(0).permutation(len(rows))), strict=True)
     return Table("tickets", {"text": [text[0].upper() + text[1:] for text in texts], "label": queues}, range(len(rows)))
+
+
+def tickets_by_month() -> dict[str, list[tuple[str, str]]]:
+    """Each month brings two new queues. `golden` has other messages, of all six."""
+    months = {"january": ("billing", "delivery"), "february": ("damage", "refund"), "march": ("cancel", "stock")}
+    rows = list(zip(tickets().columns["text"], tickets().columns["label"], strict=True))
+    golden, others = rows[:120], rows[120:]
+    return {month: [row for row in others if row[1] in own] for month, own in months.items()} | {"golden": golden}

@@ -51,21 +51,37 @@ def _known_encoding(name: str) -> str:
 
 
 class DataConfig(Section):
+    #: A data set's id on the Hugging Face hub.
     hub: Name | None = None
+    #: Its configuration.
     config: Name | None = None
+    #: Its revision. A mirror has only one.
     revision: Name | None = None
+    #: scikit-learn's `digits`, drawn `shapes`, a shop's made-up `tickets`, or everyday `questions` as prompts.
     builtin: Annotated[str, one_of("built-in data set", *DATA_SETS)] | None = None
+    #: A plugin's source.
     source: Annotated[str, registered("sources")] | None = None
+    #: A task or group of lm-evaluation-harness, or a task's YAML file, which may run code.
     lm_eval: Name | None = None
+    #: Those of `source`.
     options: dict[str, Any] = {}
+    #: A path relative to the scenario file, or a list of paths. With one of the sources above, it is a split's name.
     train: Paths | None = None
+    #: The same. Without it, `limit.validation` takes its rows out of `train`.
     validation: Paths | None = None
+    #: The same. Without it, rows of `train` are held out.
     test: Paths | None = None
+    #: In retrieval, a file with a document in each row or line, or the name of a split.
     corpus: Paths | None = None
+    #: The columns of a corpus without a header.
     corpus_columns: Names | None = None
+    #: That of a text file, by any of Python's names, such as `shift_jis`.
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    #: The columns of a file without a header.
     columns: Names | None = None
+    #: A workbook's sheet, for all splits or as `{train: A, test: B}`.
     sheet: Annotated[dict[Split, Name], BeforeValidator(_for_each_split)] = {}
+    #: The share of `train` that is held out where there is no `test`.
     holdout: float = Field(0.2, gt=0, lt=1)
 
     _plugin: Source | None = PrivateAttr(None)

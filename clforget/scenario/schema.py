@@ -24,15 +24,21 @@ def _with_bit(value: Any) -> Any:
 
 
 class ModelConfig(Section):
+    #: A hub id or a folder, with a whole model or a PEFT adapter.
     id: Name
+    #: Its revision on the hub.
     revision: str | None = None
+    #: How frozen weights are stored: `float32`, or `bfloat16`, the default with `quantize`. Those that train are fp32.
     dtype: Literal["float32", "bfloat16"] = "float32"
+    #: `4bit` (NF4) or `8bit`, for the frozen linear layers.
     quantize: Annotated[str, one_of("quantization", "4bit", "8bit"), BeforeValidator(_with_bit)] | None = None
+    #: The arithmetic: `auto`, `fp32`, `bf16` or `fp16`.
     precision: Annotated[str, one_of("precision", "auto", "fp32", "bf16", "fp16")] = "auto"
+    #: The model's processor makes squares of this size.
     image_size: PositiveInt | None = None
-    #: What a new head reads of a text: what transformers' classifier does, or the model's sentence embedding.
+    #: A new head reads what transformers' `classifier` does, or the model's `sentence` embedding.
     pooling: Annotated[str, one_of("pooling", "classifier", "sentence")] = "classifier"
-    #: Whether a shared head starts from the classifier that the model came with.
+    #: A shared head starts from the classifier that the model came with (`keep`), or empty (`new`).
     head: Annotated[str, one_of("head", "keep", "new")] = "keep"
 
     @model_validator(mode="after")
@@ -44,22 +50,35 @@ class ModelConfig(Section):
 
 
 class Scenario(Section):
+    #: Names the MLflow experiment and the folder under `runs/`. By default it is the file's name.
     name: Name
+    #: A hub id or a folder, or the keys of the next table.
     model: Annotated[ModelConfig, BeforeValidator(lambda model: {"id": model} if isinstance(model, str) else model)]
+    #: `per-task`, or `shared`: one head, which is not told the task at test time.
     heads: Annotated[str, one_of("kind of heads", "per-task", "shared")] = "per-task"
+    #: The training settings.
     train: Train = {}
-    #: Already merged into the tasks and probes when a scenario is validated.
+    #: Keys that all tasks and probes share. `data`, `limit`, `train`, `generate` and `where` merge key by key.
     defaults: dict[str, Any] = {}
+    #: They are trained in this order.
     tasks: list[TaskConfig] = Field(min_length=1)
+    #: They are scored and never trained on, to show what the model knew when it came.
     probes: list[ProbeConfig] = []
+    #: Data, written like tasks, that a strategy's `protect` may read. They are never scored.
     references: list[ReferenceConfig] = []
+    #: Tasks that are trained first, once, plainly and with seed 0. The result counts as the base model.
     pretraining: list[TaskConfig] = []
+    #: `{name: [task, …]}`. Each order is run with every strategy and seed.
     orders: dict[Name, Names] = {}
+    #: Train each task alone, from the base model.
     independent: bool = False
+    #: The tasks that an order or an independent run leaves out are its probes.
     probe_others: bool = False
+    #: Any of `layers`, `agreement`, `geometry` and `tsne`, or `all`.
     diagnostics: Annotated[list[Diagnostic], BeforeValidator(_all_or_some)] = []
+    #: Inside `[…]`, quote one that contains a comma.
     strategies: Names = ["naive"]
-    #: Where examples' texts and images may be written.
+    #: Where examples' texts and images may be written: the results `folder`, `mlflow` too, or `none`.
     examples: Annotated[str, one_of("place for examples", "folder", "mlflow", "none")] = "folder"
 
     _file: Path | None = PrivateAttr(None)

@@ -118,20 +118,35 @@ class TaskConfig(Section):
 
     model_config = ConfigDict(extra="allow")
 
+    #: By default `task-1`, `task-2` and so on.
     name: Name
+    #: The kind of task, which may bring further keys.
     kind: Annotated[str, registered("kinds")] = "text-classification"
+    #: Where its rows are.
     data: DataConfig
+    #: A column, by default `text` or `image`. Two make a pair of texts.
     input: Names | None = None
+    #: A column, which neither `input` nor `prompt` may hold, nor a copy of it.
     target: Name = "label"
-    #: From a label in the data to the name that it goes by.
+    #: `{label in the data: other name}`. Several may become one. `where` and `cut` use the new names.
     labels: dict[Name, Name] = {}
+    #: `{column: values}` keeps only those rows.
     where: dict[Name, Names] = {}
+    #: For images: `rotate(degrees=90)`, `blur(radius=2)`, `permute(seed=0)`, `invert`, `mirror`, `flip` or `grayscale`,
+    #: joined by `+`.
     transform: Transform = ""
+    #: Makes several tasks of this one.
     cut: Cut | None = None
+    #: `{train, validation, test}`: a stratified sample of so many rows, the same for every seed. `shots` takes so many
+    #: training rows of each label.
     limit: Limit = Limit()
+    #: The first is the task's score. The default goes by the kind.
     metrics: Annotated[list[Annotated[str, BeforeValidator(_metric_name)]], listed] = []
+    #: Overrides the scenario's settings.
     train: Train = {}
+    #: With `independent`, strategies' options for this task, such as `{vefa: {lr: 4e-3}}`.
     options: dict[Name, dict[str, Any]] = {}
+    #: How far its score may fall in an audit or a repair.
     max_drop: float | None = Field(None, ge=0, allow_inf_nan=False)
 
     _scored_only: bool = PrivateAttr(False)
@@ -249,6 +264,7 @@ class TaskConfig(Section):
 
 
 class ProbeConfig(TaskConfig):
+    #: For a probe: `fresh` fits a new head to its training rows, and `model` scores the shared head itself.
     head: Literal["fresh", "model"] = "fresh"
 
     @property

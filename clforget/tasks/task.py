@@ -124,6 +124,7 @@ class Example:
     """A row of a task. It only points at its input, so a list of images costs no memory until it is read."""
 
     task: Task = field(repr=False)
+    #: It is unique within the task's file or split.
     id: str
     #: As its kind read it: a label's name, a number, the right choice, or the texts that are right answers.
     target: Any

@@ -20,33 +20,50 @@ REPORT = ("report.html", "table.tex", "table.csv", "retention.pdf")
 
 @dataclass
 class RunResult:
-    """One strategy, seed and order. docs/results.md describes each field."""
+    """One strategy, seed and order."""
 
+    #: The text as it was written or, after tuning, that of the best trial.
     strategy: str
     seed: int
     order: list[str]
     order_name: str
+    #: All that the text resolved to.
     options: dict[str, Any]
     device: str
     precision: str
+    #: After tuning, the text as it was written.
     tuned_from: str | None = None
+    #: A hash of all that its results depend on.
     key: str = ""
     mlflow_run_id: str = ""
+    #: Those that the latest command trained, and did not find done.
     trained_tasks: list[str] = field(default_factory=list)
+    #: `scores[name][i]` is the unrounded score after `i` tasks, or None.
     scores: dict[str, list[float | None]] = field(default_factory=dict)
+    #: The same for each of a task's metrics.
     scores_by_metric: dict[str, dict[str, list[float | None]]] = field(default_factory=dict)
+    #: The scores on validation rows, after the last task.
     validation_scores: dict[str, float | None] = field(default_factory=dict)
+    #: The retention metrics.
     metrics: dict[str, float | None] = field(default_factory=dict)
+    #: In generation, eight examples' `id`, `prompt`, `references` and `outputs` after each number of tasks.
     samples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    #: Series like `scores`.
     diagnostics: dict[str, list[float | None]] = field(default_factory=dict)
+    #: Each layer's diagnostics at the end.
     layers: dict[str, dict[str, float]] = field(default_factory=dict)
+    #: The heads are not counted.
     trainable_parameters: int = 0
+    #: What the strategies' state holds at the end, without the base model and adapters. For `joint` it is the data.
     state_bytes: int = 0
     examples_seen: int = 0
+    #: The model and the strategies' state, plus the most that training a task added. On a CPU it varies between runs.
     peak_bytes: int = 0
+    #: Over the whole run, whenever the work was done, with the strategies' own passes.
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
     checkpoints: list[str] = field(default_factory=list)
+    #: The path of its predictions in the results folder.
     predictions: str = ""
     evidence: str = ""
     #: With one head: the accuracy over all test rows of the classes seen so far, after each number of tasks.

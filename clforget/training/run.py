@@ -51,6 +51,7 @@ class Run:
 
     @property
     def device(self) -> torch.device:
+        """Where the model and the batches are."""
         return self._network.device
 
     @property
@@ -60,11 +61,12 @@ class Run:
 
     @property
     def model_kind(self) -> ModelKind:
-        """For defaults that differ between kinds of model. "plain" is any other `nn.Module`."""
+        """One of "text-encoder", "image", "causal", "encoder-decoder", "dual-encoder", or "plain" for any other."""
         return self._network.pretrained.kind
 
     @property
     def representation_size(self) -> int:
+        """The width of what a head reads."""
         return self._network.pretrained.representation_size
 
     def trainable(self, *, head: bool = True) -> dict[str, nn.Parameter]:

@@ -38,6 +38,7 @@ class Step:
 
     @cached_property
     def output(self) -> Output:
+        """The `Output` of the batch's forward pass."""
         with torch.enable_grad():  # the first to ask may be a hook that has it off
             return self._first_pass()
 
@@ -49,10 +50,12 @@ class Step:
 
     @property
     def task(self) -> Task:
+        """The task that is being trained."""
         return self.run.tasks[-1]
 
     @property
     def batch(self) -> Batch:
+        """A `Batch`. Its `targets` has each example's, and its `classes` are equal where labels are."""
         return self.output.batch
 
     @property
@@ -64,10 +67,12 @@ class Step:
 
     @property
     def logits(self) -> Tensor:
+        """Those of `output`. A batch that mixes generation with classification has none."""
         return self.output.logits
 
     @property
     def representation(self) -> Tensor:
+        """What a head reads of each example."""
         return self.output.representation
 
     @property

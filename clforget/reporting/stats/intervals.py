@@ -1,4 +1,4 @@
-"""95% intervals that allow for both the seeds and the sample of test examples. docs/evidence.md derives them."""
+"""95% intervals that allow for the seeds and the sample of test examples. docs/reference/metrics.md derives them."""
 
 import math
 from dataclasses import dataclass
