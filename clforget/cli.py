@@ -4,10 +4,9 @@ import io
 import json
 import logging
 import os
-import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +16,8 @@ from rich.filesize import decimal
 
 import clforget
 from clforget import __version__
-from clforget.errors import RunsFailed, UserError, printable, within
+from clforget.commands.flags import parse_overrides, parse_pairs, parse_row_names, parse_seeds, parse_span
+from clforget.errors import RunsFailed, UserError, printable
 from clforget.utils.process import tune_process
 
 app = typer.Typer(
@@ -84,9 +84,9 @@ def run(
     results = clforget.run(
         scenario,
         strategies=strategies,
-        seeds=None if seeds is None else _seeds(seeds),
+        seeds=None if seeds is None else parse_seeds(seeds),
         out=out,
-        overrides=_overrides(assignments),
+        overrides=parse_overrides(assignments),
         data_root=data_root,
         plugins=plugins or (),
         device=device,
@@ -135,11 +135,11 @@ def tune(
         scenario,
         strategies=strategies,
         trials=trials,
-        search={key: _span(key, values) for key, values in _pairs("--search", search)},
+        search={key: parse_span(key, values) for key, values in parse_pairs("--search", search)},
         probes=probes,
-        seeds=_seeds(seeds),
+        seeds=parse_seeds(seeds),
         out=out,
-        overrides=_overrides(assignments),
+        overrides=parse_overrides(assignments),
         data_root=data_root,
         plugins=plugins or (),
         device=device,
@@ -171,7 +171,9 @@ def report(
 ) -> None:
     """Write a page that says which model to take, its table as LaTeX and CSV, and its plot as PDF."""
     wanted = [column.strip() for column in columns.split(",") if column.strip()]
-    page = clforget.report(folder, baseline=baseline, title=title, names=_row_names(names), columns=wanted, std=std)
+    page = clforget.report(
+        folder, baseline=baseline, title=title, names=parse_row_names(names), columns=wanted, std=std
+    )
     _say(f"Wrote {page}, with table.tex, table.csv and retention.pdf beside it.")
 
 
@@ -233,7 +235,7 @@ def audit(
         max_drop=max_drop,
         diagnostics=diagnostics,
         out=out,
-        overrides=_overrides(assignments),
+        overrides=parse_overrides(assignments),
         data_root=data_root,
         plugins=plugins or (),
         device=device,
@@ -272,7 +274,7 @@ def repair(
         max_task_drop=max_task_drop,
         out=out,
         overwrite=overwrite,
-        overrides=_overrides(assignments),
+        overrides=parse_overrides(assignments),
         data_root=data_root,
         plugins=plugins or (),
         device=device,
@@ -299,7 +301,9 @@ def check(
     """Validate a scenario, say what was read, and estimate memory and disk. Loads no weights."""
     from clforget.commands.check import check_in_this_process
 
-    found = check_in_this_process(scenario, strategies, estimate, _overrides(assignments), data_root, plugins or ())
+    found = check_in_this_process(
+        scenario, strategies, estimate, parse_overrides(assignments), data_root, plugins or ()
+    )
     if as_json:
         print(json.dumps(found, indent=1))
     else:
@@ -357,47 +361,6 @@ def _say(text: str) -> None:
 
 def _as_argument(path: Path) -> str:
     return f"./{path}" if str(path).startswith("-") else str(path)
-
-
-def _seeds(text: str) -> list[int]:
-    if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", text):
-        raise UserError(f"--seeds takes whole numbers with commas between them, such as 0,1,2, not {text!r}.")
-    return list(map(int, text.split(",")))
-
-
-def _pairs(flag: str, assignments: list[str] | None) -> Iterator[tuple[str, str]]:
-    for assignment in assignments or []:
-        key, equals, value = assignment.partition("=")
-        if not equals:
-            raise UserError(f"{flag} {assignment}: write KEY=VALUE, such as train.epochs=3.")
-        yield key.strip(), value
-
-
-def _row_names(assignments: list[str] | None) -> dict[str, str]:
-    """A strategy may have equals signs of its own, within its brackets."""
-    names = {}
-    for assignment in assignments or []:
-        if not (found := re.fullmatch(r"((?:[^()=]|\([^()]*\))+)=(.+)", assignment)):
-            raise UserError(f"--name {assignment}: write STRATEGY=NAME, such as naive=Fine-tuning.")
-        names[found[1].strip()] = found[2].strip()
-    return names
-
-
-def _overrides(assignments: list[str] | None) -> dict[str, Any]:
-    from clforget.scenario.loader import parse_yaml
-
-    overrides = {}
-    for key, value in _pairs("--set", assignments):
-        with within(f"--set {key}={value}"):
-            overrides[key] = parse_yaml(value)
-    return overrides
-
-
-def _span(key: str, values: str) -> Any:
-    from clforget.scenario.loader import parse_yaml
-
-    with within(f"--search {key}={values}"):
-        return tuple(values.split(":")) if ":" in values else parse_yaml(f"[{values.strip('[]')}]")
 
 
 def _show(tables: Iterable[Any]) -> None:
