@@ -174,13 +174,18 @@ def report(
     page = clforget.report(
         folder, baseline=baseline, title=title, names=parse_row_names(names), columns=wanted, std=std
     )
+    from clforget.reporting.recommendation import decide
+
+    results = clforget.Results.load(folder)
+    decision = decide(results, clforget.compare(results, baseline=baseline))
+    _say(f"{f'Take {decision.strategy}' if decision.strategy else 'No winner'}. {decision.confidence}")
     _say(f"Wrote {page}, with table.tex, table.csv and retention.pdf beside it.")
 
 
 @app.command()
 def export(
     folder: Folder,
-    to: Annotated[Path, typer.Option(help="A new or empty folder.")],
+    to: Annotated[Path, typer.Option(help="A new or empty folder, or one with the same export.")],
     strategy: Annotated[str | None, typer.Option("--strategy", "-s", help="Needed if several ran.")] = None,
     task: Annotated[str | None, typer.Option(help="Whose head the model gets; the last by default.")] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write a PEFT adapter.")] = False,
@@ -209,7 +214,9 @@ def export(
         trust_remote_code=trust_remote_code,
         plugins=plugins or (),
     )
-    registered = f" MLflow has it as version {written.version} of {register}." if register else ""
+    registered = (
+        f" MLflow has it as version {written.version}: models:/{register}/{written.version}" if register else ""
+    )
     _say(f"Wrote {to}. Its README.md shows how to load it.{registered}")
 
 

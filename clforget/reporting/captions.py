@@ -24,9 +24,9 @@ def caption(results: Results, comparison: Comparison, *, std: bool = False) -> s
     if any(results.scales[results.score_metrics[name]] == INVERSE_SCALE for name in averaged):
         parts.append("perplexity enters as its inverse")
     if OVERALL in metrics:
-        parts.append(
-            "overall is the accuracy over all test rows of the one head, and incremental its mean over the tasks"
-        )
+        rows = listed(["the tasks", *(name for name in probes_of(results.runs) if name in comparison.one_head)])
+        parts.append(f"overall is the final accuracy on the test rows of {rows} together")
+        parts.append("incremental is its mean after each task")
     if (seeds := len({run.seed for run in results.runs})) == 1:
         parts.append("± is a 95% interval over the test examples alone, with one seed")
     else:
@@ -75,9 +75,12 @@ def shortfalls(results: Results, comparison: Comparison) -> Iterator[str]:
             "mean over all tasks. Give test rows that were not trained on."
         )
     if gone := [name for name in names if name not in leaked]:
-        yield (
-            f"There is no final score for {listed(gone)}, and so no mean over all tasks: what was forgotten there is "
-            "unknown. List every task in the scenario with its test rows, and run again."
+        watching = [name for name in probes_of(results.runs) if name in comparison.one_head and name not in names]
+        yield f"There is no final score for {listed(gone)}, and so no mean over all tasks" + (
+            f". Only {listed(watching)} can show what was forgotten there."
+            if watching
+            else ": what was forgotten there is unknown. List every task in the scenario with its test rows, and run "
+            "again."
         )
     if unwatched := _unwatched_labels(results):
         yield (
@@ -131,12 +134,15 @@ def _missing_means(results: Results, comparison: Comparison) -> Iterator[str]:
     if absent := unscored(results.runs, probes=True):
         yield f"There is no final score for {listed(absent)}, and so no mean over all probes."
     elif late := [name for name in probes if any(run.scores.get(name, [0])[0] is None for run in results.runs)]:
-        yield f"The base model has no score on {listed(late)}, so robustness says nothing of that."
+        yield f"The base model has no score on {listed(late)}, so there is no change from it to show."
 
 
 def _unmeasured(results: Results) -> Iterator[str]:
     if idle := list(dict.fromkeys(run.strategy for run in results.runs if run.protected is False)):
-        yield f"Nothing was protected by {listed(idle)}: there was no earlier task and no reference to protect."
+        yield (
+            f"Nothing was protected by {listed(idle)}: there was no earlier task and no reference to protect. "
+            "That is as it should be if more tasks are to follow."
+        )
     if all(len(run.scores) == 1 for run in results.runs):
         yield "Forgetting was not measured: a run has one task and no probe."
 

@@ -72,6 +72,7 @@ def _command(results: Results, standing: Standing, run: RunResult) -> str:
         chosen = f"strategy={run.strategy!r}, seed={run.seed}" + f", order={order!r}" * bool(order)
         return f"clforget.export({str(place)!r}, {chosen}, to={target!r}, plugins=plugins)"
     words = ["clforget", "export", str(place), "-s", run.strategy, "--seed", str(run.seed)]
-    words += [*(["--order", order] if order else []), "--task", run.order[-1], "--to", target]
+    words += ["--order", order] if order else []
+    words += [*([] if results.shares_head(run.order[-1]) else ["--task", run.order[-1]]), "--to", target]
     words += [word for plugin in run.export_plugins for word in ("--plugin", plugin)]
     return shlex.join(words + ["--trust-remote-code"] * bool((results.source or {}).get("remote_code")))

@@ -1,6 +1,6 @@
 """Progress, on stderr."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -8,6 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from clforget.errors import printable
+from clforget.tasks.metrics.scores import UNIT_SCALE
 from clforget.training import loop
 
 
@@ -38,8 +39,15 @@ class Reporter:
 
             yield advance
 
-    def scored(self, title: str, scores: Mapping[str, float | None], *, found_done: bool) -> None:
-        listed = ", ".join(f"{name} {score:.3f}" for name, score in scores.items() if score is not None)
+    def scored(
+        self, title: str, scores: Mapping[str, Sequence[float | None]], scales: Mapping[str, str], *, found_done: bool
+    ) -> None:
+        """Shows the latest of each task's and probe's `scores`, in the tables' unit."""
+        listed = ", ".join(
+            f"{name} {latest:.1%}" if scales[name] == UNIT_SCALE else f"{name} {latest:.3f}"
+            for name, (*_, latest) in scores.items()
+            if latest is not None
+        )
         line = Text.assemble(
             (printable(title), "bold"), " (from its checkpoint)" if found_done else "", printable(f": {listed}")
         )

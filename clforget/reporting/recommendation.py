@@ -30,12 +30,13 @@ class Decision:
 
 
 def ranked(comparison: Comparison) -> list[Standing]:
-    """The best first, and those that failed somewhere last."""
+    """The best first, and those that failed somewhere last. Of equals, one that keeps no examples comes first."""
     metric = OVERALL if _golden(comparison) else "average"
 
-    def place(standing: Standing) -> tuple[bool, float]:
+    def place(standing: Standing) -> tuple[bool, float, bool]:
         found = standing.estimates.get(metric)
-        return standing.strategy in comparison.failures, -found.mean if found else float("inf")
+        keeps_examples = any(run.keeps_examples for run in standing.runs)
+        return standing.strategy in comparison.failures, -found.mean if found else float("inf"), keeps_examples
 
     return sorted(comparison.standings.values(), key=place)
 
@@ -79,7 +80,7 @@ def decide(results: Results, comparison: Comparison) -> Decision:
         reasons += [
             "It was chosen on validation rows, so the test rows check the choice."
             if validated
-            else "Not every score has validation rows, so it was chosen on the test rows, which flatters it.",
+            else "For lack of validation rows it was chosen on the test rows, so its scores may be a little high.",
             *more,
         ]
     if harmed := _forgotten(comparison, best):
@@ -154,7 +155,7 @@ def _against_rivals(
         confidence = f"{'Likely' if seeds == 1 else 'Clear'}: it is ahead of {others} by more than the interval."
     if len(criteria) == 1 and (gap := best.differences.get(criteria[0])):
         written = ScoreFormat.of(results, criteria[0]).interval(gap, signed=True)
-        reasons.append(f"Against {comparison.baseline}: {written}, {gap.verdict}.")
+        reasons.append(f"Against {comparison.baseline}, on {_named(criteria[0])}: {written}, {gap.verdict}.")
     if seeds < 3:
         few = "One seed cannot" if seeds == 1 else "Two seeds hardly"
         reasons.append(f"{few} show how much training varies. Run again with --seeds 0,1,2.")

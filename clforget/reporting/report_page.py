@@ -17,13 +17,12 @@ from clforget.reporting.formatting import COSTS, HEADINGS, ScoreFormat, cost_of,
 from clforget.reporting.html import write_page
 from clforget.reporting.latex import TableOptions, latex_table
 from clforget.reporting.plots import charts
-from clforget.reporting.plots.axes import LEAST_SPAN, ScoreAxes, series_of
+from clforget.reporting.plots.axes import ScoreAxes, series_of
 from clforget.reporting.plots.retention import plot_retention
 from clforget.reporting.recommendation import decide, pareto_front, ranked
 from clforget.reporting.seeds import worst_task
 from clforget.reporting.stats.comparison import Comparison, Standing, compare
 from clforget.reporting.stats.evidence_file import read_evidence
-from clforget.tasks.task import SHARED_HEAD
 from clforget.tracking.atomic_io import claimed, write_text
 from clforget.tracking.mlflow.client import MlflowStore
 from clforget.tracking.mlflow.uploader import MlflowUploader
@@ -75,7 +74,7 @@ def _content(results: Results, comparison: Comparison, standings: Sequence[Stand
     decision = decide(results, comparison)
     by_strategy = colours_of(run.strategy for run in results.runs)
     colours = {number: by_strategy[standing.strategy] for number, standing in enumerate(standings, 1)}
-    on_head = {name: own["labels"] for name, own in results.data.items() if own["head"] == SHARED_HEAD}
+    on_head = {name: own["labels"] for name, own in results.data.items() if results.shares_head(name)}
     return {
         "results": results,
         "comparison": comparison,
@@ -161,7 +160,7 @@ def _trade_off(results: Results, standings: Sequence[Standing], colours: Mapping
         if points := {number: (own["learning"], sign * own[metric]) for number, own in known.items()}:
             unit = "in %, " * (percent := all(ScoreFormat.of(results, name).percent for name in ("learning", metric)))
             front, labels = pareto_front(points), (f"learning ({unit}more is better)", f"{lost} ({unit}less is better)")
-            chart = charts.trade_off(points, front, labels, colours, LEAST_SPAN if percent else 1e-3)
+            chart = charts.trade_off(points, front, labels, colours, in_percent=percent)
             return {"chart": chart, "front": sorted(front)}
     return None
 

@@ -67,8 +67,9 @@ def run_all(study: Study, asked: Sequence[Plan], history: History, uploader: Mlf
         if isinstance(outcome, Failure):
             study.reporter.failed(outcome.name, outcome.cause)
         elif study.workers:
-            ends = {name: series[-1] for name, series in outcome.result.scores.items()}
-            study.reporter.scored(plans[number].name, ends, found_done=not outcome.result.trained_tasks)
+            run, about = outcome.result, outcome.about
+            scales = {name: about["scales"][metric] for name, metric in about["score_metrics"].items()}
+            study.reporter.scored(plans[number].name, run.scores, scales, found_done=not run.trained_tasks)
         results = _gathered(study, plans, outcomes, history, uploader)
         if (
             distributed.is_main_process()

@@ -119,8 +119,10 @@ class SequenceRun:
                 log.validation(task.name, list(map(task.metrics[0].oriented, record.validation)))  # as measured
                 updates += len(record.losses)
                 self._score_all(position, log)
-                latest = {name: series[-1] for name, series in result.scores.items()}
-                self._study.reporter.scored(title, latest, found_done=task.name not in result.trained_tasks)
+                scales = {own.name: own.metrics[0].scale for own in self._sequence.scored}
+                self._study.reporter.scored(
+                    title, result.scores, scales, found_done=task.name not in result.trained_tasks
+                )
             self._summarise()
             log.series("seen_accuracy", result.seen_accuracy)
             log.layers(result.layers)

@@ -8,6 +8,7 @@ from typing import Any
 
 from clforget.errors import Damaged, UserError, unknown, within
 from clforget.migrations import upgraded_run
+from clforget.tasks.task import SHARED_HEAD
 from clforget.tracking.atomic_io import read_json, replacing, write_json
 from clforget.tracking.ownership import note_plots_of_format_1, writing_ours
 from clforget.utils.call_syntax import parse_calls
@@ -127,6 +128,10 @@ class Results:
     def independent(self) -> bool:
         """Whether several tasks were each trained alone."""
         return len(self.tasks) > 1 and all(len(run.order) == 1 for run in self.runs)
+
+    def shares_head(self, task: str) -> bool:
+        """Whether the task is answered by the one head that all tasks share."""
+        return self.data.get(task, {}).get("head") == SHARED_HEAD
 
     @classmethod
     def load(cls, folder: str | Path) -> "Results":

@@ -89,3 +89,12 @@ def test_a_place_where_no_folder_can_be_made_gives_a_clear_error(results):
     Path("file").touch()
     with pytest.raises(UserError, match="cannot be written to file/model"):
         clforget.export(results, to="file/model")
+
+
+def test_a_shared_heads_card_names_no_one_task_and_all_files_are_as_readable(scenario):
+    results = clforget.run(scenario | {"heads": "shared", "probes": []}, strategies=["frozen"])
+    folder = clforget.export(results, to="shared")
+    card = (folder / "README.md").read_text()
+    assert "It answers all of those tasks with one head." in card and "Base model" not in card
+    Path("mine.txt").touch()
+    assert {file.stat().st_mode for file in folder.iterdir()} == {Path("mine.txt").stat().st_mode}

@@ -12,7 +12,8 @@ from studies import results_of, run_of, shown, task
 import clforget
 from clforget import UserError
 from clforget.reporting.colours import PALETTE
-from clforget.reporting.plots.axes import ScoreAxes
+from clforget.reporting.plots.axes import ScoreAxes, widened
+from clforget.reporting.recommendation import decide
 from clforget.reporting.seeds import run_to_ship, worst_task
 
 LONG = "lora(rank=16, alpha=16, targets='all')+nullspace_of_my_own(statistics_rank=None)"
@@ -119,3 +120,16 @@ def test_no_table_has_an_empty_column():
     assert "–" not in seen.terminal and "base model" not in seen.terminal
     assert "<th>average</th>" not in seen.page and "<th>base model</th>" not in seen.page
     assert r"Strategy & a & b \\" in seen.latex
+
+
+def test_of_two_equal_strategies_the_one_that_keeps_no_examples_is_taken():
+    tasks = [task("a", ["x", "y"] * 50)]
+    runs = [run_of(strategy, tasks, [], [[None, 90]], 0) for strategy in ("replay", "analytic")]
+    runs[0].keeps_examples = True
+    results = results_of(tasks, [], runs)
+    assert decide(results, clforget.compare(results)).strategy == "analytic"
+
+
+def test_an_axis_in_per_cent_is_not_widened_past_100():
+    low, high = widened([99.0, 100.0], 10, 100)
+    assert (low, high) == pytest.approx((89.4, 100.6))

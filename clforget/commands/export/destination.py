@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -27,6 +28,8 @@ def seal(folder: Path, about: Mapping[str, Any]) -> None:
     """Write `clforget.json`, with a checksum of each of the other files."""
     files = {name: _checksum(folder / name) for name in _files(folder)}
     write_json(folder / ABOUT, FORMAT, {**about, "files": files}, indent=1)
+    for name in files:  # safetensors writes for the owner alone, and a server may run as another user
+        shutil.copymode(folder / ABOUT, folder / name)
 
 
 class Destination:

@@ -126,7 +126,7 @@ def export(
         with destination.taking(folder):
             if register and uploader:
                 uploader.drain()
-                details = description(about), registry_tags(results, run, about)
+                details = description(results, about), registry_tags(results, run, about)
                 written.version = int(uploader.store.register(results.scenario, run.key, packed, register, *details))
     return written
 

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from clforget.commands.export.usage_code import card_code
-from clforget.reporting.formatting import ScoreFormat, metric_label
+from clforget.reporting.formatting import MISSING, ScoreFormat, metric_label
 from clforget.tracking.atomic_io import safe_name
 from clforget.tracking.results import Results, RunResult
 
@@ -31,24 +31,29 @@ def model_card(results: Results, run: RunResult, about: Mapping[str, Any]) -> st
             rows.append([escaped(name) + " (probe)" * (name not in learnt), escaped(metric), *scores])
     headings = ["", "Score", "Base model", *(f"After {escaped(name)}" for name in learnt)]
     table = [headings, ["---", "---", *["--:"] * (len(learnt) + 1)], *rows]
+    if all(row[2] == MISSING for row in rows):  # the base model has no head to score
+        table = [[*row[:2], *row[3:]] for row in table]
+    is_shared = results.shares_head(about["task"])
     parts = [
         f"---\n{yaml.safe_dump(front)}---",
-        f"# {escaped(about['scenario'])}: {escaped(about['task'])}",
-        description(about),
+        f"# {escaped(about['scenario'])}" + f": {escaped(about['task'])}" * (not is_shared),
+        description(results, about),
         "## Use",
         f"```python\n{card_code(about)}```",
         "## What it retained",
-        "Scores on test rows, in this one run. Each task was scored with its own head, if it has one.",
+        "Scores on test rows, in this one run."
+        + " Each task was scored with its own head, if it has one." * (not is_shared),
         "\n".join(f"| {' | '.join(row)} |" for row in table),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def description(about: Mapping[str, Any]) -> str:
+def description(results: Results, about: Mapping[str, Any]) -> str:
+    answered = "all of those tasks with one head" if results.shares_head(about["task"]) else escaped(about["task"])
     return (
         f"This is {escaped(about['base']['id'].removeprefix('./'))}, trained with clforget on "
         f"{escaped(', then '.join(about['tasks']))}, by the strategy {escaped(about['strategy'])} with seed "
-        f"{about['seed']}. It answers {escaped(about['task'])}."
+        f"{about['seed']}. It answers {answered}."
     )
 
 

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.transforms import ScaledTranslation, Transform
 
 from clforget.reporting.formatting import metric_label
 from clforget.tasks.metrics.scores import UNIT_SCALE
@@ -15,6 +17,7 @@ MOST_NAMED_TICKS = 10
 #: An axis in % spans at least this many points, so that noise does not fill a panel.
 LEAST_SPAN = 10.0
 MARGIN = 0.06
+MOST_SIDEWAYS = 16
 
 
 def series_of(runs: Sequence[RunResult], name: str | None) -> np.ndarray:
@@ -41,14 +44,21 @@ class ScoreAxes:
 
     def limits(self, name: str | None) -> tuple[float, float]:
         values = [value for value in self._values[self._group(name)] if np.isfinite(value)] or [0.0]
-        return widened(values, LEAST_SPAN) if self._group(name) is None else widened([0.0, *values], 1e-9)
+        return widened(values, LEAST_SPAN, 100) if self._group(name) is None else widened([0.0, *values], 1e-9)
 
     def _group(self, name: str | None) -> str | None:
         results = self._results
         return None if name is None or results.scales[results.score_metrics[name]] == UNIT_SCALE else name
 
 
-def widened(values: Sequence[float], least_span: float) -> tuple[float, float]:
-    low, high = min(values), max(values)
-    room = max(0, least_span - (high - low)) / 2 + MARGIN * max(high - low, least_span)
-    return low - room, high + room
+def widened(values: Sequence[float], least_span: float, top: float = np.inf) -> tuple[float, float]:
+    """A range of at least `least_span`, which is not widened past `top`, and a margin."""
+    span = max(np.ptp(values), least_span)
+    high = max(*values, min(top, (min(values) + max(values) + span) / 2))
+    return high - span - MARGIN * span, high + MARGIN * span
+
+
+def side_by_side(axes: Axes, position: int, count: int) -> Transform:
+    """Moves one of `count` curves a few points sideways, so that equal scores do not hide each other."""
+    points = (position - (count - 1) / 2) * min(4, MOST_SIDEWAYS / count)
+    return axes.transData + ScaledTranslation(points / 72, 0, axes.figure.dpi_scale_trans)

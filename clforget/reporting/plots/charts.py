@@ -13,7 +13,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from clforget.reporting.colours import ink_on
-from clforget.reporting.plots.axes import MOST_NAMED_TICKS, NO_SCORE, ScoreAxes, series_of, widened
+from clforget.reporting.plots.axes import (
+    LEAST_SPAN,
+    MOST_NAMED_TICKS,
+    NO_SCORE,
+    ScoreAxes,
+    series_of,
+    side_by_side,
+    widened,
+)
 from clforget.tracking.results import RunResult
 
 LONGEST_TICK = 14
@@ -32,6 +40,7 @@ def retention_curve(
         for number, runs in reversed(list(strategies.items())):
             values = series_of(runs, name) * scores.factor(name)
             style: Any = {"color": colours[number], "gid": f"series-{number}"}
+            style["transform"] = side_by_side(axes, number - 1, len(colours))
             axes.plot(steps, values.mean(0), marker="o", ms=3.5, ls="-" if number <= 20 else "--", **style)
             if len(runs) > 1 and len(strategies) <= MOST_SHADED:
                 axes.fill_between(steps, values.min(0), values.max(0), alpha=0.15, linewidth=0, **style)
@@ -53,7 +62,8 @@ def trade_off(
     front: Sequence[int],
     labels: tuple[str, str],
     colours: Mapping[int, str],
-    least_span: float,
+    *,
+    in_percent: bool,
 ) -> Markup:
     def draw(axes: Axes) -> None:
         axes.plot(*np.transpose([points[number] for number in front]), "--", color="0.45", linewidth=1, gid="front")
@@ -62,7 +72,8 @@ def trade_off(
             axes.plot(*point, "o", ms=13, color=colours[number], mec=edge, mew=1.2, gid=series)
             ink = ink_on(colours[number])
             axes.text(*point, str(number), ha="center", va="center_baseline", size=7.5, color=ink, gid=series)
-        across, down = (widened(values, least_span) for values in zip(*points.values(), strict=True))
+        bounds = (LEAST_SPAN, 100) if in_percent else (1e-3, np.inf)
+        across, down = (widened(values, *bounds) for values in zip(*points.values(), strict=True))
         axes.set(xlabel=labels[0], ylabel=labels[1], xlim=across, ylim=down[::-1])
 
     return _svg(5.2, 3.9, draw)

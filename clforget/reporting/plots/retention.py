@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -12,7 +13,7 @@ from matplotlib.figure import Figure
 
 from clforget.reporting.captions import failed_share
 from clforget.reporting.colours import colours_of
-from clforget.reporting.plots.axes import MOST_NAMED_TICKS, NO_SCORE, SEEN, ScoreAxes, series_of
+from clforget.reporting.plots.axes import MOST_NAMED_TICKS, NO_SCORE, SEEN, ScoreAxes, series_of, side_by_side
 from clforget.reporting.plots.saving import save
 from clforget.reporting.terminal import by_order_and_strategy
 from clforget.tracking.results import Results, RunResult
@@ -79,10 +80,10 @@ def _draw(
     for strategy, seeds in strategies.items():
         index = names.index(strategy)
         scores = series_of(seeds, name) * score_axes.factor(name)
-        colour = colours_of(names)[strategy]
-        axes.plot(steps, scores.mean(0), marker=MARKERS[index % len(MARKERS)], ms=4, color=colour, label=strategy)
+        style: Any = {"color": colours_of(names)[strategy], "transform": side_by_side(axes, index, len(names))}
+        axes.plot(steps, scores.mean(0), marker=MARKERS[index % len(MARKERS)], ms=4, label=strategy, **style)
         if len(seeds) > 1:
-            axes.fill_between(steps, scores.min(0), scores.max(0), color=colour, alpha=0.15, linewidth=0)
+            axes.fill_between(steps, scores.min(0), scores.max(0), alpha=0.15, linewidth=0, **style)
     if all(np.isnan(series_of(seeds, name)).all() for seeds in strategies.values()):
         axes.text(0.5, 0.5, NO_SCORE, transform=axes.transAxes, ha="center")
         axes.set_yticks([])
