@@ -44,7 +44,7 @@ class StrategyAttributes:
             "run": run,
         }
         self._given_paths = {id(value): path for path, value in self._given.items()}
-        self._weights = {_memory(weight): f"weight {name}" for name, weight in weights.items()}
+        self._weight_paths = [f"weight {name}" for name in weights]
         for strategy in strategies:
             strategy.state  # noqa: B018  # it is made on first use
         self._roots = {strategy.name: vars(strategy) for strategy in strategies}
@@ -55,6 +55,8 @@ class StrategyAttributes:
         """As tensors, examples, numbers and text."""
         numbers: dict[int, int] = {}
         needed: list[str] = []
+        # Found anew, since a weight may have been given other memory, and a new tensor may then have its old one.
+        weights = {_memory(self._given[path]): path for path in self._weight_paths}
 
         def describe(value: Any, place: str) -> Any:
             if type(value) in PLAIN:
@@ -66,10 +68,10 @@ class StrategyAttributes:
             numbers[id(value)] = len(numbers)
             path = self._found_paths.get(id(value))
             about: dict[str, Any] = {"number": numbers[id(value)], "path": path}
-            if isinstance(value, Tensor) and _memory(value) not in self._weights:
+            if isinstance(value, Tensor) and _memory(value) not in weights:
                 return about | {"tensor": value, "trains": value.requires_grad and value.is_leaf}
-            if isinstance(value, Tensor) and value.is_set_to(self._given[self._weights[_memory(value)]]):
-                return about | {"detached": self._weights[_memory(value)]}
+            if isinstance(value, Tensor) and value.is_set_to(self._given[weights[_memory(value)]]):
+                return about | {"detached": weights[_memory(value)]}
             if isinstance(value, Example) and path is None:
                 return about | {"example": value}
             if type(value) not in (dict, list, tuple):  # it cannot be made anew

@@ -59,7 +59,7 @@ def test_a_version_has_its_description_scores_and_data_sets_and_its_number_is_pr
     (run,) = clforget.run(scenario, strategies="frozen", out="out").runs
     assert clforget.export("out", to="one", register="described").version == 1
     assert (
-        "as version 2 of described"
+        "as version 2: models:/described/2"
         in cli("export", "out", "--to", "two", "--after", "first", "--register", "described").out
     )
     last, early = (mlflow.MlflowClient().get_model_version("described", number) for number in "12")
