@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import Any
 
-import yaml
+from base_models import harness_probe
 
 import clforget
 from clforget.evaluation.scoring import score
@@ -66,23 +66,9 @@ def probes(files: Path, folder: Path) -> list[dict[str, Any]]:
         if not row["input"]
     ]
     (folder / "dolly.json").write_text(json.dumps(asked), encoding="utf-8")
-    lambada = {
-        "task": "lambada",
-        "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": str(files.resolve() / "lambada_openai/test.jsonl")}},
-        "test_split": "test",
-        "output_type": "loglikelihood",
-        "doc_to_text": "context",
-        "doc_to_target": "{{' ' + continuation}}",
-        "metric_list": [
-            {"metric": "acc", "aggregation": "mean", "higher_is_better": True},
-            {"metric": "perplexity", "aggregation": "perplexity", "higher_is_better": False},
-        ],
-    }
-    (folder / "lambada.yaml").write_text(yaml.safe_dump(lambada), encoding="utf-8")
     return [
         {"name": "dolly", "kind": "prompts", "data": {"test": str(folder / "dolly.json")}, "limit": {"test": 48}},
-        {"name": "lambada", "data": {"lm_eval": str(folder / "lambada.yaml")}, "limit": {"test": 128}},
+        harness_probe("lambada_openai", files.resolve(), folder) | {"name": "lambada", "limit": {"test": 128}},
     ]
 
 

@@ -170,13 +170,11 @@ def report(
     std: Annotated[bool, typer.Option("--std", help="In table.tex, ± is the standard deviation over seeds.")] = False,
 ) -> None:
     """Write a page that says which model to take, its table as LaTeX and CSV, and its plot as PDF."""
-    wanted = [column.strip() for column in columns.split(",") if column.strip()]
-    page = clforget.report(
-        folder, baseline=baseline, title=title, names=parse_row_names(names), columns=wanted, std=std
-    )
     from clforget.reporting.recommendation import decide
 
-    results = clforget.Results.load(folder)
+    wanted = [column.strip() for column in columns.split(",") if column.strip()]
+    row_names, results = parse_row_names(names), clforget.Results.load(folder)
+    page = clforget.report(results, baseline=baseline, title=title, names=row_names, columns=wanted, std=std)
     decision = decide(results, clforget.compare(results, baseline=baseline))
     _say(f"{f'Take {decision.strategy}' if decision.strategy else 'No winner'}. {decision.confidence}")
     _say(f"Wrote {page}, with table.tex, table.csv and retention.pdf beside it.")

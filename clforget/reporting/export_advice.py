@@ -46,7 +46,7 @@ def _which_run(standing: Standing, run: RunResult) -> str:
 
 
 def _keeping(standing: Standing) -> str:
-    if any(run.keeps_examples for run in standing.runs):
+    if standing.keeps_examples:
         return "keeps training examples, so treat its checkpoints as you do the data"
     return "keeps no training examples"
 

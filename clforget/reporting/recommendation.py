@@ -35,8 +35,7 @@ def ranked(comparison: Comparison) -> list[Standing]:
 
     def place(standing: Standing) -> tuple[bool, float, bool]:
         found = standing.estimates.get(metric)
-        keeps_examples = any(run.keeps_examples for run in standing.runs)
-        return standing.strategy in comparison.failures, -found.mean if found else float("inf"), keeps_examples
+        return standing.strategy in comparison.failures, -found.mean if found else float("inf"), standing.keeps_examples
 
     return sorted(comparison.standings.values(), key=place)
 

@@ -115,6 +115,10 @@ class GenerativeModel(TokenModel):
     def room_to_write(self, encoded: Encoded) -> int:
         return self._most_tokens
 
+    def _find_parts(self, hf_model: Any) -> None:
+        """Sets `head_paths`, and any other path by which the family takes the model apart."""
+        raise NotImplementedError
+
     def _plain_generation_config(self) -> Any:
         """The model's own configuration may ask for sampling or penalties, and a score must not depend on those."""
         return transformers.GenerationConfig(

@@ -38,7 +38,7 @@ class Seq2SeqModel(GenerativeModel):
     def __init__(self, hf_model: Any, tokenizer: Any) -> None:
         super().__init__(hf_model, Seq2SeqPrompting(hf_model.config, tokenizer, hf_model.generation_config))
         self._config = hf_model.config
-        self.head_paths = tuple(p for p, part in hf_model.named_modules() if part is hf_model.get_output_embeddings())
+        self._find_parts(hf_model)
         self.replayable = self._config.model_type in FAMILIES
         self.use_family(family_of(self._config.model_type))
         if not self.replayable:
@@ -85,6 +85,9 @@ class Seq2SeqModel(GenerativeModel):
         return [
             Encoded((TokenSequence(self.prompting.shifted(ids), source=tokens(ids)),), cut=cut) for ids, cut in rows
         ]
+
+    def _find_parts(self, hf_model: Any) -> None:
+        self.head_paths = tuple(p for p, part in hf_model.named_modules() if part is hf_model.get_output_embeddings())
 
     def _plain_generation_config(self) -> Any:
         config = super()._plain_generation_config()

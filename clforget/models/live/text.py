@@ -76,6 +76,7 @@ class LiveGenerative(LiveText, GenerativeModel):
     _prompting_class: Any
 
     def __init__(self, root: nn.Module, model: Any, tokenizer: Any) -> None:
+        self._find_parts(model)
         self._view_text(root, model, model, tokenizer)
         self.representation_size = self.hidden_size
         self.base_generation_config = model.generation_config
@@ -95,17 +96,9 @@ class LiveGenerative(LiveText, GenerativeModel):
 class LiveCausal(LiveGenerative, CausalModel):  # type: ignore[override]
     _prompting_class = CausalPrompting
 
-    def __init__(self, root: nn.Module, model: Any, tokenizer: Any) -> None:
-        self._find_parts(model)
-        super().__init__(root, model, tokenizer)
-
 
 class LiveSeq2Seq(LiveGenerative, Seq2SeqModel):  # type: ignore[override]
     _prompting_class = Seq2SeqPrompting
-
-    def __init__(self, root: nn.Module, model: Any, tokenizer: Any) -> None:
-        self.head_paths = tuple(path for path, part in model.named_modules() if part is model.get_output_embeddings())
-        super().__init__(root, model, tokenizer)
 
     @contextmanager
     def reusing(self, inputs: dict[str, Tensor], states: Sequence[Tensor], positions: Tensor) -> Iterator[None]:

@@ -106,6 +106,7 @@ def plot_tsne(
     """A panel for each run. Points take their label's colour, if the labels are few enough to tell apart."""
     names, numbers = np.unique([] if labels is None else labels, return_inverse=True)
     by_label = [f"C{number}" for number in numbers] if 1 < len(names) <= MOST_COLOURED_LABELS else None
+    colours = colours_of([*strategies, *after])
     rows = math.ceil(len(after) / MOST_COLUMNS)
     columns = math.ceil(len(after) / rows)
     size = float(np.clip(4000 / len(before), 12, 40))
@@ -114,14 +115,7 @@ def plot_tsne(
             axes = figure.add_subplot(rows, columns, index + 1, xticks=[], yticks=[])
             start, end = geometry.tsne([before, features])
             axes.scatter(start[:, 0], start[:, 1], 2 * size, facecolors="none", edgecolors=by_label or GREY, lw=0.5)
-            axes.scatter(
-                end[:, 0],
-                end[:, 1],
-                0.8 * size,
-                color=by_label or colours_of([*strategies, *after])[run],
-                lw=0,
-                alpha=0.9,
-            )
+            axes.scatter(end[:, 0], end[:, 1], 0.8 * size, color=by_label or colours[run], lw=0, alpha=0.9)
             drift = _stated("mean drift", geometry.drift_distances(before, features).mean())
             axes.set_title(f"{textwrap.fill(run, 40)}\n{drift}")
             axes.spines[:].set(visible=True, color="0.8")

@@ -42,6 +42,10 @@ class Standing:
     #: For each of `estimates`: each seed's value, which is its mean over the orders.
     by_seed: dict[str, dict[int, float]] = field(repr=False)
 
+    @property
+    def keeps_examples(self) -> bool:
+        return any(run.keeps_examples for run in self.runs)
+
 
 @dataclass(frozen=True)
 class Comparison:
