@@ -148,9 +148,11 @@ def tune(
         checkpoint_minutes=checkpoint_minutes,
         trust_remote_code=trust_remote_code,
     )
+    from clforget.commands.tune.search import score_in_words
+
     for tuned in found:
-        first = "failed" if tuned.trials[0][1] is None else f"{tuned.trials[0][1]:.3f}"
-        _say(f"{tuned.strategy}: {tuned.score:.3f} on validation, and {first} as written\n  {tuned.best}")
+        best, first = (score_in_words(own, in_percent=tuned.in_percent) for own in (tuned.score, tuned.trials[0][1]))
+        _say(f"{tuned.strategy}: {best} on validation, and {first} as written\n  {tuned.best}")
     settings = [*(assignments or ()), *(f"{key}={count}" for key, count in found[0].overrides.items())]
     flags: dict[str, Any] = {"-s": [t.best for t in found], "--set": settings, "--plugin": plugins}
     flags |= {"--data-root": data_root and [data_root], "--out": out and [out]}

@@ -34,6 +34,8 @@ def caption(results: Results, comparison: Comparison, *, std: bool = False) -> s
         varied = f"the order of the rows, dropout and new layers, {start}"
         spread = "the standard deviation over" if std else "a 95% interval over the test examples and"
         parts.append(f"± is {spread} {seeds} seeds, which vary {varied}")
+    if not std and any(estimate.is_clipped for own in standings for estimate in own.estimates.values()):
+        parts.append("an interval stops where its scale ends")
     text = "; ".join(parts)
     return f"{text[0].upper()}{text[1:]}."
 

@@ -29,6 +29,8 @@ COSTS = {
     "trainable_parameters": ("trained weights", 1, 0),
 }
 MOST_NAMED = 4
+#: A mean of scores on these is shown in %.
+PERCENT_SCALES = (UNIT_SCALE, INVERSE_SCALE)
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class ScoreFormat:
         if name := metric.partition("/")[2]:
             return cls(results.scales[results.score_metrics[name]] == UNIT_SCALE)
         names = (probes_of if metric in OF_PROBES else tasks_of)(results.runs)
-        return cls(all(results.scales[results.score_metrics[name]] in (UNIT_SCALE, INVERSE_SCALE) for name in names))
+        return cls(all(results.scales[results.score_metrics[name]] in PERCENT_SCALES for name in names))
 
     @property
     def factor(self) -> int:

@@ -59,6 +59,8 @@ class Reporter:
             Text.assemble((printable(title), "bold"), (" failed", "red"), printable(f": {cause}")), soft_wrap=True
         )
 
-    def tried(self, title: str, score: float | None) -> None:
-        outcome = "failed" if score is None else f"{score:.3f} on validation"
+    def tried(self, title: str, outcome: str) -> None:
         self._console.print(Text.assemble((printable(title), "bold"), f": {outcome}"), soft_wrap=True)
+
+    def note(self, text: str) -> None:
+        self._console.print(Text(text), soft_wrap=True)

@@ -154,7 +154,7 @@ def _against_rivals(
         confidence = f"{'Likely' if seeds == 1 else 'Clear'}: it is ahead of {others} by more than the interval."
     if len(criteria) == 1 and (gap := best.differences.get(criteria[0])):
         written = ScoreFormat.of(results, criteria[0]).interval(gap, signed=True)
-        reasons.append(f"Against {comparison.baseline}, on {_named(criteria[0])}: {written}, {gap.verdict}.")
+        reasons.append(f"Against {comparison.baseline}, on {_named(criteria[0])}: {written}, {gap.side}.")
     if seeds < 3:
         few = "One seed cannot" if seeds == 1 else "Two seeds hardly"
         reasons.append(f"{few} show how much training varies. Run again with --seeds 0,1,2.")

@@ -17,7 +17,7 @@ from clforget.reporting.formatting import COSTS, HEADINGS, ScoreFormat, cost_of,
 from clforget.reporting.html import write_page
 from clforget.reporting.latex import TableOptions, latex_table
 from clforget.reporting.plots import charts
-from clforget.reporting.plots.axes import ScoreAxes, series_of
+from clforget.reporting.plots.axes import ScoreAxes, every_run, has_base_scores, scored_names, series_of, with_one_order
 from clforget.reporting.plots.retention import plot_retention
 from clforget.reporting.recommendation import decide, pareto_front, ranked
 from clforget.reporting.seeds import worst_task
@@ -116,38 +116,26 @@ def _orders(
 ) -> Iterator[dict[str, Any]]:
     axes = ScoreAxes(results)
     for order in comparison.orders:
-        runs = {n: [run for run in s.runs if run.order_name == order] for n, s in enumerate(standings, 1)}
-        first = next(own[0] for own in runs.values() if own)
-        # Runs that were resumed from several checkpoints can share an order's name, and differ in their tasks.
-        runs = {number: same for number, own in runs.items() if (same := [r for r in own if r.order == first.order])}
-        curves = {name: charts.retention_curve(name, runs, colours, axes) for name in first.scores}
-        seen = charts.retention_curve(None, runs, colours, axes) if first.seen_accuracy else None
-        matrices, has_base = (
-            _matrices(runs, list(first.scores)),
-            any(own[0] is not None for own in first.scores.values()),
+        runs = with_one_order(
+            {n: [run for run in s.runs if run.order_name == order] for n, s in enumerate(standings, 1)}
         )
+        names = scored_names(together := every_run(runs))
+        curves = {name: charts.retention_curve(name, runs, colours, axes) for name in names}
         yield {
             "name": order,
-            "tasks": first.order,
-            "seen": seen,
+            "tasks": together[0].order,
+            "seen": curves.pop(None, None),
             "curves": curves,
-            "matrices": matrices,
-            "has_base": has_base,
+            "matrices": {number: {name: _shaded(own, name, axes) for name in curves} for number, own in runs.items()},
+            "has_base": has_base_scores(together),
         }
 
 
-def _matrices(
-    strategies: dict[int, list[RunResult]], names: list[str]
-) -> dict[int, dict[str, list[tuple[float | None, float]]]]:
-    """Each cell is the mean score, and its place from 0 to 1 among all that any strategy has in that row."""
-    matrices: dict[int, dict[str, Any]] = {number: {} for number in strategies}
-    for name in names:
-        means = np.array([series_of(runs, name).mean(0) for runs in strategies.values()])
-        known = means[~np.isnan(means)]
-        shades = (means - known.min(initial=np.inf)) / (np.ptp(known) or 1) if known.size else means
-        for number, row, shade in zip(strategies, means.tolist(), shades.tolist(), strict=True):
-            matrices[number][name] = [(None, 0) if np.isnan(m) else (m, s) for m, s in zip(row, shade, strict=True)]
-    return matrices
+def _shaded(runs: Sequence[RunResult], name: str | None, axes: ScoreAxes) -> list[tuple[float | None, float]]:
+    """Each mean score, with its place from 0 to 1 on its curve's axis."""
+    means = series_of(runs, name).mean(0)
+    shades = np.interp(means * axes.factor(name), axes.limits(name), (0, 1))
+    return [(None, 0) if np.isnan(m) else (m, s) for m, s in zip(means.tolist(), shades.tolist(), strict=True)]
 
 
 def _trade_off(results: Results, standings: Sequence[Standing], colours: Mapping[int, str]) -> dict[str, Any] | None:

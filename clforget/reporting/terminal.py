@@ -14,14 +14,20 @@ from clforget.errors import printable
 from clforget.reporting.captions import caption, caveats, failed_share
 from clforget.reporting.colours import colours_of
 from clforget.reporting.formatting import COSTS, HEADINGS, MISSING, ScoreFormat, cost_of, metric_label, metrics_of
-from clforget.reporting.stats.comparison import Comparison, compare
+from clforget.reporting.stats.comparison import Comparison, Standing, compare
 from clforget.tasks.metrics.retention import mean_of_present
 from clforget.tasks.metrics.scores import UNIT_SCALE
 from clforget.tracking.results import Results, RunResult
 
 MOST_LABELS_SHOWN = 6
 MOST_DIFFERENCES = 3
+#: Where there is no mean, the summary shows this many scores in its place.
+MOST_SCORES = 4
 SHOWN_COSTS = ("trainable_parameters", "state_bytes", "train_seconds")
+BESIDE_ESTIMATES = (
+    "These count tensors alone. Python and the libraries take about 1 GB more, and a small part of that shows in a "
+    "run's measured peak."
+)
 
 
 def by_order_and_strategy(results: Results) -> dict[str, dict[str, list[RunResult]]]:
@@ -66,12 +72,13 @@ def results_tables(results: Results) -> Iterator[Table]:
 def _summary_table(title: str, results: Results, comparison: Comparison, colours: Mapping[str, str]) -> Table:
     standings = list(comparison.standings.values())
     metrics, validated = metrics_of(standings), any(s.validation_average is not None for s in standings)
+    metrics = metrics or _scores_of(standings)[:MOST_SCORES]
     table = _table(title, "strategy")
     table.caption = _text(caption(results, comparison), "table.caption")
-    headings = [*(HEADINGS[name] for name in metrics), *["validation"] * validated]
+    headings = [*map(_heading, metrics), *["validation"] * validated]
     headings += [COSTS[cost][0] for cost in SHOWN_COSTS]
     for heading in headings + ["failed runs"] * bool(results.failed):
-        table.add_column(heading.replace(" ", "\n"), justify="right", no_wrap=True)
+        table.add_column(Text(printable(heading).replace(" ", "\n")), justify="right", no_wrap=True)
     for strategy in comparison.standings | comparison.failures:
         cells = [MISSING] * len(headings)
         if own := comparison.standings.get(strategy):
@@ -86,6 +93,14 @@ def _summary_table(title: str, results: Results, comparison: Comparison, colours
     return table
 
 
+def _scores_of(standings: Sequence[Standing]) -> list[str]:
+    return list(dict.fromkeys(name for own in standings for name in own.estimates if name.startswith("score/")))
+
+
+def _heading(metric: str) -> str:
+    return HEADINGS.get(metric) or metric.removeprefix("score/")
+
+
 def _differences_table(results: Results, comparison: Comparison) -> Table:
     others = [standing for name, standing in comparison.standings.items() if name != comparison.baseline]
     present = [name for standing in others for name in standing.differences]
@@ -93,12 +108,14 @@ def _differences_table(results: Results, comparison: Comparison) -> Table:
     scores = [name for name in dict.fromkeys(present) if name.startswith("score/") and "average" not in means]
     metrics = [*means, *scores][:MOST_DIFFERENCES]
     table = _table(f"Paired differences from {comparison.baseline}", "strategy")
+    if any(gap.seeds == 1 for standing in others for gap in standing.differences.values()):
+        table.caption = _text("Only one seed was compared, and another may give another verdict.", "table.caption")
     for name in metrics:
-        table.add_column(_text(HEADINGS.get(name) or name.removeprefix("score/")), justify="right", no_wrap=True)
+        table.add_column(_text(_heading(name)), justify="right", no_wrap=True)
         table.add_column("")
     for standing in others:
         gaps = {name: standing.differences.get(name) for name in metrics}
-        cells = [(ScoreFormat.of(results, n).interval(g, signed=True), g.verdict if g else "") for n, g in gaps.items()]
+        cells = [(ScoreFormat.of(results, n).interval(g, signed=True), g.side if g else "") for n, g in gaps.items()]
         failed = " (its runs that finished)" * (standing.strategy in comparison.failures)
         table.add_row(_text(standing.strategy + failed), *(cell for pair in cells for cell in pair))
     return table
@@ -118,9 +135,9 @@ def _scores_table(orders: Mapping[str, Mapping[str, Sequence[RunResult]]], resul
                     ScoreFormat(results.scales[metric] == UNIT_SCALE).number(mean_of_present(values))
                     for values in [series[:1], *ends]
                 ]
-                table.add_row(
-                    *[_text(order)] * (len(orders) > 1), _text(name), _text(metric_label(results, metric)), *cells
-                )
+                if set(cells) != {MISSING}:
+                    trained_on = [_text(order)] * (len(orders) > 1)
+                    table.add_row(*trained_on, _text(name), _text(metric_label(results, metric)), *cells)
     return _without_empty_columns(table)
 
 
@@ -159,7 +176,7 @@ def estimates_table(report: Mapping[str, Any]) -> Table:
             _text(strategy), *(MISSING if own[key] is None else decimal(own[key]) for key in ("memory", "disk"))
         )
     causes = [f"{strategy}: {own['cause']}" for strategy, own in report["estimates"].items() if own["cause"]]
-    table.caption = _text("\n".join(["Python and the libraries take about 1 GB more.", *causes]))
+    table.caption = _text("\n".join([BESIDE_ESTIMATES, *causes]))
     return table
 
 

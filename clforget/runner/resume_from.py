@@ -1,8 +1,8 @@
 """`run --from`: resuming from chosen checkpoints, whose tasks the scenario need no longer have."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,10 +31,13 @@ class Start:
     seed: int
     order: str | None = None
     tuned_from: str | None = None
+    #: That run's `scores_by_metric`.
+    scores: Mapping[str, Mapping[str, Sequence[float | None]]] = field(default_factory=dict, compare=False)
 
     @classmethod
     def at_end_of(cls, run: RunResult, out: Path) -> "Start":
-        return cls(Checkpoint(out, run.checkpoints[-1]), run.strategy, run.seed, run.order_name, run.tuned_from)
+        checkpoint = Checkpoint(out, run.checkpoints[-1])
+        return cls(checkpoint, run.strategy, run.seed, run.order_name, run.tuned_from, run.scores_by_metric)
 
     def is_called(self, strategy: str) -> bool:
         return parse_calls(strategy) in map(parse_calls, filter(None, [self.strategy, self.tuned_from]))
@@ -87,6 +90,16 @@ def continued(sequence: TaskSequence, start: Start, known: Registry, *, numbered
     if clash := {probe.name for probe in sequence.probes} & {task.name for task in learnt}:
         raise UserError(f"the checkpoint has a task called {min(clash)}. List it under tasks, or rename the probe.")
     return replace(sequence, tasks=tasks)
+
+
+def restore_scores(result: RunResult, sequence: TaskSequence, start: Start) -> None:
+    """A task whose test rows are gone keeps the scores that it had, for show. A final score is always measured."""
+    known = min(len(start.outlines) + 1, len(sequence.tasks))
+    for task in (task for task in sequence.tasks if not task.test):
+        by_metric = result.scores_by_metric[task.name]
+        for metric in by_metric.keys() & start.scores.get(task.name, {}):
+            by_metric[metric][:known] = start.scores[task.name][metric][:known]
+        result.scores[task.name] = list(by_metric[task.metrics[0].name])
 
 
 def _as_learnt(task: Task, learnt: Task) -> Task:

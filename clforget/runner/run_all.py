@@ -13,6 +13,7 @@ from clforget.reporting.plots.retention import plot_retention
 from clforget.runner.artifacts import asking_of, describe_data
 from clforget.runner.failures import Failure, summary
 from clforget.runner.history import ONLY_FAILED, History
+from clforget.runner.resume_from import restore_scores
 from clforget.runner.single_run import SequenceRun
 from clforget.runner.study import Plan, Study
 from clforget.tracking.folder import keep_defaults
@@ -46,7 +47,10 @@ def make_run(study: Study, plan: Plan) -> Finished:
         "asking": {task.name: asking for task in sequence.tasks if (asking := asking_of(study.model, task))},
         "data": {task.name: describe_data(study.model, task) for task in sequence.scored},
     }
-    return Finished(run.with_records(), about)
+    result = run.with_records()
+    if plan.start:
+        restore_scores(result, sequence, plan.start)
+    return Finished(result, about)
 
 
 def run_all(study: Study, asked: Sequence[Plan], history: History, uploader: MlflowUploader) -> Results:
@@ -139,8 +143,8 @@ def _most_cut(data: Mapping[str, Any]) -> float:
 
 
 def _save(study: Study, results: Results, history: History) -> None:
-    if not history.lists_the_same(results):
-        remove_ours(results.folder, REPORT)
+    if not history.lists_the_same(results) and remove_ours(results.folder, REPORT):
+        study.reporter.note("The report no longer fits the runs, and was removed. clforget report writes a new one.")
     history.set_aside()
     keep_defaults(results.folder, study.defaults)
     results.save()

@@ -69,12 +69,13 @@ def note_plots_of_format_1(folder: Path) -> None:
         pass
 
 
-def remove_ours(folder: Path, names: Sequence[str]) -> None:
-    """Any that are somebody else's stay."""
+def remove_ours(folder: Path, names: Sequence[str]) -> list[str]:
+    """Returns those that it removed. Any that are somebody else's stay."""
     ours = [name for name in names if is_ours(folder, name)]
     with writing_ours(folder, ours):
         for name in ours:
             (folder / name).unlink()
+    return ours
 
 
 def _entry(folder: Path, name: str) -> Path:

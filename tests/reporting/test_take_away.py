@@ -11,8 +11,11 @@ from studies import results_of, run_of, shown, task
 
 import clforget
 from clforget import UserError
+from clforget.reporting.captions import caption
 from clforget.reporting.colours import PALETTE
 from clforget.reporting.plots.axes import ScoreAxes, widened
+from clforget.reporting.plots.charts import spread_out
+from clforget.reporting.plots.retention import plot_retention
 from clforget.reporting.recommendation import decide
 from clforget.reporting.seeds import run_to_ship, worst_task
 
@@ -133,3 +136,32 @@ def test_of_two_equal_strategies_the_one_that_keeps_no_examples_is_taken():
 def test_an_axis_in_per_cent_is_not_widened_past_100():
     low, high = widened([99.0, 100.0], 10, 100)
     assert (low, high) == pytest.approx((89.4, 100.6))
+
+
+def test_a_plot_has_no_empty_panel_and_no_empty_step(monkeypatch):
+    tasks = [task(name, ["x", "y"] * 50) for name in "ab"]
+    results = results_of(tasks, [], [run_of("naive", tasks, [], [[None, None, None], [None, None, 92]], 0)])
+    drawn = []
+    monkeypatch.setattr("clforget.reporting.plots.retention.save", lambda figure, _: drawn.extend(figure.axes))
+    plot_retention(results, Path("plot.png"))
+    assert [(axes.get_title(), [tick.get_text() for tick in axes.get_xticklabels()]) for axes in drawn] == [
+        ("b", ["a", "b"])
+    ]
+
+
+def test_a_small_difference_in_a_matrix_is_a_small_difference_in_shade(results):
+    page = clforget.report(results).read_text()
+    shades = {score: float(shade) for shade, score in re.findall(r'/ ([\d.]+)\)">([\d.]+)<', page)}
+    assert shades["90.0"] - shades["88.0"] < 0.02 and shades["98.0"] - shades["40.0"] > 0.35
+
+
+def test_markers_do_not_cover_each_other():
+    placed = spread_out({1: (100, 0), 2: (100, 0), 3: (99.9, 0.1), 4: (100, 50)}, (1, 1), (90, 100.6))
+    assert placed == {1: (100, 0), 2: (99, 0), 3: (pytest.approx(97.9), 0.1), 4: (100, 50)}
+
+
+@pytest.mark.parametrize(("right", "stops"), [(100, True), (70, False)])
+def test_the_caption_says_that_an_interval_stops_at_100(right, stops):
+    tasks = [task("a", ["x", "y"] * 50)]
+    results = results_of(tasks, [], [run_of("naive", tasks, [], [[None, right]], 0)])
+    assert ("stops where its scale ends" in caption(results, clforget.compare(results))) == stops

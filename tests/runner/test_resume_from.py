@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -36,7 +37,24 @@ def test_a_scenario_of_the_new_task_alone_from_a_chosen_checkpoint(scenario, cli
         assert done.status == 0
         (run,) = clforget.Results.load(str(number)).runs
         assert run.trained_tasks == ["second"]
-        assert run.scores == {"first": [None] * 3, "second": whole.scores["second"]}
+        earlier = [None, None] if number else whole.scores["first"][:2]  # a checkpoint alone lists no scores
+        assert run.scores == {"first": [*earlier, None], "second": whole.scores["second"]}
+        assert run.metrics["average"] is None and run.metrics["forgetting"] is None
+
+
+def test_scores_outlive_their_files_month_after_month(scenario, cli):
+    scenario["heads"], scenario["probes"] = "shared", []
+    (first,) = clforget.run(only(scenario, 0), strategies="frozen", out="first").runs
+    clforget.report(clforget.run(only(scenario, 1), start="first", out="later"))
+    third = scenario | {"tasks": [scenario["tasks"][0] | {"name": "third"}]}
+    Path("third.yaml").write_text(repr(third))
+    done = cli("run", "third.yaml", "--from", "later", "--out", "later")
+    assert "The report no longer fits the runs, and was removed" in done.err
+    (run,) = clforget.Results.load("later").runs
+    assert run.scores["first"] == [*first.scores["first"], None, None] and run.scores["second"][2] is not None
+    assert re.search(rf"frozen +{100 * run.scores['third'][-1]:.1f}±", done.out) and "–" not in done.out
+    card = (clforget.export("later", to="model") / "README.md").read_text()
+    assert f"| first | accuracy (%) | {100 * first.scores['first'][1]:.1f} | – | – |" in card
 
 
 def test_what_cannot_go_on_says_why(scenario, tmp_path):
@@ -67,9 +85,9 @@ def test_resumed_in_the_same_folder_loses_no_run(scenario):
 
 def test_rows_held_out_of_a_file_that_has_grown_are_not_scored(scenario):
     del scenario["tasks"][0]["data"]["test"]
-    clforget.run(only(scenario, 0), strategies="frozen", out="out")
+    (earlier,) = clforget.run(only(scenario, 0), strategies="frozen", out="out").runs
     tiny.write_csv(Path(scenario["tasks"][0]["data"]["train"]), tiny.text_rows(40, ["a", "b"], 25))
-    assert clforget.run(scenario, start="out").runs[0].scores["first"] == [None] * 3
+    assert clforget.run(scenario, start="out").runs[0].scores["first"] == [*earlier.scores["first"], None]
 
 
 def test_a_tuned_run_goes_on_by_its_name_with_the_same_rows(scenario):

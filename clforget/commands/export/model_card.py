@@ -25,7 +25,7 @@ def model_card(results: Results, run: RunResult, about: Mapping[str, Any]) -> st
         front["base_model"] = about["base"]["id"]
     rows = []
     for name, series in run.scores.items():
-        if name in learnt or name not in run.order:
+        if (name in learnt or name not in run.order) and set(series[: len(learnt) + 1]) != {None}:
             scores = map(ScoreFormat.of(results, f"score/{name}").number, series[: len(learnt) + 1])
             metric = metric_label(results, results.score_metrics[name])
             rows.append([escaped(name) + " (probe)" * (name not in learnt), escaped(metric), *scores])

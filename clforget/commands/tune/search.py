@@ -13,6 +13,7 @@ import optuna
 from clforget.commands.tune.space import Space, Span
 from clforget.errors import Diverged, RunsFailed, UserError
 from clforget.plugin_system.strategy_spec import StrategySpec
+from clforget.reporting.formatting import PERCENT_SCALES, ScoreFormat
 from clforget.runner.failures import Failure
 from clforget.runner.single_run import SequenceRun
 from clforget.runner.study import Plan, Study
@@ -41,6 +42,12 @@ class Tuned:
     trials: list[tuple[str, float | None]]
     #: For `run` to hold out the same validation rows, where the scenario has none.
     overrides: dict[str, int]
+    #: Whether tables show such a score in %.
+    in_percent: bool
+
+
+def score_in_words(score: float | None, *, in_percent: bool) -> str:
+    return "failed" if score is None else ScoreFormat(in_percent).number(score) + "%" * in_percent
 
 
 class _Line:
@@ -66,13 +73,14 @@ class Search:
         self._study, self._seeds, self._asked, self._probes = study, seeds, asked, probes
         self._references: list[str] = []
         self._causes: list[str] = []
-        self._mixed = False
+        self._mixed = self._in_percent = False
 
     def tune(self, specs: Sequence[StrategySpec], trials: int) -> list[Tuned]:
         plans = self._study.plan(specs, self._seeds)
         sequences = [self._study.sequence(plan) for plan in {plan.order: plan for plan in plans}.values()]
         scored = [task for own in sequences for task in [*own.tasks, *own.probes * self._probes] if task.validation]
         self._mixed = not one_scale(Scale.of(task, task.validation) for task in scored)
+        self._in_percent = not self._mixed and all(task.metrics[0].scale in PERCENT_SCALES for task in scored)
         with _optuna_silenced():
             lines = [self._line([plan for plan in plans if plan.spec.text == r.text], trials) for r in specs]
             while asked := [(line, trial, text) for line in lines for trial, text in line.ask()]:
@@ -107,7 +115,10 @@ class Search:
             (line, trial, text), own = asked[owners[position]], parts[owners[position]]
             own.append(None if isinstance(outcome, Failure) else outcome)
             if len(own) == len(line.plans):
-                study.reporter.tried(f"trial {trial.number + 1}/{line.trials}, {text}", self._mean(own))
+                said = score_in_words(self._mean(own), in_percent=self._in_percent) + " on validation" * (
+                    None not in own
+                )
+                study.reporter.tried(f"trial {trial.number + 1}/{line.trials}, {text}", said)
         return list(map(self._mean, parts))
 
     def _mean(self, scores: Sequence[Any]) -> float | None:
@@ -119,7 +130,7 @@ class Search:
                 raise RunsFailed(f"every trial of {line.spec.text} failed. {self._causes[-1]}")
             raise UserError(f"every trial of {line.spec.text} diverged. Lower the scenario's learning rates.")
         best = max(finished, key=lambda trial: trial[1])
-        return Tuned(line.spec.text, *best, line.tried, dict(self._study.held_out))
+        return Tuned(line.spec.text, *best, line.tried, dict(self._study.held_out), self._in_percent)
 
 
 def score_on_validation(study: Study, plan: Plan, *, probes: bool, mixed: bool) -> float | None:

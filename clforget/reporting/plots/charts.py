@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 from clforget.reporting.colours import ink_on
 from clforget.reporting.plots.axes import (
     LEAST_SPAN,
-    MOST_NAMED_TICKS,
-    NO_SCORE,
     ScoreAxes,
+    every_run,
+    mark_steps,
     series_of,
     side_by_side,
     widened,
@@ -27,6 +27,10 @@ from clforget.tracking.results import RunResult
 LONGEST_TICK = 14
 #: With more strategies than this, the seeds' ranges would hide the lines.
 MOST_SHADED = 6
+#: Of the trade-off's axes, the share that one marker covers.
+MARKER_SHARE = 0.045
+
+Points = Mapping[int, tuple[float, float]]
 
 
 def retention_curve(
@@ -44,39 +48,52 @@ def retention_curve(
             axes.plot(steps, values.mean(0), marker="o", ms=3.5, ls="-" if number <= 20 else "--", **style)
             if len(runs) > 1 and len(strategies) <= MOST_SHADED:
                 axes.fill_between(steps, values.min(0), values.max(0), alpha=0.15, linewidth=0, **style)
-        if all(np.isnan(series_of(runs, name)).all() for runs in strategies.values()):
-            axes.text(0.5, 0.5, NO_SCORE, transform=axes.transAxes, ha="center")
-            axes.set_yticks([])
-        if name is not None and name in order:
-            axes.axvspan(order.index(name) + 0.75, order.index(name) + 1.25, color="0.93", zorder=0)
-        if len(order) <= MOST_NAMED_TICKS:
-            ticks = [task if len(task) <= LONGEST_TICK else task[: LONGEST_TICK - 1] + "…" for task in order]
-            axes.set_xticks(steps, ["base model", *ticks], rotation=25, ha="right")
-        axes.set(xlim=(-0.3, len(order) + 0.3), ylim=scores.limits(name), ylabel=scores.label(name))
+        ticks = [task if len(task) <= LONGEST_TICK else task[: LONGEST_TICK - 1] + "…" for task in order]
+        mark_steps(axes, name, every_run(strategies), ticks)
+        axes.set(ylim=scores.limits(name), ylabel=scores.label(name))
 
     return _svg(3.6, 2.7, draw)
 
 
 def trade_off(
-    points: Mapping[int, tuple[float, float]],
+    points: Points,
     front: Sequence[int],
     labels: tuple[str, str],
     colours: Mapping[int, str],
     *,
     in_percent: bool,
 ) -> Markup:
+    bounds = (LEAST_SPAN, 100) if in_percent else (1e-3, np.inf)
+    across, down = (widened(values, *bounds) for values in zip(*points.values(), strict=True))
+    shown = spread_out(points, (MARKER_SHARE * np.ptp(across), MARKER_SHARE * np.ptp(down)), across)
+
     def draw(axes: Axes) -> None:
         axes.plot(*np.transpose([points[number] for number in front]), "--", color="0.45", linewidth=1, gid="front")
-        for number, point in reversed(list(points.items())):
+        for number, point in reversed(list(shown.items())):
             edge, series = "black" if number in front else "white", f"series-{number}"
+            if point != points[number]:
+                axes.plot(
+                    *np.transpose([points[number], point]), ".-", color=colours[number], lw=0.8, gid=series, zorder=1
+                )
             axes.plot(*point, "o", ms=13, color=colours[number], mec=edge, mew=1.2, gid=series)
             ink = ink_on(colours[number])
             axes.text(*point, str(number), ha="center", va="center_baseline", size=7.5, color=ink, gid=series)
-        bounds = (LEAST_SPAN, 100) if in_percent else (1e-3, np.inf)
-        across, down = (widened(values, *bounds) for values in zip(*points.values(), strict=True))
         axes.set(xlabel=labels[0], ylabel=labels[1], xlim=across, ylim=down[::-1])
 
     return _svg(5.2, 3.9, draw)
+
+
+def spread_out(points: Points, size: tuple[float, float], limits: tuple[float, float]) -> Points:
+    """Where each marker goes. One that would cover another moves sideways, to the nearest free place."""
+    placed: dict[int, tuple[float, float]] = {}
+    for number, (x, y) in points.items():
+        neighbours = [own[0] for own in placed.values() if abs(own[1] - y) < size[1]]
+        places = sorted(
+            (x + step * size[0] for step in range(-len(points), len(points) + 1)), key=lambda at: abs(at - x)
+        )
+        free = (at for at in places if all(abs(at - other) > 0.9 * size[0] for other in neighbours))
+        placed[number] = next((at for at in free if limits[0] < at < limits[1]), x), y
+    return placed
 
 
 def _svg(width: float, height: float, draw: Callable[[Axes], None]) -> Markup:

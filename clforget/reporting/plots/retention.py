@@ -13,7 +13,16 @@ from matplotlib.figure import Figure
 
 from clforget.reporting.captions import failed_share
 from clforget.reporting.colours import colours_of
-from clforget.reporting.plots.axes import MOST_NAMED_TICKS, NO_SCORE, SEEN, ScoreAxes, series_of, side_by_side
+from clforget.reporting.plots.axes import (
+    SEEN,
+    ScoreAxes,
+    every_run,
+    mark_steps,
+    scored_names,
+    series_of,
+    side_by_side,
+    with_one_order,
+)
 from clforget.reporting.plots.saving import save
 from clforget.reporting.terminal import by_order_and_strategy
 from clforget.tracking.results import Results, RunResult
@@ -26,8 +35,9 @@ MARKERS = "osD^vPX"
 def plot_retention(results: Results, path: Path) -> Path:
     panels = [
         (order, name, strategies)
-        for order, strategies in by_order_and_strategy(results).items()
-        for name in _names(next(iter(strategies.values()))[0])
+        for order, mixed in by_order_and_strategy(results).items()
+        if (strategies := with_one_order(mixed))
+        for name in scored_names(every_run(strategies))
     ]
     rows = math.ceil(len(panels) / MOST_COLUMNS)
     columns = math.ceil(len(panels) / rows)
@@ -65,18 +75,11 @@ def plot_retention(results: Results, path: Path) -> Path:
     return path
 
 
-def _names(run: RunResult) -> list[str | None]:
-    """None stands for the accuracy on the classes seen so far."""
-    return [*[None] * bool(run.seen_accuracy), *run.scores]
-
-
 def _draw(
     axes: Axes, name: str | None, strategies: Mapping[str, Sequence[RunResult]], names: list[str], score_axes: ScoreAxes
 ) -> None:
     order = next(iter(strategies.values()))[0].order
     steps = np.arange(len(order) + 1)
-    # Runs that were resumed from several checkpoints can share an order's name, and differ in their tasks.
-    strategies = {text: same for text, own in strategies.items() if (same := [r for r in own if r.order == order])}
     for strategy, seeds in strategies.items():
         index = names.index(strategy)
         scores = series_of(seeds, name) * score_axes.factor(name)
@@ -84,14 +87,7 @@ def _draw(
         axes.plot(steps, scores.mean(0), marker=MARKERS[index % len(MARKERS)], ms=4, label=strategy, **style)
         if len(seeds) > 1:
             axes.fill_between(steps, scores.min(0), scores.max(0), alpha=0.15, linewidth=0, **style)
-    if all(np.isnan(series_of(seeds, name)).all() for seeds in strategies.values()):
-        axes.text(0.5, 0.5, NO_SCORE, transform=axes.transAxes, ha="center")
-        axes.set_yticks([])
-    if name is not None and name in order:
-        axes.axvspan(order.index(name) + 0.75, order.index(name) + 1.25, color="0.92", zorder=0)
-    if len(order) <= MOST_NAMED_TICKS:
-        axes.set_xticks(steps, ["base model", *order], rotation=30, ha="right", fontsize=8)
-    axes.set_xlim(-0.3, len(order) + 0.3)
+    mark_steps(axes, name, every_run(strategies), order, fontsize=8)
     axes.set(ylim=score_axes.limits(name), ylabel=score_axes.label(name))
     axes.grid(axis="y", alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

@@ -34,11 +34,20 @@ class Estimate:
         return min(self.mean + self.margin, self.bounds[1] if self.bounds else math.inf)
 
     @property
-    def verdict(self) -> str:
-        """Of a difference: "higher" or "lower", followed by " with one seed" if so, or "not distinguishable"."""
+    def is_clipped(self) -> bool:
+        return (self.low, self.high) != (self.mean - self.margin, self.mean + self.margin)
+
+    @property
+    def side(self) -> str:
+        """Of a difference: "higher", "lower" or "not distinguishable"."""
         if self.low <= 0 <= self.high:
             return NOT_DISTINGUISHABLE
-        return ("higher" if self.mean > 0 else "lower") + " with one seed" * (self.seeds == 1)
+        return "higher" if self.mean > 0 else "lower"
+
+    @property
+    def verdict(self) -> str:
+        """`side`, where "higher" and "lower" are followed by " with one seed" if only one ran."""
+        return self.side + " with one seed" * (self.seeds == 1 and self.side != NOT_DISTINGUISHABLE)
 
 
 def estimate(values: np.ndarray, examples: float, bounds: Bounds | None = None) -> Estimate:
