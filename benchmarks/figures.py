@@ -15,7 +15,10 @@ from record import Record
 from clforget.utils.process import tune_process
 
 ROOT = Path(__file__).parents[1]
-MEASUREMENTS = ("demo", "base_models", "split_mnist", "own_trainer")
+MEASUREMENTS = (
+    *("demo", "base_models", "split_mnist", "olora_orders", "vefa_paper", "coai_paper"),
+    *("chat", "class_incremental", "own_trainer", "speed_ratios"),
+)
 MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end of figures -->)", re.DOTALL)
 
 

@@ -5,7 +5,6 @@ Each figure comes from a process of its own. The chat rows are Dolly's, from $CL
 
 import json
 import multiprocessing
-import os
 import random
 import tempfile
 from collections.abc import Callable
@@ -19,27 +18,10 @@ import large_jobs
 import torch
 import transformers
 import typer
+from record import data_root
 
 app = typer.Typer(help=__doc__)
-WORDS = [
-    "the",
-    "model",
-    "that",
-    "we",
-    "tuned",
-    "last",
-    "month",
-    "has",
-    "learnt",
-    "a",
-    "new",
-    "task",
-    "and",
-    "forgotten",
-    "an",
-    "old",
-    "one",
-]
+TEXT = "the model that we tuned last month has learnt a new task and forgotten an old one"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_1B: dict[str, Any] = {
     **{"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
@@ -53,6 +35,7 @@ MEMORY_CASES: dict[str, list[tuple[str, str | None, str]]] = {
         ("bfloat16", "4bit", "lora+ewc(samples=4)"),
     ],
 }
+IN_MEGABYTES = ("memory", "peak_bytes", "estimated memory", "process", "disk", "estimated disk")
 Models = Annotated[list[str], typer.Option("--model", help="smol or 1b.")]
 
 
@@ -88,43 +71,36 @@ def task(folder: str, name: str, rows: list[dict[str, str]]) -> dict[str, Any]:
 
 
 def dolly() -> list[dict[str, str]]:
-    if "CLFORGET_DATA_ROOT" not in os.environ:
-        raise SystemExit("Set CLFORGET_DATA_ROOT to the folder that has files/dolly/train.json.")
-    return json.loads(Path(os.environ["CLFORGET_DATA_ROOT"], "files/dolly/train.json").read_bytes())
+    return json.loads((data_root() / "files/dolly/train.json").read_bytes())
 
 
 def made_up_texts(count: int, words: int) -> list[dict[str, str]]:
     """Where only their length matters. Each is cut at `max_length`."""
     generator = random.Random(0)
-    return [{"text": " ".join(generator.choices(WORDS, k=words))} for _ in range(count)]
+    return [{"text": " ".join(generator.choices(TEXT.split(), k=words))} for _ in range(count)]
+
+
+def memory_of(name: str, dtype: str, bits: str | None, strategy: str, tokens: int) -> dict[str, int]:
+    rows = made_up_texts(10, tokens)
+    with tempfile.TemporaryDirectory() as folder:
+        scenario = {
+            "model": {"id": model_id(name), "dtype": dtype, "quantize": bits},
+            "train": {"updates": 2, "batch_size": 1, "max_length": tokens},
+            "tasks": [task(folder, f"task-{n}", rows[5 * n :][:5]) for n in range(2)],
+            "strategies": [strategy],
+        }
+        return alone(large_jobs.estimated, scenario, folder) | alone(large_jobs.whole_command, scenario, folder)
 
 
 @app.command()
 def memory(models: Models = ["smol", "1b"], tokens: int = 24) -> None:  # noqa: B006
     """Whole commands of two tasks, by default on so few tokens that the activations do not count."""
-    rows = made_up_texts(10, tokens)
-    print("| Model | Strategy | MB | Model sizes | `peak_bytes` | Estimate | With libraries | Disk | Estimate |")
+    print("| Model | Strategy | Model sizes | MB | `peak_bytes` | Estimate | With libraries | Disk | Estimate |")
     for name in models:
         for dtype, bits, strategy in MEMORY_CASES[name]:
-            with tempfile.TemporaryDirectory() as folder:
-                scenario = {
-                    "model": {"id": model_id(name), "dtype": dtype, "quantize": bits},
-                    "train": {"updates": 2, "batch_size": 1, "max_length": tokens},
-                    "tasks": [task(folder, f"task-{n}", rows[5 * n :][:5]) for n in range(2)],
-                    "strategies": [strategy],
-                }
-                found = alone(large_jobs.estimated, scenario, folder) | alone(
-                    large_jobs.whole_command, scenario, folder
-                )
-            megabytes = {key: f"{value / 1e6:,.0f}" for key, value in found.items()}
-            cells = [
-                f"{name}, {bits or dtype}",
-                f"`{strategy}`",
-                megabytes["memory"],
-                f"{found['memory'] / found['model']:.2f}",
-            ]
-            cells += [megabytes[key] for key in ("peak_bytes", "estimated memory", "process", "disk", "estimated disk")]
-            print("|", " | ".join(cells), "|", flush=True)
+            found = memory_of(name, dtype, bits, strategy, tokens)
+            cells = [f"{name}, {bits or dtype}", f"`{strategy}`", f"{found['memory'] / found['model']:.2f}"]
+            print("|", " | ".join([*cells, *(f"{found[key] / 1e6:,.0f}" for key in IN_MEGABYTES)]), "|", flush=True)
 
 
 @app.command()

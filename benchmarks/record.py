@@ -27,7 +27,7 @@ class Record:
     """Without `measures`, it only reads."""
 
     def __init__(self, name: str, *, measures: bool = True, folder: Path = RESULTS) -> None:
-        self._file, self._measures = folder / f"{name}.json", measures
+        self.name, self._file, self._measures = name, folder / f"{name}.json", measures
         self._used: dict[str, dict[str, Any]] = {}
 
     def __call__(self, key: str, measure: Callable[[], Any]) -> Any:
@@ -35,7 +35,7 @@ class Record:
         if key not in self._entries():
             if not self._measures:
                 raise NotMeasured(key)
-            print(f"{self._file.stem}: {key}", flush=True)
+            print(f"{self.name}: {key}", flush=True)
             started, value = time.perf_counter(), measure()
             about = {"seconds": round(time.perf_counter() - started), "machine": machine(), "date": str(date.today())}
             with locked(self._file.parent):
@@ -48,7 +48,7 @@ class Record:
         """Of the results that have been asked for."""
         machines = " and ".join(dict.fromkeys(entry["machine"] for entry in self._used.values()))
         minutes = max(1, round(sum(entry["seconds"] for entry in self._used.values()) / 60))
-        return f"`make figures ONLY={self._file.stem}` measured this in {minutes} min, on {machines}."
+        return f"`make figures ONLY={self.name}` measured this in {minutes} min, on {machines}."
 
     def _entries(self) -> dict[str, dict[str, Any]]:
         return json.loads(self._file.read_text("utf-8"))["entries"] if self._file.exists() else {}

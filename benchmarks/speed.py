@@ -23,7 +23,10 @@ from contenders import DEVICE, ON_GPU, Timing, Timings
 from clforget.utils.process import tune_process
 
 Contender = Callable[[workloads.Workload, int], Timings]
+#: By job and contender.
+Rounds = dict[str, dict[str, list[Timing]]]
 
+UPDATES, ROUNDS = 150 if ON_GPU else 16, 3
 STEPS_A_ROUND = 8
 ADAPTERS: dict[str, Contender] = {
     "Trainer with PEFT": contenders.trainer_lora,
@@ -66,13 +69,32 @@ CONTESTS = {
 }
 
 
-def hold(workload: workloads.Workload, field: Mapping[str, Contender], rounds: int) -> None:
-    timings: dict[str, dict[str, list[Timing]]] = defaultdict(lambda: defaultdict(list))
+def prepared(
+    contest: str, updates: int, rounds: int, layers: int | None = None
+) -> tuple[workloads.Workload, Mapping[str, Contender], int]:
+    """The workload, the contenders and their number of turns. With `layers`, the model has only a real one's shape."""
+    name, field = CONTESTS[contest]
+    if layers:
+        workload = workloads.shaped(name, updates, 32, 8 * updates, num_hidden_layers=layers)
+    else:  # a batch of generation has the logits of a whole vocabulary
+        workload = workloads.real(name, updates, *((8, 3 * updates) if name == "E2E" else (32, 16 * updates)))
+    if contest == "steps":
+        rounds *= STEPS_A_ROUND
+        field = {f"clforget {text}": contenders.stepper(workload, text, rounds) for text in ("naive", "ewc", "coai")}
+    return workload, field, rounds
+
+
+def hold(workload: workloads.Workload, field: Mapping[str, Contender], rounds: int) -> Rounds:
+    timings: Rounds = defaultdict(lambda: defaultdict(list))
     for seed in range(rounds):
         for name, contender in field.items():
             for job, timing in contender(workload, seed).items():
                 timings[job][name].append(timing)
             gc.collect()
+    return timings
+
+
+def show(workload: workloads.Workload, timings: Rounds) -> None:
     for job, by_name in timings.items():
         print(
             f"\n{f'{workload.name}: {job}':32}{'median s':>10}{'range s':>16}{'speed':>9}{'peak MB':>9}{'outcome':>10}"
@@ -88,8 +110,8 @@ def hold(workload: workloads.Workload, field: Mapping[str, Contender], rounds: i
 
 def main(
     contests: Annotated[list[str] | None, typer.Argument(help=f"Any of: {', '.join(CONTESTS)}.")] = None,
-    updates: int = 150 if ON_GPU else 16,
-    rounds: int = 3,
+    updates: int = UPDATES,
+    rounds: int = ROUNDS,
     shaped: Annotated[bool, typer.Option(help="roberta-base's shape on made-up rows, with no download.")] = ON_GPU,
     layers: Annotated[int, typer.Option(help="Of the shaped model.")] = 12,
     profile: Annotated[bool, typer.Option(help="Run ours alone, once, and print where each job's time goes.")] = False,
@@ -100,19 +122,11 @@ def main(
     place = torch.cuda.get_device_name() if ON_GPU else f"{DEVICE}, {torch.get_num_threads()} threads"
     print(f"{place}; {updates} updates, {rounds} rounds")
     for contest in contests or [name for name in CONTESTS if name != ("e2e" if shaped else "five-tasks")]:
-        name, field = CONTESTS[contest]
-        if shaped:
-            workload = workloads.shaped(name, updates, 32, 8 * updates, num_hidden_layers=layers)
-        else:  # a batch of generation has the logits of a whole vocabulary
-            workload = workloads.real(name, updates, *((8, 3 * updates) if name == "E2E" else (32, 16 * updates)))
-        turns = rounds
-        if contest == "steps":
-            turns *= STEPS_A_ROUND
-            field = {f"clforget {text}": contenders.stepper(workload, text, turns) for text in ("naive", "ewc", "coai")}
+        workload, field, turns = prepared(contest, updates, rounds, layers if shaped else None)
         if profile:
             contenders.profiling, turns = True, 1
             field = {name: contender for name, contender in field.items() if name.startswith("clforget")}
-        hold(workload, field, turns)
+        show(workload, hold(workload, field, turns))
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import mlflow
@@ -75,6 +76,7 @@ def test_the_command_prints_what_to_paste_and_run_tunes_first(small, cli):
     done = cli("tune", "small.yaml", "-s", "frozen", "--trials", 2, "--search", "train.head_lr=0.05,0.2")
     assert "5 training rows are held out" in done.err
     assert "To compare them: clforget run small.yaml -s " in done.out
+    assert re.search(r"frozen: \d+\.\d% on validation, and \d+\.\d% as written", done.out)
     assert "--set tasks.0.limit.validation=5 --set tasks.1.limit.validation=5" in done.out
     (tuned,) = clforget.tune(small, strategies="vefa", trials=2)
     (run,) = clforget.run(small, strategies="vefa", tune=2).runs

@@ -277,7 +277,11 @@ def test_the_page_shows_the_settings_and_the_data():
     run.learning_rates, run.origins = {"backbone": [3e-5, 0.1]}, {"ewc": "mine.py"}
     run.options = {"ewc": {"strength": 7.0}, "train": {"epochs": 2, "tasks": {"second": {"epochs": 9}}}}
     text = " ".join(re.sub("<[^>]+>", " ", shown(results).page).split())
-    for part in ("backbone: 3e-05 to 0.1, by task or layer", "ewc (from mine.py) strength=7.0", "second: the same, but epochs=9"):
+    for part in (
+        "backbone: 3e-05 to 0.1, by task or layer",
+        "ewc (from mine.py) strength=7.0",
+        "second: the same, but epochs=9",
+    ):
         assert part in text
     assert "12.5% of train" in text and "3 classes" in text and "first, second good first bad second awful" in text
 

@@ -30,4 +30,4 @@ probes:
     metrics: [perplexity]
     limit: {test: 30}
 
-strategies: [naive, l2sp(strength=10), coai(epsilon=0), coai]
+strategies: [naive, coai]
