@@ -56,9 +56,9 @@ def metric(runs: Sequence[RunResult], name: str) -> list[float]:
     return known([run.metrics[name] for run in runs])
 
 
-def score(runs: Sequence[RunResult], task: str, by: str | None = None, after: int = -1) -> list[float]:
+def score(runs: Sequence[RunResult], task: str, after: int = -1) -> list[float]:
     """Each run's score on a task or probe, after that many tasks."""
-    return known([(run.scores_by_metric[task][by] if by else run.scores[task])[after] for run in runs])
+    return known([run.scores[task][after] for run in runs])
 
 
 def diagnostic(runs: Sequence[RunResult], name: str) -> list[float]:

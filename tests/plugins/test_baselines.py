@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import pytest
 import tiny
 import torch
@@ -54,3 +57,12 @@ def test_joint_restarts_and_shuffles_all_tasks_together(bert, text):
     assert all(torch.equal(seen.start[name], weight) for name, weight in as_it_came.items())
     assert sorted(id_ for batch in seen.batches for id_ in batch) == sorted(e.id for t in tasks for e in t.train)
     assert any({id_[0] for id_ in batch} == {"a", "b"} for batch in seen.batches)
+
+
+def test_the_benchmarks_shortcut_ends_with_the_weights_of_joint(bert):
+    shortcut = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "nullspace.py"))["JointAtEnd"](tasks=3)
+    learners = [tiny.learner_for(bert, "joint"), tiny.learner_for(bert, "naive", shortcut)]
+    for learner in learners:
+        for seed, name in enumerate("abc"):
+            learner.learn(tiny.task_for(bert, name, seed=seed))
+    torch.testing.assert_close(*map(tiny.weights_of, learners), rtol=0, atol=0)
