@@ -189,6 +189,8 @@ def _open(worker_config: WorkerConfig) -> Study:
     try:
         with chdir(worker_config.folder):
             study = request.open_study(request.prepare(), Outbox(worker_config.outbox, request.name))
+            for reader in study.orders.values():
+                reader.task_sequence()  # tokenising has warnings of its own
     finally:
         logging.disable(logging.NOTSET)
     # A run records the plugin files that the user named, and not this worker's copies.

@@ -47,12 +47,13 @@ def test_a_scheduler_with_two_workers_of_which_one_is_killed(scenario, store):
     Path("plugins/noting_help.py").write_text("FACTOR = 0.5")
     port, local = free_port(), ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     address, strategies = f"tcp://127.0.0.1:{port}", ["noting", "lora+ewc", "replay"]
+    scenario["train"]["max_length"], workers = 5, []
     with ExitStack() as cluster:
         cluster.enter_context(Command("--port", port, *local, main="distributed.cli.dask_scheduler:main"))
         for name in "ab":  # elsewhere, so that they have the plugin only if it is sent
             Path(name).mkdir()
             worker = [address, "--nthreads", 1, "--no-nanny", *local]
-            cluster.enter_context(Command(*worker, main="distributed.cli.dask_worker:main", folder=name))
+            workers += [cluster.enter_context(Command(*worker, main="distributed.cli.dask_worker:main", folder=name))]
         one = clforget.run(scenario | {"name": "one"}, strategies=strategies, plugins="plugins/noting.py", out="one")
         Path("updates").unlink()
         Path("armed").touch()
@@ -63,6 +64,7 @@ def test_a_scheduler_with_two_workers_of_which_one_is_killed(scenario, store):
         assert command.process.is_alive(), command.output
         os.kill(int(Path("updates").read_text().split()[-1]), signal.SIGKILL)
         assert command.wait() == 0, command.output
+        assert ["texts fill all 5 tokens" in own.output for own in (command, *workers)] == [True, False, False]
 
         results, client, updates = Results.load("out"), MlflowClient(store), Path("updates").read_text().split()
         assert scores(results) == scores(one)
