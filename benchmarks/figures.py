@@ -17,7 +17,7 @@ from clforget.utils.process import tune_process
 ROOT = Path(__file__).parents[1]
 MEASUREMENTS = (
     *("demo", "base_models", "split_mnist", "olora_orders", "vefa_paper", "coai_paper"),
-    *("chat", "class_incremental", "own_trainer", "speed_ratios"),
+    *("chat", "class_incremental", "separate_tasks", "shared_head", "own_trainer", "speed_ratios", "large"),
 )
 MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end of figures -->)", re.DOTALL)
 

@@ -7,9 +7,10 @@ import json
 import multiprocessing
 import random
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,7 +19,7 @@ import large_jobs
 import torch
 import transformers
 import typer
-from record import data_root
+from record import Record, data_root, table
 
 app = typer.Typer(help=__doc__)
 TEXT = "the model that we tuned last month has learnt a new task and forgotten an old one"
@@ -35,7 +36,10 @@ MEMORY_CASES: dict[str, list[tuple[str, str | None, str]]] = {
         ("bfloat16", "4bit", "lora+ewc(samples=4)"),
     ],
 }
-IN_MEGABYTES = ("memory", "peak_bytes", "estimated memory", "process", "disk", "estimated disk")
+LABELS = {"smol": "SmolLM2", "1b": "1B"}
+#: So few that the activations do not count.
+FEW_TOKENS = 24
+IN_MEGABYTES = ("memory", "estimated memory", "process", "disk", "estimated disk")
 Models = Annotated[list[str], typer.Option("--model", help="smol or 1b.")]
 
 
@@ -92,15 +96,26 @@ def memory_of(name: str, dtype: str, bits: str | None, strategy: str, tokens: in
         return alone(large_jobs.estimated, scenario, folder) | alone(large_jobs.whole_command, scenario, folder)
 
 
-@app.command()
-def memory(models: Models = ["smol", "1b"], tokens: int = 24) -> None:  # noqa: B006
-    """Whole commands of two tasks, by default on so few tokens that the activations do not count."""
-    print("| Model | Strategy | Model sizes | MB | `peak_bytes` | Estimate | With libraries | Disk | Estimate |")
+def memory_table(record: Callable[[str, Callable[[], Any]], Any], models: Iterable[str], tokens: int) -> str:
+    rows = []
     for name in models:
         for dtype, bits, strategy in MEMORY_CASES[name]:
-            found = memory_of(name, dtype, bits, strategy, tokens)
-            cells = [f"{name}, {bits or dtype}", f"`{strategy}`", f"{found['memory'] / found['model']:.2f}"]
-            print("|", " | ".join([*cells, *(f"{found[key] / 1e6:,.0f}" for key in IN_MEGABYTES)]), "|", flush=True)
+            model = f"{LABELS[name]}, {bits or dtype}"
+            found = record(f"{model}, {strategy}", partial(memory_of, name, dtype, bits, strategy, tokens))
+            sizes, megabytes = found["memory"] / found["model"], (f"{found[key] / 1e6:,.0f}" for key in IN_MEGABYTES)
+            rows.append([model, f"`{strategy.partition('(')[0]}`", f"{sizes:.2f}", *megabytes])
+    header = ["Model", "Strategy", "Model sizes", "Memory", "Its estimate", "Whole process", "Disk", "Its estimate"]
+    return table(header, rows, text_columns=2)
+
+
+def tables(record: Record) -> dict[str, str]:
+    return {"memory": f"{memory_table(record, MEMORY_CASES, FEW_TOKENS)}\n\n{record.provenance()}"}
+
+
+@app.command()
+def memory(models: Models = ["smol", "1b"], tokens: int = FEW_TOKENS) -> None:  # noqa: B006
+    """Whole commands of two tasks, in MB. It measures afresh, and records nothing."""
+    print(memory_table(lambda _, measure: measure(), models, tokens))
 
 
 @app.command()

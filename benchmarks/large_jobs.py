@@ -84,12 +84,11 @@ def estimated(scenario: dict[str, Any], folder: str) -> dict[str, int]:
 def whole_command(scenario: dict[str, Any], folder: str) -> dict[str, int]:
     start(folder)
     mlflow.MlflowClient().search_experiments()  # what the libraries take is not counted
-    results, memory = peak_of(lambda: clforget.run(scenario, out="out", quiet=True))
+    _, memory = peak_of(lambda: clforget.run(scenario, out="out", quiet=True))
     process = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
         "memory": memory,
         "process": process,
-        "peak_bytes": results.runs[0].peak_bytes,
         "disk": sum(file.stat().st_size for file in Path("out").rglob("*.safetensors")),
         "model": bytes_of(load_model(clforget.benchmark(scenario), None, None)[0].backbone.parameters()),
     }

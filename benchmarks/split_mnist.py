@@ -4,7 +4,9 @@ The model, the training and each strategy's options are the authors', except tha
 task and not of all. As in their code, the seed also deals the digits out, and one Adam serves all tasks.
 """
 
+from collections.abc import Iterable
 from functools import partial
+from statistics import stdev
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -24,6 +26,8 @@ PUBLISHED = {
     "Joint training": (99.7, 98.6, 98.2),
 }
 EWC_STRENGTHS = {"task": 1e5, "domain": 1e10, "class": 1e9}
+#: For a figure whose first seeds have a standard deviation of over a point, as the pairing of the digits can cause.
+MORE_SEEDS = range(10)
 LR = 1e-3
 TRAIN = {"batch_size": 128, "schedule": "constant", "warmup": 0, "clip": None}
 
@@ -103,16 +107,20 @@ def accuracy(strategy: str, setting: str, seed: int, updates: int = 2000) -> flo
     return run.metrics["average"] or 0.0
 
 
+def cell(record: Record, strategy: str, setting: str) -> str:
+    def over(seeds: Iterable[int]) -> list[float]:
+        return [record(f"{setting} {strategy} {seed}", partial(accuracy, strategy, setting, seed)) for seed in seeds]
+
+    return f"{spread(over(MORE_SEEDS))} †" if stdev(over(SEEDS)) > 0.01 else spread(over(SEEDS))
+
+
 def tables(record: Record) -> dict[str, str]:
     rows = []
     for method, published in PUBLISHED.items():
         cells = [method]
         for setting, theirs in zip(SETTINGS, published, strict=True):
-            strategy = strategy_for(method, setting)
-            ours = [record(f"{setting} {strategy} {s}", partial(accuracy, strategy, setting, s)) for s in SEEDS]
-            cells += [spread(ours), f"{theirs:.1f}"]
+            cells += [cell(record, strategy_for(method, setting), setting), f"{theirs:.1f}"]
         rows.append(cells)
-    fresh = [record(f"task naive {seed}", partial(accuracy, "naive", "task", seed)) for seed in SEEDS]
-    rows.append(["No strategy, with a fresh Adam for each task", spread(fresh), *[""] * 5])
+    rows.append(["No strategy, with a fresh Adam for each task", cell(record, "naive", "task"), *[""] * 5])
     header = [name for setting in SETTINGS for name in (f"{setting.title()}-incremental", "Published")]
     return {"split-mnist": f"{table(['Accuracy, %', *header], rows)}\n\n{record.provenance()}"}

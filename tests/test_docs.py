@@ -39,7 +39,6 @@ TEXT_SETS = {
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: Added to the commands of whole studies, whose other runs would only repeat other tests.
 SHORTER = {
-    "python benchmarks/nullspace.py": "benchmarks/pairs-sequence.yaml --seeds 0",
     "clforget run chat": "--set tasks.0.limit.test=4",
     f"clforget audit --base {SMOLLM} --tuned protected": "--max-drop 10",
     f"clforget repair chat --base {SMOLLM} --tuned plain --to repaired": "--max-drop 10 --set tasks.0.limit.test=4",

@@ -1,4 +1,4 @@
-import runpy
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -59,8 +59,9 @@ def test_joint_restarts_and_shuffles_all_tasks_together(bert, text):
     assert any({id_[0] for id_ in batch} == {"a", "b"} for batch in seen.batches)
 
 
-def test_the_benchmarks_shortcut_ends_with_the_weights_of_joint(bert):
-    shortcut = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "nullspace.py"))["JointAtEnd"](tasks=3)
+def test_the_benchmarks_shortcut_ends_with_the_weights_of_joint(bert, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    shortcut = import_module("separate_tasks").JointAtEnd(tasks=3)
     learners = [tiny.learner_for(bert, "joint"), tiny.learner_for(bert, "naive", shortcut)]
     for learner in learners:
         for seed, name in enumerate("abc"):
