@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import pandas
-from record import SEEDS, Record, spread, table
-from recorded_runs import by_strategy, metric, score, study
+from record import Record, spread, table
+from recorded_runs import by_strategy, metric, score, study, tuned
 
 from clforget.runner.request import prepare_data
 from clforget.scenario.loader import load_scenario
@@ -46,11 +46,9 @@ def in_steps(lr: float) -> dict[str, Any]:
 
 
 def tables(record: Record) -> dict[str, str]:
-    trials = study(record, "rates", at_once, SEEDS[:1], strategies=list(RATES)).runs
-    best = max(trials, key=lambda run: run.validation_scores["all"] or 0)
-    others = study(record, "at once", at_once, SEEDS[1:], strategies=best.strategy).runs
-    steps = study(record, "in steps", partial(in_steps, RATES[best.strategy]), strategies=list(STRATEGIES))
-    rows = [["All classes at once, tuned", "All", spread(score([best, *others], "all"))]]
+    bound = tuned(record, "at once", at_once, list(RATES))
+    steps = study(record, "in steps", partial(in_steps, RATES[bound[0].strategy]), strategies=list(STRATEGIES))
+    rows = [["All classes at once, tuned", "All", spread(score(bound, "all"))]]
     for strategy, runs in by_strategy(steps).items():
         rows.append([f"`{strategy.partition('(')[0]}`", STRATEGIES[strategy], spread(metric(runs, "overall_accuracy"))])
     header = ["Strategy", "Texts kept", "Final accuracy, %"]

@@ -37,6 +37,15 @@ def study(
     return restored(record(key, measure))
 
 
+def tuned(
+    record: Record, key: str, scenario: str | Callable[[], Any], strategies: Sequence[str], **options: Any
+) -> list[RunResult]:
+    """Every seed's run of the strategy that does best on validation rows with the first seed."""
+    trials = study(record, "rates", scenario, SEEDS[:1], strategies=strategies, **options).runs
+    best = max(trials, key=lambda run: run.metrics["validation_average"] or 0)
+    return [best, *study(record, key, scenario, SEEDS[1:], strategies=best.strategy, **options).runs]
+
+
 def kept(results: Results) -> dict[str, Any]:
     runs = [{name: getattr(run, name) for name in OF_RUN} for run in results.runs]
     return {name: getattr(results, name) for name in OF_RESULTS} | {"runs": runs}

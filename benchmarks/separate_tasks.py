@@ -1,9 +1,9 @@
 """The strategies at their defaults on the bundled `text-sequence`, beside `joint` tuned on its validation rows."""
 
-from functools import partial
+from typing import Any
 
-from record import SEEDS, Record, spread, table
-from recorded_runs import by_strategy, metric, study
+from record import Record, spread, table
+from recorded_runs import by_strategy, metric, study, tuned
 
 from clforget import Example, Run, Strategy, hookimpl
 
@@ -28,12 +28,10 @@ class JointAtEnd(Strategy):
 
 
 def tables(record: Record) -> dict[str, str]:
-    runs_of = partial(study, record, scenario="text-sequence", overrides={"probes": []}, plugins=[JointAtEnd])
-    trials = runs_of("rates", seeds=SEEDS[:1], strategies=BOUNDS).runs
-    best = max(trials, key=lambda run: run.metrics["validation_average"] or 0)
-    bound = [best, *runs_of("joint", seeds=SEEDS[1:], strategies=best.strategy).runs]
-    rows = [[f"`{best.strategy.replace(JointAtEnd.name, 'joint')}`", spread(metric(bound, "average")), "", ""]]
-    found = by_strategy(runs_of("defaults", strategies=STRATEGIES))
+    options: dict[str, Any] = {"overrides": {"probes": []}, "plugins": [JointAtEnd]}
+    bound = tuned(record, "joint", "text-sequence", BOUNDS, **options)
+    rows = [[f"`{bound[0].strategy.replace(JointAtEnd.name, 'joint')}`", spread(metric(bound, "average")), "", ""]]
+    found = by_strategy(study(record, "defaults", "text-sequence", strategies=STRATEGIES, **options))
     for strategy, runs in sorted(found.items(), key=lambda item: -sum(metric(item[1], "average"))):
         rows.append([f"`{strategy}`", *(spread(metric(runs, name)) for name in COLUMNS)])
     return {"separate-tasks": f"{table(['Accuracy, %', *map(str.title, COLUMNS)], rows)}\n\n{record.provenance()}"}

@@ -25,13 +25,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TEXT_SETS = {
     "nyu-mll/glue/sst2": ["sentence"],
     "nyu-mll/glue/qqp": ["question1", "question2"],
-    "nyu-mll/glue/qnli": ["question", "sentence"],
-    "nyu-mll/glue/mrpc": ["sentence1", "sentence2"],
     "fancyzhx/ag_news": ["text"],
     "fancyzhx/dbpedia_14": ["content"],
     "PolyAI/banking77": ["text"],
-    "DeepPavlov/hwu64": ["utterance"],
-    "local/pheme": ["text"],
     "stanfordnlp/imdb": ["text"],
     "Salesforce/wikitext/wikitext-2-v1": ["text"],
     "tuetschek/e2e_nlg": ["meaning_representation", "human_reference"],
@@ -45,7 +41,7 @@ SHORTER = {
     "clforget run quickstart": "--set defaults.limit.train=20 --set defaults.limit.test=10",
     "python benchmarks/speed.py": "--updates 2 --rounds 1 sst2 e2e strategies steps fisher five-tasks",
 }
-GLUE_CONFIGS = [{"config_name": name, "data_dir": name} for name in ("sst2", "qqp", "qnli", "mrpc")]
+GLUE_CONFIGS = [{"config_name": name, "data_dir": name} for name in ("sst2", "qqp")]
 
 
 @pytest.fixture(scope="module")
